@@ -1,0 +1,1 @@
+"""The flat program, its memory plan and its file."""
