@@ -1,0 +1,56 @@
+cmake_minimum_required(VERSION 3.24)
+project(fuseline LANGUAGES CXX)
+
+option(FUSELINE_TESTS "Build the C++ tests" OFF)
+option(FUSELINE_PYTHON "Build the Python module" ${SKBUILD})
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# The time goes to generated kernels, so -O3 here would only slow the build.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+
+find_package(Threads REQUIRED)
+
+# The runtime links no GPU library: it opens them when a program needs them.
+file(GLOB runtime_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/cpu/*.cpp csrc/cuda/*.cpp)
+add_library(fuseline_runtime STATIC ${runtime_sources})
+target_include_directories(fuseline_runtime PUBLIC csrc/include csrc)
+target_link_libraries(fuseline_runtime PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+if(FUSELINE_PYTHON)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+  pybind11_add_module(_native NO_EXTRAS ${python_sources})
+  target_link_libraries(_native PRIVATE fuseline_runtime)
+  install(TARGETS _native DESTINATION fuseline)
+  # An editable install reads the templates where they are, so that edits take effect.
+  if(NOT SKBUILD_STATE STREQUAL "editable")
+    file(GLOB template_directories ${PROJECT_SOURCE_DIR}/*_kernels)
+    install(DIRECTORY ${template_directories} DESTINATION fuseline)
+  endif()
+endif()
+
+# Each file in tests/cpp is a program of its own. It exits with 77 where it cannot run.
+if(FUSELINE_TESTS)
+  enable_testing()
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  foreach(source ${test_sources})
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(${name} ${source})
+    target_link_libraries(${name} PRIVATE fuseline_runtime)
+    add_test(NAME ${name} COMMAND ${name})
+    set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 120)
+  endforeach()
+  # Tests that need more, such as another project's headers, say so in a .cmake file beside them.
+  file(GLOB test_settings CONFIGURE_DEPENDS tests/cpp/*.cmake)
+  foreach(settings ${test_settings})
+    include(${settings})
+  endforeach()
+endif()

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <functional>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+namespace fuseline {
+
+// Returns what `build` returned for the same key, in this process or an earlier one, and calls it
+// only if there is no such result. The key must have all that the result depends on: source,
+// options, architecture and compiler version. Thread-safe; builds run in parallel.
+//
+// Entries are files in FUSELINE_CACHE_DIR, or else in fuseline/ under the user's cache directory.
+// A damaged entry is built again, and a directory that cannot be written only costs time.
+std::string cached(std::initializer_list<std::string_view> key,
+                   const std::function<std::string()>& build);
+
+}  // namespace fuseline

@@ -1,0 +1,103 @@
+// What a target implements. The core checks inputs, stages them, owns all memory and takes the
+// locks; a device allocates, copies, builds kernels and runs steps.
+//
+// Any thread may call any function here, so a device makes its own context current. The core
+// destroys executors first, then memory and executables, and the device last.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/plan.h"
+
+namespace fuseline {
+
+// An allocation, freed by its deleter.
+using Memory = std::shared_ptr<std::byte>;
+
+// Addresses that stay the same for as long as a session lives.
+struct Storage {
+  std::byte* arena = nullptr;
+  std::byte* flag = nullptr;
+  std::vector<std::byte*> weights, states;
+};
+
+// One run of a method. Inputs and outputs are in the device's memory, dense and aligned to 16
+// bytes; an empty one may be null.
+struct Call {
+  const Method& method;
+  const Storage& storage;
+  Symbols symbols;
+  std::span<std::byte* const> inputs, outputs;
+  // Runs a host step. On a GPU it enqueues its work on the call's stream. It may throw.
+  const std::function<void(const HostStep&, const Call&)>& host;
+
+  // Where `ref` points, its offset included. Throws if the offset is out of range.
+  std::byte* address(const Ref& ref) const;
+};
+
+// The device's side of one session, used by one thread at a time. A call is `begin`, any number
+// of copies and at most one `run`, in stream order, then `end`, which also follows an exception.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  // Orders what follows on `stream`, and after the previous call if that was on another stream.
+  virtual void begin(Stream stream) = 0;
+  virtual void end() noexcept = 0;
+  // Blocks until all that was enqueued is done. It is called after `end`, or before any `begin`.
+  virtual void wait() = 0;
+
+  // Sizes are never zero. After `upload` returns, `host` may be overwritten. After `download`
+  // returns, `host` holds the data.
+  virtual void upload(std::byte* device, const std::byte* host, size_t bytes) = 0;
+  virtual void download(std::byte* host, const std::byte* device, size_t bytes) = 0;
+  virtual void zero(std::byte* device, size_t bytes) = 0;
+  // Between two tensors in the device's memory, of one dtype and one shape, of any rank and not
+  // empty. Both have explicit strides. Their addresses are aligned to an element, no more.
+  virtual void copy(const Tensor& to, const Tensor& from) = 0;
+
+  // Runs the steps for which Step::runs holds. It need not wait for them.
+  virtual void run(const Call& call) = 0;
+};
+
+// The loaded kernels of one plan. It is immutable, and shared by all sessions.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+  virtual std::unique_ptr<Executor> executor() const = 0;
+};
+
+class Device {
+ public:
+  struct Info {
+    std::string name;    // "cpu", "cuda:0"
+    std::string target;  // "cpu", "cuda"
+    std::string arch;    // "x86-64-v4", "sm_90"
+    int units = 1;       // Threads, or streaming multiprocessors.
+    bool uses_host_memory = false;
+  };
+
+  virtual ~Device() = default;
+  virtual const Info& info() const = 0;
+
+  // Aligned to 256 bytes; `bytes` is never zero. Throws an Error when memory is exhausted.
+  virtual Memory allocate(size_t bytes) = 0;
+  // One int32 that the host and kernels both reach at this address.
+  virtual Memory allocate_flag() = 0;
+
+  // Whether a binary that was built for `arch` runs here.
+  virtual bool accepts(std::string_view arch) const = 0;
+  // Compiles a module for this device. Several threads call it at once.
+  virtual std::string build(std::string_view source) const = 0;
+  // Takes one binary for each of the plan's modules. The plan outlives the result; the binaries
+  // do not. Throws on a kind of step that this device cannot run.
+  virtual std::unique_ptr<Executable> load(const Plan& plan,
+                                           std::span<const std::string> binaries) = 0;
+};
+
+}  // namespace fuseline

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace fuseline {
+
+class Json;
+
+// The values of a method's symbols, in the method's order.
+using Symbols = std::span<const int64_t>;
+
+// Arithmetic that throws where it would overflow.
+int64_t checked_add(int64_t a, int64_t b);
+int64_t checked_multiply(int64_t a, int64_t b);
+
+// An integer expression over a method's symbols, kept in postfix order.
+class Expr {
+ public:
+  explicit Expr(int64_t value = 0) : value_(value) {}
+  Expr(const Json& json, std::span<const std::string> symbol_names);
+
+  bool is_constant() const { return terms_.empty(); }
+
+  // Throws on overflow and on division by zero.
+  int64_t operator()(Symbols symbols) const { return is_constant() ? value_ : evaluate(symbols); }
+
+  // No value exceeds this while each symbol is between its `low` and its `high`.
+  int64_t upper_bound(Symbols low, Symbols high) const;
+
+ private:
+  enum class Op : uint8_t { Constant, Symbol, Add, Multiply, Divide, Modulo, Min, Max };
+  struct Term {
+    Op op;
+    int64_t operand;
+  };
+
+  static int64_t apply(Op op, int64_t a, int64_t b);
+  int64_t evaluate(Symbols symbols) const;
+
+  int64_t value_ = 0;
+  std::vector<Term> terms_;
+};
+
+std::vector<int64_t> evaluate(std::span<const Expr> exprs, Symbols symbols);
+
+}  // namespace fuseline

@@ -1,0 +1,153 @@
+// One variant of a flat program, parsed and checked. docs/format.md says what each field means.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "core/expr.h"
+#include "fuseline/tensor.h"
+
+namespace fuseline {
+
+enum class Space : uint8_t { Arena, Weight, State, Input, Output, Flag };
+
+struct Ref {
+  Space space = Space::Arena;
+  size_t index = 0;
+  Expr offset;
+  int64_t bytes = 0;
+  int64_t extent = 0;  // The largest size of the memory that this points into.
+  bool reads = false;
+  bool writes = false;
+
+  // Whether the address may differ from one call to the next.
+  bool is_callers() const { return space == Space::Input || space == Space::Output; }
+};
+
+struct KernelStep {
+  size_t kernel = 0;
+  std::vector<Ref> buffers;
+  std::vector<Expr> scalars;
+  std::array<Expr, 3> grid;
+  std::array<int64_t, 3> block{};
+  int64_t scratch = 0;
+  bool dependent = false;
+};
+
+enum class Activation : uint8_t { None, Relu, GeluTanh };
+
+struct Matrix {
+  Ref ref;
+  bool transposed = false;
+  Expr stride;
+  Expr batch_stride;
+};
+
+struct GemmStep {
+  DType dtype = DType::Float32;
+  Expr batch, m, n, k;
+  Matrix a, b, out;
+  std::optional<Matrix> residual;
+  std::optional<Ref> bias;
+  Activation activation = Activation::None;
+};
+
+struct ConvStep {
+  DType dtype = DType::Float32;
+  Ref x, w, out;
+  std::optional<Ref> bias, residual;
+  Activation activation = Activation::None;
+  std::array<Expr, 4> x_shape, w_shape, out_shape;
+  std::array<int64_t, 2> stride{}, padding{}, dilation{};
+  int64_t groups = 1;
+};
+
+// The operator's other arguments stay in the header, where the host handler reads them.
+struct HostStep {
+  struct Operand {
+    Ref ref;
+    DType dtype = DType::Float32;
+    std::vector<Expr> shape;
+  };
+  size_t position = 0;  // Among the method's steps.
+  std::string op;
+  std::vector<Operand> inputs, outputs;
+};
+
+struct Step {
+  std::string label, module, source;
+  Expr guard{1};
+  std::variant<KernelStep, GemmStep, ConvStep, HostStep> work;
+
+  // False where the guard is not positive, and for a kernel whose grid is empty.
+  bool runs(Symbols symbols) const;
+  // For messages: the label, with the module path and source line where they are known.
+  std::string describe() const;
+};
+
+struct Symbol {
+  std::string name;
+  int64_t min = 0, max = 0;
+  size_t input = 0, axis = 0;
+  int64_t scale = 1, offset = 0;
+};
+
+struct Requirement {
+  Expr holds;
+  std::string text;
+};
+
+// An input or an output of a method.
+struct Port {
+  std::string name;
+  DType dtype = DType::Float32;
+  std::vector<Expr> shape;
+  bool mutated = false;
+  int64_t max_bytes = 0;
+};
+
+struct Method {
+  std::string name;
+  std::vector<Symbol> symbols;
+  std::vector<Requirement> requirements;
+  std::vector<Port> inputs, outputs;
+  int64_t arena_bytes = 0;
+  std::vector<Step> steps;
+};
+
+struct Plan {
+  struct Module {
+    size_t source = 0;
+    std::optional<size_t> binary;
+  };
+  struct Kernel {
+    size_t module = 0;
+    std::string entry;
+  };
+  struct Weight {
+    std::string name;
+    size_t blob = 0;
+    int64_t bytes = 0;
+  };
+  struct State {
+    std::string name;
+    std::optional<size_t> blob;
+    int64_t bytes = 0;
+  };
+
+  std::string target, arch;
+  std::vector<Module> modules;
+  std::vector<Kernel> kernels;
+  std::vector<Weight> weights;
+  std::vector<State> states;
+  std::vector<Method> methods;
+  int64_t arena_bytes = 0;  // What the largest method needs.
+};
+
+// Throws unless every index, offset and extent is in range.
+Plan parse_plan(const Json& variant, Sizes blob_sizes);
+
+}  // namespace fuseline
