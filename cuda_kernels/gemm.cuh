@@ -1,0 +1,189 @@
+// C = A B' for half and bfloat. A is read through a hook, so this is also the convolution.
+//
+// A block makes a BM x BN tile with WarpsM x WarpsN x WarpsK warps, from a ring of `Stages` slices
+// of depth BK, and a cluster of `Split` blocks shares the tile's depth. It is meant for problems of
+// about one wave, whose time is latency plus the bytes that one multiprocessor has to read. So
+// tiles are small, the ring is deep, weights are asked for while the previous kernel still runs,
+// and loops stay rolled, because every launch meets a cold instruction cache.
+//
+// Op provides:
+//   T, constant_b, store_lanes    B may be read early if constant; store_lanes divides columns()
+//   rows(), columns(), depth()    depth() is a multiple of 8
+//   a(batch, m, k), b(batch, n, k)    the address of 8 aligned elements, or null for zeros
+//   store(batch, m, n, sums)      the epilogue, called once for every store_lanes columns
+//   fetch(batch, m, n)            optional: loads what the epilogue needs, early enough to hide
+//                                 the latency; store takes the result as a fifth argument
+#pragma once
+
+#include "prelude.cuh"
+#include "tiles.cuh"
+
+namespace fl {
+
+// Hands a block's share of a finished tile to Op, in runs of store_lanes columns.
+template <class Op, int BM, int BN, int Threads, int Split>
+struct GemmEpilogue {
+  static constexpr int lanes = Op::store_lanes, runs_per_row = BN / lanes;
+  static constexpr int share = BM * runs_per_row / Split, rounds = ceil_div(share, Threads);
+  static constexpr bool fetches = requires(const Op& op) { op.fetch(0, 0, 0); };
+  static constexpr bool early = rounds <= 4; // More would take too many registers.
+  static_assert(BM * runs_per_row % Split == 0);
+
+  const Op& op;
+  int batch, first_row, first_column, rank;
+
+  struct Run {
+    int row, column, m, n;
+    bool stored;
+  };
+
+  FL_INLINE Run run(int round) const {
+    const uint32_t mine = round * Threads + threadIdx.x, index = rank * share + mine;
+    const int row = index / runs_per_row, column = index % runs_per_row * lanes;
+    const int m = first_row + row, n = first_column + column;
+    return {row, column, m, n, mine < share && m < op.rows() && n < op.columns()};
+  }
+
+  FL_INLINE auto fetch(const Run& r) const {
+    if constexpr (fetches) {
+      return op.fetch(batch, min(r.m, op.rows() - 1), min(r.n, op.columns() - lanes));
+    } else {
+      return 0;
+    }
+  }
+
+  FL_INLINE auto fetch_early() const {
+    Lanes<decltype(fetch(run(0))), early ? rounds : 1> fetched{};
+    if constexpr (early) {
+#pragma unroll
+      for (int round = 0; round < rounds; ++round) fetched[round] = fetch(run(round));
+    }
+    return fetched;
+  }
+
+  template <class Sums, class Fetched>
+  FL_INLINE void store(const Sums& partials, const Fetched& fetched) const {
+#pragma unroll(early ? rounds : 1)
+    for (int round = 0; round < rounds; ++round) {
+      const Run r = run(round);
+      if (!r.stored) continue;
+      const auto sums = partials.template sum<lanes, Split>(r.row, r.column);
+      if constexpr (fetches) {
+        op.store(batch, r.m, r.n, sums, early ? fetched[round] : fetch(r));
+      } else {
+        op.store(batch, r.m, r.n, sums);
+      }
+    }
+  }
+};
+
+// Adds the product over 32 of the depth, from `k`, to a warp's M x N accumulators.
+template <class T, int M, int N, class A, class B>
+FL_INLINE void gemm_step(Accumulator (&c)[M][N], A& a, int row, B& b, int column, int k) {
+  const uint32_t lane = threadIdx.x % 32;
+  Fragment right[N];
+#pragma unroll
+  for (int n = 0; n < N; ++n) {
+    right[n] = load_fragment(b.at(column + lane % 8, k + lane / 8 * 8) + 8 * n * b.pitch);
+  }
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+#pragma unroll
+    for (int m = 0; m < M; ++m) {
+      const Fragment left =
+          load_fragment(a.at(row + lane % 16, k + 16 * h + lane / 16 * 8) + 16 * m * a.pitch);
+#pragma unroll
+      for (int n = 0; n < N; ++n) mma<T>(c[m][n], left, right[n][2 * h], right[n][2 * h + 1]);
+    }
+  }
+}
+
+// The grid is one-dimensional: batches x row tiles x column tiles x Split, the last the fastest.
+template <class Op, int BM, int BN, int BK, int WarpsM, int WarpsN, int WarpsK, int Stages, int Split>
+FL_INLINE void gemm(const Op& op) {
+  using T = typename Op::T;
+  constexpr int threads = 32 * WarpsM * WarpsN * WarpsK, WM = BM / WarpsM, WN = BN / WarpsN;
+  static_assert(BM % (16 * WarpsM) == 0 && BN % (8 * WarpsN) == 0, "a warp makes 16 x 8 products");
+  static_assert(BK % 64 == 0 && BK % (32 * WarpsK) == 0 && Stages >= 2);
+
+  struct Stage {
+    Tile<T, BM, BK> a;
+    Tile<T, BN, BK> b;
+  };
+  Stage* ring = reinterpret_cast<Stage*>(dynamic_shared());
+  auto& partials = *reinterpret_cast<Partials<WarpsK, BM, BN>*>(dynamic_shared());
+
+  launch_dependents();
+  const uint32_t column_tiles = ceil_div(op.columns(), BN), row_tiles = ceil_div(op.rows(), BM);
+  const uint32_t tile = blockIdx.x / Split;
+  const int rank = blockIdx.x % Split, batch = tile / column_tiles / row_tiles;
+  const Span rows{int(tile / column_tiles % row_tiles * BM), op.rows()};
+  const Span columns{int(tile % column_tiles * BN), op.columns()};
+  // A block's part of the depth starts on a cache line.
+  const int part = ceil_div(op.depth(), 64 * Split) * 64, slices = ceil_div(part, BK);
+
+  const auto depth = [&](int slice) {
+    return Span{rank * part + slice * BK, min((rank + 1) * part, op.depth())};
+  };
+  const auto fill_a = [&](int slice, int slot) {
+    ring[slot].a.template fill<threads>(
+        rows, depth(slice), [&](int m, int k) { return op.a(batch, m, k); });
+  };
+  const auto fill_b = [&](int slice, int slot) {
+    ring[slot].b.template fill<threads>(
+        columns, depth(slice), [&](int n, int k) { return op.b(batch, n, k); });
+  };
+
+  constexpr int preloaded = Op::constant_b ? Stages : 0;
+#pragma unroll 1
+  for (int slice = 0; slice < min(preloaded, slices); ++slice) fill_b(slice, slice);
+  wait_for_producer();
+
+  // Commits a group even past the end, so that the count of pending groups names a slice.
+  const auto request = [&](int slice, int slot) {
+    if (slice < slices) {
+      fill_a(slice, slot);
+      if (slice >= preloaded) fill_b(slice, slot);
+    }
+    commit_copies();
+  };
+#pragma unroll 1
+  for (int slice = 0; slice < Stages - 1; ++slice) request(slice, slice);
+
+  const GemmEpilogue<Op, BM, BN, threads, Split> epilogue{
+      op, batch, rows.begin, columns.begin, rank};
+  const auto fetched = epilogue.fetch_early();
+
+  const uint32_t warp = threadIdx.x / 32;
+  const int row = warp / WarpsN % WarpsM * WM, column = warp % WarpsN * WN;
+  const int warp_k = warp / (WarpsM * WarpsN) % WarpsK;
+  Accumulator c[WM / 16][WN / 8] = {};
+#pragma unroll 1
+  for (int slice = 0, slot = 0, spare = Stages - 1; slice < slices; ++slice) {
+    wait_for_copies<Stages - 2>();
+    __syncthreads();
+    request(slice + Stages - 1, spare);
+#pragma unroll
+    for (int k = 0; k < BK; k += 32 * WarpsK) {
+      gemm_step<T>(c, ring[slot].a, row, ring[slot].b, column, k + 32 * warp_k);
+    }
+    spare = slot;
+    slot = slot == Stages - 1 ? 0 : slot + 1;
+  }
+
+  __syncthreads(); // The partial sums overwrite the ring.
+#pragma unroll
+  for (int m = 0; m < WM / 16; ++m) {
+#pragma unroll
+    for (int n = 0; n < WN / 8; ++n) partials.put(warp_k, row + 16 * m, column + 8 * n, c[m][n]);
+  }
+  if constexpr (Split > 1) {
+    sync_cluster();
+  } else {
+    __syncthreads();
+  }
+  epilogue.store(partials, fetched);
+  if constexpr (Split > 1) leave_cluster();
+}
+
+} // namespace fl

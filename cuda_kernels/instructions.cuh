@@ -1,0 +1,97 @@
+// The PTX that the matrix templates use. Everything else in them is plain CUDA C++.
+#pragma once
+
+#include "lanes.cuh"
+
+namespace fl {
+
+// A lane's part of a 16 x 8 product: rows lane / 4 and 8 further, by columns lane % 4 * 2 and 1
+// further, in row-major order.
+using Accumulator = Lanes<float, 4>;
+
+// A lane's part of four 8 x 8 matrices of 16-bit elements, each laid out like half an Accumulator.
+using Fragment = Lanes<uint32_t, 4>;
+
+FL_INLINE char* dynamic_shared() {
+  extern __shared__ __align__(128) char bytes[];
+  return bytes;
+}
+
+FL_INLINE uint32_t shared_address(const void* p) { return uint32_t(__cvta_generic_to_shared(p)); }
+
+// Starts a copy of 16 bytes to shared memory. With `zeros`, `from` is not read.
+FL_INLINE void copy_async(void* to, const void* from, bool zeros) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
+               :
+               : "r"(shared_address(to)), "l"(from), "r"(int(zeros))
+               : "memory");
+}
+
+FL_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's committed groups of copies but the last `Pending`.
+template <int Pending>
+FL_INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// Lanes 8i to 8i + 7 give the rows of matrix i.
+FL_INLINE Fragment load_fragment(const void* row) {
+  Fragment f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return f;
+}
+
+FL_INLINE Fragment load_fragment_transposed(const void* row) {
+  Fragment f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return f;
+}
+
+// c += a b', for a of 16 x 16 (its quarters in column-major order) and b of 8 x 16.
+template <class T>
+FL_INLINE void mma(Accumulator& c, const Fragment& a, uint32_t b_left, uint32_t b_right) {
+#define FL_MMA(type)                                                               \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "      \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                    \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_left), "r"(b_right))
+  if constexpr (same<T, half>) {
+    FL_MMA("f16");
+  } else {
+    static_assert(same<T, bfloat>, "the matrix units are used for half and bfloat only");
+    FL_MMA("bf16");
+  }
+#undef FL_MMA
+}
+
+// Within 2 ulp, and zero where the result would be subnormal.
+FL_INLINE float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The rest needs sm_90. This is where `p`, in shared memory, lies in another block of the cluster.
+template <class T>
+FL_INLINE T* in_block(T* p, int rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(p) : "r"(rank));
+  return p;
+}
+
+// A barrier for the cluster that makes earlier writes visible.
+FL_INLINE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// Keeps this block's shared memory alive for the others, without waiting for its stores to land.
+FL_INLINE void leave_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+} // namespace fl

@@ -1,0 +1,263 @@
+"""Tilings of the GEMM and attention templates: each is the cheapest under a small cost model.
+
+Costs are microseconds on an H100. On other cards only their order matters.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from typing import Any, NamedTuple
+
+# Sizes are ints or symbolic expressions. Both templates take a one-dimensional grid.
+Size = Any
+Grid = tuple[Size, int, int]
+
+
+class GemmCost(NamedTuple):
+    """What a GEMM spends, counted on its busiest multiprocessor."""
+
+    waves: float
+    slices: float
+    waited_kilobytes: float
+    preloaded_kilobytes: float
+    fragment_kilobytes: float
+    megaflops: float
+    partial_kilobytes: float
+    store_rounds: float
+    cluster_waves: float
+    remote_kilobytes: float
+    device_megabytes: float
+    crowding: float
+
+
+class AttentionCost(NamedTuple):
+    """What an attention spends, counted on its busiest multiprocessor."""
+
+    waves: float
+    steps: float
+    kilobytes: float
+    warp_megaflops: float
+    megaflops: float
+    partial_kilobytes: float
+
+
+GEMM_PRICES = GemmCost(1.3, 0.05, 0.011, 0.005, 0.002, 0.1, 0.006, 0.08, 0.6, 0.015, 0.02, 0.4)
+ATTENTION_PRICES = AttentionCost(1.5, 0.2, 0.012, 2.0, 0.3, 0.01)
+FLOAT_SLOWDOWN = 10  # of plain FMAs against the matrix units
+LIBRARY_LATENCY, LIBRARY_MEGAFLOP = 4.5, 0.22
+
+
+def ceil_div(a: Size, b: int) -> Size:
+    return (a + (b - 1)) // b
+
+
+def generation(arch: str) -> int:
+    return int(arch.removeprefix("sm_").rstrip("af"))
+
+
+def shared_limit(arch: str) -> int:
+    """The most shared memory that a block can have. A multiprocessor has 1 KB more."""
+    return {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}.get(generation(arch), 99) * 1024
+
+
+def resident_blocks(arch: str, scratch: int, threads: int, registers: int) -> int:
+    by_memory = (shared_limit(arch) + 1024) // (scratch + 1024)
+    return max(1, min(by_memory, 65536 // (threads * registers)))
+
+
+def price(cost: tuple[float, ...], prices: tuple[float, ...]) -> float:
+    return sum(amount * each for amount, each in zip(cost, prices, strict=True))
+
+
+@dataclass(frozen=True)
+class GemmTiling:
+    """The template arguments of `fl::gemm`, in order."""
+
+    rows: int
+    columns: int
+    depth: int
+    row_warps: int
+    column_warps: int
+    depth_warps: int
+    stages: int
+    split: int
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        return tuple(vars(self).values())
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.row_warps * self.column_warps * self.depth_warps
+
+    @property
+    def partial_bytes(self) -> int:
+        return 4 * self.depth_warps * self.rows * (self.columns | 8)
+
+    @property
+    def scratch(self) -> int:
+        return max(2 * self.stages * (self.rows + self.columns) * self.depth, self.partial_bytes)
+
+    @property
+    def cluster(self) -> tuple[int, int, int] | None:
+        return (self.split, 1, 1) if self.split > 1 else None
+
+    def grid(self, batches: Size, rows: Size, columns: Size) -> Grid:
+        tiles = ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
+        return batches * tiles * self.split, 1, 1
+
+    def cost(
+        self, arch: str, units: int, batches: int, rows: int, columns: int, depth: int
+    ) -> GemmCost:
+        blocks = self.grid(batches, rows, columns)[0]
+        # A cluster lies within one group of about 16 multiprocessors, which strands a few.
+        load = ceil_div(blocks, units if self.split <= 2 else max(1, units * 10 // 11))
+        area = self.rows * self.columns
+        registers = 64 + area * self.depth_warps // self.threads
+        resident = resident_blocks(arch, self.scratch, self.threads, registers)
+        waves = ceil_div(load, resident)
+        part = ceil_div(depth, 64 * self.split) * 64
+        slices = ceil_div(part, self.depth)
+        padded = slices * self.depth
+        read = 2 * (min(self.rows, rows) + min(self.columns, columns)) * part
+        preloaded = 2 * self.columns * min(part, self.stages * self.depth) * (load < resident)
+        fragments = self.rows * self.column_warps + self.columns * self.row_warps
+        return GemmCost(
+            waves=waves,
+            slices=waves * slices,
+            waited_kilobytes=(load * read - load * preloaded) / 1024,
+            preloaded_kilobytes=load * preloaded / 1024,
+            fragment_kilobytes=load * 2 * fragments * padded / 1024,
+            megaflops=load * 2 * area * padded / 1e6,
+            partial_kilobytes=load * self.partial_bytes / 1024,
+            store_rounds=waves * ceil_div(area, 8 * self.split * self.threads),
+            cluster_waves=waves * (self.split > 1),
+            remote_kilobytes=load * self.partial_bytes * (self.split > 1) / 1024,
+            device_megabytes=blocks * read / 1e6,
+            crowding=load >= resident,  # No room is left for the next kernel to start early.
+        )
+
+
+def gemm_candidates(arch: str, rows: int, columns: int, depth: int, ring: int) -> Iterator[GemmTiling]:
+    """Tilings whose ring of slices takes up to `ring` bytes."""
+    heights = [m for m in (16, 32, 48, 64, 80, 112, 128) if m < max(2 * rows, 32)]
+    widths = [n for n in (16, 24, 32, 48, 64, 96, 128) if n < max(2 * columns, 32)]
+    splits = [s for s in (1, 2, 4, 8) if s == 1 or (generation(arch) == 90 and depth >= 128 * s)]
+    warps = [w for w in product((1, 2, 4), repeat=3) if w[0] * w[1] * w[2] in (4, 8)]
+    for m, n, (wm, wn, wk) in product(heights, widths, warps):
+        if m % (16 * wm) or n % (8 * wn) or m * n > 2048 * wm * wn:
+            continue
+        for k, split in product((64, 128, 256), splits):
+            part = ceil_div(depth, 64 * split) * 64
+            wanted = ceil_div(part, k) + 1
+            stages = min(wanted, ring // (2 * (m + n) * k))
+            if 32 * wk <= k <= max(part, 64) and stages >= min(wanted, 3):
+                tiling = GemmTiling(m, n, k, wm, wn, wk, max(stages, 2), split)
+                if tiling.scratch <= ring:
+                    yield tiling
+
+
+@cache
+def gemm_tiling(
+    arch: str, units: int, batches: int, rows: int, columns: int, depth: int, force: bool = False
+) -> GemmTiling | None:
+    """The tiling for a GEMM on `units` multiprocessors, or None if a library will be faster."""
+
+    def time(tiling: GemmTiling) -> float:
+        return price(tiling.cost(arch, units, batches, rows, columns, depth), GEMM_PRICES)
+
+    # Half of a large shared memory is left to the next kernel's weights.
+    ring = min(shared_limit(arch), 112 * 1024)
+    best = min(gemm_candidates(arch, rows, columns, depth, ring), key=time)
+    megaflops = 2 * batches * rows * columns * depth / units / 1e6
+    megabytes = 2 * batches * (rows * depth + columns * depth + rows * columns) / 1e6
+    library = LIBRARY_LATENCY + max(LIBRARY_MEGAFLOP * megaflops, megabytes / 3)
+    return best if force or time(best) <= library else None
+
+
+@dataclass(frozen=True)
+class AttentionTiling:
+    """The template arguments of `fl::attention`, and the sizes that its shared memory depends on."""
+
+    query_warps: int
+    key_warps: int
+    warp_keys: int
+    dtype_bytes: int
+    head_size: int
+    value_size: int
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        return self.query_warps, self.key_warps, self.warp_keys
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.query_warps * self.key_warps
+
+    @property
+    def partial_bytes(self) -> int:
+        return 2 * self.threads * (ceil_div(self.value_size, 16) * 16 + 8)
+
+    @property
+    def scratch(self) -> int:
+        def row_bytes(size: int) -> int:
+            columns: int = ceil_div(size, 16) * 16
+            swizzled = self.dtype_bytes == 2 and columns % 64 == 0
+            return columns * self.dtype_bytes + (0 if swizzled else 16)
+
+        queries, keys = 16 * self.query_warps, self.key_warps * self.warp_keys
+        tiles = (queries + keys) * row_bytes(self.head_size) + keys * row_bytes(self.value_size)
+        return 8 * queries * self.key_warps + max(tiles, self.partial_bytes)
+
+    def grid(self, batches: Size, heads: Size, queries: Size) -> Grid:
+        return batches * heads * ceil_div(queries, 16 * self.query_warps), 1, 1
+
+    def cost(
+        self, arch: str, units: int, batches: int, heads: int, queries: int, keys: int
+    ) -> AttentionCost:
+        load = ceil_div(self.grid(batches, heads, queries)[0], units)
+        registers = 64 + (self.value_size + self.warp_keys) // 2
+        waves = ceil_div(load, resident_blocks(arch, self.scratch, self.threads, registers))
+        steps = ceil_div(keys, self.key_warps * self.warp_keys)
+        sizes = self.head_size + self.value_size
+        slowdown = FLOAT_SLOWDOWN if self.dtype_bytes == 4 else 1
+        warp_megaflops = slowdown * 2 * 16 * steps * self.warp_keys * sizes / 1e6
+        return AttentionCost(
+            waves=waves,
+            steps=waves * steps,
+            kilobytes=load * (keys + 8 * self.query_warps) * sizes * self.dtype_bytes / 1024,
+            warp_megaflops=waves * warp_megaflops,
+            megaflops=load * warp_megaflops * self.threads / 32,
+            partial_kilobytes=load * self.partial_bytes / 1024,
+        )
+
+
+def attention_candidates(
+    arch: str, dtype_bytes: int, head_size: int, value_size: int
+) -> Iterator[AttentionTiling]:
+    # Wider steps would spill registers or, in FMAs, unroll into too much code.
+    widths = (16, 32) if dtype_bytes == 4 or value_size > 128 else (16, 32, 64)
+    for query_warps, key_warps, keys in product((1, 2, 4, 8), (1, 2, 4, 8), widths):
+        tiling = AttentionTiling(query_warps, key_warps, keys, dtype_bytes, head_size, value_size)
+        if 64 <= tiling.threads <= 256 and tiling.scratch <= shared_limit(arch):
+            yield tiling
+
+
+def attention_tiling(
+    arch: str,
+    units: int,
+    dtype_bytes: int,
+    head_size: int,
+    value_size: int,
+    batches: int,
+    heads: int,
+    queries: int,
+    keys: int,
+) -> AttentionTiling:
+    """The tiling for an attention on `units` multiprocessors."""
+
+    def time(tiling: AttentionTiling) -> float:
+        return price(tiling.cost(arch, units, batches, heads, queries, keys), ATTENTION_PRICES)
+
+    return min(attention_candidates(arch, dtype_bytes, head_size, value_size), key=time)
