@@ -9,8 +9,14 @@
 
 namespace fl {
 
-template <class T> constexpr T infinity() { return static_cast<T>(__builtin_inf()); }
-template <class T> constexpr T nan() { return static_cast<T>(__builtin_nan("")); }
+template <class T>
+constexpr T infinity() {
+  return static_cast<T>(__builtin_inf());
+}
+template <class T>
+constexpr T nan() {
+  return static_cast<T>(__builtin_nan(""));
+}
 
 #define FL_DOUBLE(name) \
   FL_INLINE double name(double x) { return __builtin_##name(x); }
@@ -33,19 +39,31 @@ FL_BINARY(atan2) FL_BINARY(fmod) FL_BINARY(copysign)
 #undef FL_UNARY
 #undef FL_BINARY
 
-FL_INLINE double pow(double x, double y) { return __builtin_pow(x, y); }
+                FL_INLINE double pow(double x, double y) {
+  return __builtin_pow(x, y);
+}
 FL_INLINE double rsqrt(double x) { return 1 / sqrt(x); }
 FL_INLINE float rsqrt(float x) { return 1 / sqrt(x); }
 FL_INLINE double abs(double x) { return __builtin_fabs(x); }
 FL_INLINE float abs(float x) { return __builtin_fabsf(x); }
-template <class T> FL_INLINE T abs(T x) { return x < T{} ? static_cast<T>(-x) : x; }
+template <class T>
+FL_INLINE T abs(T x) {
+  return x < T{} ? static_cast<T>(-x) : x;
+}
 
 // NaN if either is.
-template <class T> FL_INLINE T maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }
-template <class T> FL_INLINE T minimum(T a, T b) { return (a < b) | (a != a) ? a : b; }
+template <class T>
+FL_INLINE T maximum(T a, T b) {
+  return (a > b) | (a != a) ? a : b;
+}
+template <class T>
+FL_INLINE T minimum(T a, T b) {
+  return (a < b) | (a != a) ? a : b;
+}
 
 // a * b + c, fused where the machine can.
-template <class T> FL_INLINE T multiply_add(T a, T b, T c) {
+template <class T>
+FL_INLINE T multiply_add(T a, T b, T c) {
 #if defined(__FMA__) || defined(__aarch64__)
   if constexpr (same<T, float>) return __builtin_fmaf(a, b, c);
   if constexpr (same<T, double>) return __builtin_fma(a, b, c);
@@ -59,7 +77,8 @@ inline constexpr float ln2_high = 0x1.62e4p-1f;  // short, so that its multiples
 inline constexpr float ln2_low = 0x1.7f7d1cp-20f;
 
 // c0 + x * (c1 + x * (c2 + ...))
-template <class T, class... Rest> FL_INLINE T polynomial(T x, T first, Rest... rest) {
+template <class T, class... Rest>
+FL_INLINE T polynomial(T x, T first, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) {
     return first;
   } else {
@@ -145,9 +164,9 @@ FL_INLINE float log(float x) {
   int32_t n = 0;
   const float r = detail::log_split(x, n) - 1;
   const auto whole = static_cast<float>(n);
-  const float rest = detail::polynomial(r, -0.49999988f, 0.33333325f, -0.250016f, 0.20001999f,
-                                        -0.16608757f, 0.14181265f, -0.13244839f, 0.12908173f,
-                                        -0.076219074f);
+  const float rest =
+      detail::polynomial(r, -0.49999988f, 0.33333325f, -0.250016f, 0.20001999f, -0.16608757f,
+                         0.14181265f, -0.13244839f, 0.12908173f, -0.076219074f);
   const float small = r + multiply_add(r * r, rest, whole * detail::ln2_low);
   return detail::log_edges(x, multiply_add(whole, detail::ln2_high, small));
 }
@@ -185,9 +204,9 @@ FL_INLINE float pow(float x, float y) {
   int32_t n = 0;
   const double m = detail::log_split(abs(x), n);
   const double s = (m - 1) / (m + 1);
-  const double series = detail::polynomial(s * s, 2.000000000008482, 0.6666666523393165,
-                                           0.4000038703335825, 0.28534919407014303,
-                                           0.23618651603170485);
+  const double series =
+      detail::polynomial(s * s, 2.000000000008482, 0.6666666523393165, 0.4000038703335825,
+                         0.28534919407014303, 0.23618651603170485);
   const double edge = detail::log_edges(abs(x), 0);
   const double exponent = y * (multiply_add(s * series, 1 / ln2, static_cast<double>(n)) + edge);
   const double bounded = minimum(maximum(exponent, -160.0), 160.0);
@@ -203,19 +222,31 @@ FL_INLINE float pow(float x, float y) {
 }
 
 struct Sum {
-  template <class T> FL_INLINE T operator()(T a, T b) const { return static_cast<T>(a + b); }
+  template <class T>
+  FL_INLINE T operator()(T a, T b) const {
+    return static_cast<T>(a + b);
+  }
 };
 
 struct Product {
-  template <class T> FL_INLINE T operator()(T a, T b) const { return static_cast<T>(a * b); }
+  template <class T>
+  FL_INLINE T operator()(T a, T b) const {
+    return static_cast<T>(a * b);
+  }
 };
 
 struct Max {
-  template <class T> FL_INLINE T operator()(T a, T b) const { return maximum(a, b); }
+  template <class T>
+  FL_INLINE T operator()(T a, T b) const {
+    return maximum(a, b);
+  }
 };
 
 struct Min {
-  template <class T> FL_INLINE T operator()(T a, T b) const { return minimum(a, b); }
+  template <class T>
+  FL_INLINE T operator()(T a, T b) const {
+    return minimum(a, b);
+  }
 };
 
 // Reduces the lanes to one value, by folding the upper half onto the lower.

@@ -33,7 +33,8 @@ inline constexpr int float_lanes = 8;
 inline constexpr int float_lanes = 4;
 #endif
 
-template <class A, class B> inline constexpr bool same = __is_same(A, B);
+template <class A, class B>
+inline constexpr bool same = __is_same(A, B);
 
 FL_INLINE uint32_t to_bits(float x) { return __builtin_bit_cast(uint32_t, x); }
 FL_INLINE float from_bits(uint32_t bits) { return __builtin_bit_cast(float, bits); }
@@ -54,7 +55,10 @@ FL_INLINE float round_bfloat(float x) {
   return from_bits(x != x ? 0x7fc00000 : (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
 }
 
-template <class S> FL_INLINE S load(const S* p) { return *p; }
+template <class S>
+FL_INLINE S load(const S* p) {
+  return *p;
+}
 
 FL_INLINE float load(const bfloat* p) { return from_bits(uint32_t{p->bits} << 16); }
 
@@ -66,9 +70,11 @@ FL_INLINE float load(const half* p) {
 }
 
 // The type that arithmetic on a stored S is done in.
-template <class S> using Value = decltype(load(static_cast<const S*>(nullptr)));
+template <class S>
+using Value = decltype(load(static_cast<const S*>(nullptr)));
 
-template <class S> FL_INLINE void store(S* p, Value<S> x) {
+template <class S>
+FL_INLINE void store(S* p, Value<S> x) {
   if constexpr (same<S, bfloat>) {
     p->bits = static_cast<uint16_t>(to_bits(round_bfloat(x)) >> 16);
   } else if constexpr (same<S, half>) {
@@ -83,21 +89,25 @@ template <class S> FL_INLINE void store(S* p, Value<S> x) {
   }
 }
 
-template <class T, int N> struct VectorOf {
+template <class T, int N>
+struct VectorOf {
   using Type __attribute__((vector_size(N * sizeof(T)))) = T;
   using Unaligned __attribute__((vector_size(N * sizeof(T)), aligned(1))) = T;
 };
 
-template <class T, int N> using Vector = typename VectorOf<T, N>::Type;
+template <class T, int N>
+using Vector = typename VectorOf<T, N>::Type;
 
 // GCC sizes a loop's vectors by its narrowest type, so one bool would quarter the width of all
 // the float arithmetic around it. Narrow integers therefore take 32 bits in a lane.
-template <class T> struct LaneOf {
+template <class T>
+struct LaneOf {
   using Type = decltype(+T{});
 };
 
 // N values that a loop over `l` works on at once, and that the compiler keeps in registers.
-template <class T, int N> struct Lanes {
+template <class T, int N>
+struct Lanes {
   using Lane = typename LaneOf<T>::Type;
   Lane lanes[N];
 
@@ -106,38 +116,44 @@ template <class T, int N> struct Lanes {
 };
 
 // The unaligned vector at `p`.
-template <class T, int N> FL_INLINE Vector<T, N> read_vector(const void* p) {
+template <class T, int N>
+FL_INLINE Vector<T, N> read_vector(const void* p) {
   return *static_cast<const typename VectorOf<T, N>::Unaligned*>(p);
 }
 
-template <class T, int N> FL_INLINE void write_vector(void* p, Vector<T, N> x) {
+template <class T, int N>
+FL_INLINE void write_vector(void* p, Vector<T, N> x) {
   *static_cast<typename VectorOf<T, N>::Unaligned*>(p) = x;
 }
 
-template <class T, int N> FL_INLINE auto to_vector(const Lanes<T, N>& x) {
+template <class T, int N>
+FL_INLINE auto to_vector(const Lanes<T, N>& x) {
   return read_vector<typename Lanes<T, N>::Lane, N>(x.lanes);
 }
 
-template <class T, int N> FL_INLINE Lanes<T, N> to_lanes(Vector<typename LaneOf<T>::Type, N> x) {
+template <class T, int N>
+FL_INLINE Lanes<T, N> to_lanes(Vector<typename LaneOf<T>::Type, N> x) {
   Lanes<T, N> result;
   write_vector<typename LaneOf<T>::Type, N>(result.lanes, x);
   return result;
 }
 
-template <int N, class T> FL_INLINE Lanes<T, N> splat(T x) {
+template <int N, class T>
+FL_INLINE Lanes<T, N> splat(T x) {
   using Lane = typename LaneOf<T>::Type;
   return to_lanes<T, N>(Lane{x} - Vector<Lane, N>{});  // unlike a sum, this keeps -0
 }
 
 // The conversions below are assembly because GCC and Clang share no builtin for them.
-template <int N, class S> FL_INLINE Lanes<Value<S>, N> load_lanes(const S* p) {
+template <int N, class S>
+FL_INLINE Lanes<Value<S>, N> load_lanes(const S* p) {
   using Lane = typename LaneOf<Value<S>>::Type;
   if constexpr (same<S, Lane>) {
     return to_lanes<S, N>(read_vector<S, N>(p));
   }
 #if defined(__AVX2__)
   else if constexpr (N >= 4 && N <= float_lanes) {
-    const auto& memory = *reinterpret_cast<const char(*)[N * sizeof(S)]>(p);
+    const auto& memory = *reinterpret_cast<const char (*)[N * sizeof(S)]>(p);
     Vector<Lane, N> x;
     if constexpr (same<S, half>) {
       asm("vcvtph2ps %1, %0" : "=v"(x) : "m"(memory));
@@ -173,7 +189,8 @@ template <int N, class S> FL_INLINE Lanes<Value<S>, N> load_lanes(const S* p) {
   }
 }
 
-template <int N, class S> FL_INLINE void store_lanes(S* p, const Lanes<Value<S>, N>& x) {
+template <int N, class S>
+FL_INLINE void store_lanes(S* p, const Lanes<Value<S>, N>& x) {
   if constexpr (same<S, typename LaneOf<Value<S>>::Type>) {
     write_vector<S, N>(p, to_vector(x));
   } else if constexpr (same<S, bool>) {
@@ -185,7 +202,7 @@ template <int N, class S> FL_INLINE void store_lanes(S* p, const Lanes<Value<S>,
   }
 #if defined(__AVX2__)
   else if constexpr (same<S, half> && N >= 4 && N <= float_lanes) {
-    asm("vcvtps2ph $0, %1, %0" : "=m"(*reinterpret_cast<char(*)[2 * N]>(p)) : "v"(to_vector(x)));
+    asm("vcvtps2ph $0, %1, %0" : "=m"(*reinterpret_cast<char (*)[2 * N]>(p)) : "v"(to_vector(x)));
   }
 #elif defined(__aarch64__)
   else if constexpr (same<S, half> && N == 4) {

@@ -1,0 +1,219 @@
+// Attention with an online softmax, so that scores exist for one register tile at a time.
+//
+// A task is up to `Queries` queries of one head. It takes `Keys` keys at a time, packs them
+// transposed and their values as floats, and passes tiles of MR queries over them. With MR = 1, for
+// decoding, a key is used too few times to repay its transposition and is read where it lies.
+//
+// Op has:
+//   T, head_size, value_size       the storage of q, k and v, and the lengths of their rows
+//   batches, heads, queries, keys  the sizes
+//   q, k, v (batch, head, index)   a contiguous row
+//   visible(batch, i)              keys from here on are hidden from query i; it never decreases
+//   score<N>(batch, head, i, j, dots)   scales and masks; N is float_lanes or 1
+//   store<N>(batch, head, i, d, result)
+// A query whose scores are all -inf gives zeros.
+#pragma once
+
+#include "math.hpp"
+#include "tile.hpp"
+
+namespace fl {
+namespace detail {
+
+// Sets or adds to c the product of MR rows of a and NV vectors of b, over the steps `from` to `to`.
+template <int MR, int NV, bool Add, int A, int B, int C>
+__attribute__((noinline)) void product(const float (*a)[A], const float (*b)[B], float (*c)[C],
+                                       int64_t column, int64_t from, int64_t to) {
+  const float* rows[MR];
+  FL_UNROLL for (int m = 0; m < MR; ++m) rows[m] = a[m];
+  Tile<MR, NV> tile;
+  for (int64_t k = from; k < to; ++k) tile.add(rows, k, b[k] + column);
+  tile.each([&](Floats& sum, int m, int n) {
+    float* out = c[m] + column + n;
+    store_floats(out, Add ? load_floats(out) + sum : sum);
+  });
+}
+
+// exp(x) for x <= 0. Denormal weights would slow the products and change no sum, so they are zero.
+FL_INLINE float weight(float x) {
+  const bool vanishes = x < -87.0f;
+  return vanishes ? 0.0f : exp_normal(vanishes ? 0.0f : x);
+}
+
+// One task's workspace, and the steps that work on it.
+template <class Op, int MR, int NV, int Queries, int Keys>
+struct Attention {
+  static constexpr int lanes = float_lanes;
+  static constexpr int head_size = Op::head_size, value_size = Op::value_size;
+  static constexpr int head_width = round_up(head_size, lanes);
+  // Values go through the register tile in equal parts.
+  static constexpr int value_parts = ceil_div(value_size, NV* lanes);
+  static constexpr int part_vectors = ceil_div(value_size, value_parts* lanes);
+  static constexpr int value_width = value_parts * part_vectors * lanes;
+
+  float queries[Queries][head_width];
+  float keys[head_width][Keys + lanes];  // padded so that its rows fall in different cache sets
+  float values[Keys][value_width];
+  float scores[MR][Keys];
+  float outputs[Queries][value_width];
+  float totals[Queries][lanes];  // of the weights so far
+  float maxima[Queries];
+
+  template <int Size, int Width, class T>
+  static FL_INLINE void pack(float (&to)[Width], T* row) {
+    FL_UNROLL for (int d = 0; d < Width; d += lanes)
+        store_floats(to + d, load_padded<Size>(row, d));
+  }
+
+  FL_INLINE void pack_keys(const Op& op, int64_t b, int64_t h, int64_t first, int64_t count) {
+    for (int64_t j = 0; j < count; j += lanes) {
+      const typename Op::T* rows[lanes];
+      for (int l = 0; l < lanes; ++l) rows[l] = op.k(b, h, first + least(j + l, count - 1));
+      for (int d = 0; d < head_size; d += lanes) {
+        Floats x[lanes];
+        FL_UNROLL for (int l = 0; l < lanes; ++l) x[l] = load_padded<head_size>(rows[l], d);
+        transpose(x);
+        FL_UNROLL for (int l = 0; l < lanes; ++l) store_floats(keys[d + l] + j, x[l]);
+      }
+    }
+  }
+
+  // Sets `scores` to the products of the tile at `row` and `count` keys.
+  FL_INLINE void dot(const Op& op, int64_t b, int64_t h, int64_t row, int64_t first,
+                     int64_t count) {
+    int64_t j = 0;
+    if constexpr (MR == 1) {
+      for (; j < count; j += lanes) {
+        Floats sums[lanes];
+        for (int l = 0; l < lanes; ++l) {
+          const auto* key = op.k(b, h, first + least(j + l, count - 1));
+          Floats sum{};
+          FL_UNROLL for (int d = 0; d < head_size; d += lanes) {
+            sum = multiply_add(load_floats(queries[row] + d), load_padded<head_size>(key, d), sum);
+          }
+          sums[l] = sum;
+        }
+        store_floats(scores[0] + j, sum_each(sums));
+      }
+    } else {
+      for (; j + (NV - 1) * lanes < count; j += NV * lanes) {
+        product<MR, NV, false>(queries + row, keys, scores, j, 0, head_size);
+      }
+      for (; j < count; j += lanes) {
+        product<MR, 1, false>(queries + row, keys, scores, j, 0, head_size);
+      }
+    }
+  }
+
+  // Turns query i's `count` products into scores, and the rest of their last vector into -inf.
+  static FL_INLINE void score(const Op& op, int64_t b, int64_t h, int64_t i, int64_t first,
+                              int64_t count, float* x) {
+    const int64_t whole = least(round_up(count, lanes), (op.keys() - first) / lanes * lanes);
+    for (int64_t j = 0; j < whole; j += lanes) {
+      store_lanes<lanes>(x + j,
+                         op.template score<lanes>(b, h, i, first + j, load_lanes<lanes>(x + j)));
+    }
+    for (int64_t j = whole; j < count; ++j) {
+      store_lanes<1>(x + j, op.template score<1>(b, h, i, first + j, load_lanes<1>(x + j)));
+    }
+    for (int64_t j = count; j % lanes != 0; ++j) x[j] = -infinity<float>();
+  }
+
+  // Turns scores into weights, and rescales what the row holds to their new maximum.
+  FL_INLINE void softmax(int64_t row, int64_t count, float* x) {
+    // A NaN is passed over here, and reaches the output through its weight.
+    Floats top = broadcast(maxima[row]);
+    for (int64_t j = 0; j < count; j += lanes) top = larger(load_floats(x + j), top);
+    FL_UNROLL for (int round = 0; round < __builtin_ctz(lanes); ++round) {
+      top = larger(alternate<0>(top, top), alternate<1>(top, top));
+    }
+    const float base = top[0] == -infinity<float>() ? 0.0f : top[0];
+    const float factor = weight(maxima[row] - base);
+    maxima[row] = top[0];
+
+    Floats total = load_floats(totals[row]) * factor;
+    for (int64_t j = 0; j < count; j += lanes) {
+      auto weights = load_lanes<lanes>(x + j);
+      for (int l = 0; l < lanes; ++l) weights[l] = weight(weights[l] - base);
+      store_lanes<lanes>(x + j, weights);
+      total += to_vector(weights);
+    }
+    store_floats(totals[row], total);
+    for (int d = 0; d < value_width; d += lanes) {
+      store_floats(outputs[row] + d, load_floats(outputs[row] + d) * factor);
+    }
+  }
+
+  // Adds the weighted values `from` to `to` to `Height` outputs, starting at row m of the tile.
+  template <int Height>
+  FL_INLINE void weigh(int64_t row, int m, int64_t from, int64_t to) {
+    for (int d = 0; d < value_width && from < to; d += part_vectors * lanes) {
+      product<Height, part_vectors, true>(scores + m, values, outputs + row + m, d, from, to);
+    }
+  }
+
+  FL_INLINE void finish(const Op& op, int64_t b, int64_t h, int64_t i, int64_t row) {
+    constexpr int whole = value_size / lanes * lanes;
+    const float total = across(load_lanes<lanes>(totals[row]), Sum{});
+    for (int d = 0; d < value_width; d += lanes) {
+      store_floats(outputs[row] + d, total == 0 ? Floats{} : load_floats(outputs[row] + d) / total);
+    }
+    for (int d = 0; d < whole; d += lanes) {
+      op.template store<lanes>(b, h, i, d, load_lanes<lanes>(outputs[row] + d));
+    }
+    for (int d = whole; d < value_size; ++d) {
+      op.template store<1>(b, h, i, d, load_lanes<1>(outputs[row] + d));
+    }
+  }
+
+  // Attends with `rows` queries, from query `start` on.
+  FL_INLINE void run(const Op& op, int64_t b, int64_t h, int64_t start, int64_t rows) {
+    for (int64_t row = 0; row < round_up(rows, MR); ++row) {
+      pack<head_size>(queries[row], op.q(b, h, start + least(row, rows - 1)));
+      for (int d = 0; d < value_width; d += lanes) store_floats(outputs[row] + d, Floats{});
+      store_floats(totals[row], Floats{});
+      maxima[row] = -infinity<float>();
+    }
+    const auto visible = [&](int64_t row) {
+      return least(op.visible(b, start + least(row, rows - 1)), op.keys());
+    };
+    for (int64_t first = 0, end = visible(rows - 1); first < end; first += Keys) {
+      const int64_t count = least(Keys, end - first);
+      if constexpr (MR > 1) pack_keys(op, b, h, first, count);
+      for (int64_t j = 0; j < count; ++j) pack<value_size>(values[j], op.v(b, h, first + j));
+
+      for (int64_t row = 0; row < rows; row += MR) {
+        int64_t seen[MR];
+        for (int m = 0; m < MR; ++m)
+          seen[m] = least(maximum<int64_t>(visible(row + m) - first, 0), count);
+        dot(op, b, h, row, first, seen[MR - 1]);
+        for (int m = 0; m < least(MR, rows - row); ++m) {
+          if (seen[m] == 0) continue;
+          score(op, b, h, start + row + m, first, seen[m], scores[m]);
+          softmax(row + m, seen[m], scores[m]);
+          // A hidden value may be NaN, which a zero weight would not hide.
+          weigh<1>(row, m, seen[0], seen[m]);
+        }
+        weigh<MR>(row, 0, 0, seen[0]);
+      }
+    }
+    for (int64_t row = 0; row < rows; ++row) finish(op, b, h, start + row, row);
+  }
+};
+
+}  // namespace detail
+
+template <class Op, int MR, int NV, int Queries, int Keys, int ScratchBytes>
+FL_INLINE void attention(const Op& op, int64_t begin, int64_t end, void* scratch) {
+  using Workspace = detail::Attention<Op, MR, NV, Queries, Keys>;
+  static_assert(sizeof(Workspace) <= ScratchBytes);
+  static_assert(Queries % MR == 0 && Keys % (NV * float_lanes) == 0);
+  const int64_t blocks = ceil_div(op.queries(), Queries);
+  for (int64_t task = begin; task < end; ++task) {
+    const int64_t head = task / blocks, start = task % blocks * Queries;
+    static_cast<Workspace*>(scratch)->run(op, head / op.heads(), head % op.heads(), start,
+                                          least(Queries, op.queries() - start));
+  }
+}
+
+}  // namespace fl

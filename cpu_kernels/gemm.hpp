@@ -1,0 +1,185 @@
+// GEMM over packed weights, which is also the convolution: rows of A are found by pointer, a
+// contiguous run at a time, so an image is never copied into columns.
+//
+// A task is up to `Tiles` register tiles of MR rows, by `Panels` panels of NV vectors. It walks the
+// depth in chunks of at most `Chunk`, short enough that the chunk's weights stay in L2 while every
+// tile passes over them. At batch 1 weights come from DRAM on every call, so the tiles share the
+// work of prefetching the next chunk. Each chunk is summed from zero and then added to the total,
+// which keeps rounding errors small, and the order of a sum depends on the depth and the run alone.
+//
+// Op has:
+//   T                              the storage of both operands: float, half or bfloat
+//   batches, rows, columns, depth  the sizes; depth is positive
+//   run()                          how many k are contiguous in A; it divides depth()
+//   a(batch, m, k)                 the run that starts at k, or nullptr for zeros
+//   b(batch, panel)                [depth][NV * float_lanes], zero past columns()
+//   store<N>(batch, m, n, sums)    the epilogue, once for each element; N is float_lanes or 1
+#pragma once
+
+#include "tile.hpp"
+
+namespace fl {
+namespace detail {
+
+inline constexpr int most_runs = 32;  // in one chunk
+inline constexpr int cache_line = 64;
+inline constexpr int lookahead = 2048;  // bytes of weights on their way to L1
+
+template <int N>
+inline constexpr float zeros[N] = {};
+
+// `runs` stretches of `length`, from `offset` into the run that starts at `start`.
+struct Stretch {
+  int64_t start, offset, runs, length;
+
+  FL_INLINE int64_t size() const { return runs * length; }
+};
+
+// The chunk that starts at k: several short runs, or an even part of a long one.
+template <int Chunk>
+FL_INLINE Stretch chunk_at(int64_t k, int64_t depth, int64_t run) {
+  if (run <= Chunk) return {k, 0, least(least(Chunk / run, most_runs), (depth - k) / run), run};
+  const int64_t offset = k % run;
+  return {k - offset, offset, 1, least(ceil_div(run, ceil_div(run, Chunk)), run - offset)};
+}
+
+// Memory to fetch into L2 during a product, `step` bytes for each k.
+struct Prefetch {
+  const char* from;
+  int64_t step;
+};
+
+// Sets or adds to `sums` the product of a[run][MR] and b. It does not depend on Op, so the kernels
+// of a module share it.
+template <int Height, int MR, int NV, class T>
+__attribute__((noinline)) void multiply(const float* const (*a)[MR], int64_t runs, int64_t length,
+                                        const T* b, Prefetch next, float* sums, bool first) {
+  constexpr int width = NV * float_lanes;
+  Tile<Height, NV> tile;
+  for (int64_t r = 0; r < runs; ++r) {
+    const float* rows[Height];
+    FL_UNROLL for (int m = 0; m < Height; ++m) rows[m] = a[r][m];
+    for (int64_t k = 0; k < length; ++k, b += width, next.from += next.step) {
+      if constexpr (MR > 2) __builtin_prefetch(next.from, 0, 2);
+      FL_UNROLL for (uint64_t line = 0; line < width * sizeof(T); line += cache_line) {
+        __builtin_prefetch(reinterpret_cast<const char*>(b) + lookahead + line);
+      }
+      tile.add(rows, k, b);
+    }
+  }
+  if (!first)
+    tile.each([&](Floats& sum, int m, int n) { sum += load_floats(sums + m * width + n); });
+  tile.each([&](Floats& sum, int m, int n) { store_floats(sums + m * width + n, sum); });
+}
+
+// Points a[run][m] at floats for each row of a tile. Rows past `height` repeat the first.
+template <int MR, int Chunk, class Op>
+FL_INLINE void find_rows(const Op& op, int64_t batch, int64_t row, int64_t height, Stretch chunk,
+                         const float* (*a)[MR], float* widened) {
+  for (int64_t m = 0; m < MR; ++m) {
+    for (int64_t r = 0; r < chunk.runs; ++r) {
+      const auto* run = op.a(batch, row + least(m, height - 1), chunk.start + r * op.run());
+      if (run == nullptr) {
+        a[r][m] = zeros<Chunk>;
+      } else if constexpr (same<typename Op::T, float>) {
+        a[r][m] = run + chunk.offset;
+      } else {
+        float* to = widened + m * Chunk + r * chunk.length;
+        widen(to, run + chunk.offset, chunk.length);
+        a[r][m] = to;
+      }
+    }
+  }
+}
+
+// Runs the epilogue on a tile's sums[panel][MR][width], a row at a time.
+template <int MR, int Width, class Op>
+FL_INLINE void finish(const Op& op, int64_t batch, int64_t row, int64_t height, int64_t column,
+                      int64_t count, const float* sums) {
+  const uint64_t whole = count - op.columns() % float_lanes * (column + count == op.columns());
+  for (int64_t m = 0; m < height; ++m) {
+    const auto at = [&](uint64_t n) { return sums + (n / Width * MR + m) * Width + n % Width; };
+    for (uint64_t n = 0; n < whole; n += float_lanes) {
+      op.template store<float_lanes>(batch, row + m, column + n, load_lanes<float_lanes>(at(n)));
+    }
+    if (op.columns() % float_lanes == 0) continue;
+    for (int64_t n = whole; n < count; ++n) {
+      op.template store<1>(batch, row + m, column + n, load_lanes<1>(at(n)));
+    }
+  }
+}
+
+// What one task covers.
+struct Block {
+  int64_t batch, first_tile, last_tile, panel, panels;
+};
+
+template <int MR, int Width, int Tiles, int Panels, class Op>
+FL_INLINE Block block_of(const Op& op, int64_t task) {
+  const int64_t tiles = ceil_div(op.rows(), MR), panels = ceil_div(op.columns(), Width);
+  const int64_t down = ceil_div(tiles, Tiles), across = ceil_div(panels, Panels);
+  // Neighbouring tasks, which tend to run on one thread, share their part of the larger operand.
+  const bool by_rows = op.rows() * op.run() > op.columns() * op.depth();
+  const int64_t index = task % (down * across);
+  const int64_t i = by_rows ? index / across : index % down;
+  const int64_t j = by_rows ? index % across : index / down;
+  return {task / (down * across), i * tiles / down, (i + 1) * tiles / down, j * Panels,
+          least(Panels, panels - j * Panels)};
+}
+
+}  // namespace detail
+
+// `scratch` holds MR * (Tiles * Panels * NV * float_lanes + Chunk) floats.
+template <class Op, int MR, int NV, int Tiles, int Panels, int Chunk>
+FL_INLINE void gemm(const Op& op, int64_t begin, int64_t end, void* scratch) {
+  using T = typename Op::T;
+  constexpr int width = NV * float_lanes;
+  constexpr int64_t row_bytes = width * sizeof(T);
+  constexpr int tile_size = Panels * MR * width;
+  float* const totals = static_cast<float*>(scratch);
+  float* const widened = totals + Tiles * tile_size;
+  const float* a[detail::most_runs][MR];
+  if (begin >= end) return;
+
+  // Tiles differ in height by at most one row, so that none is nearly empty.
+  const int64_t tiles = ceil_div(op.rows(), MR);
+  const int64_t shortest = op.rows() / tiles, taller = op.rows() % tiles;
+
+  for (int64_t task = begin; task < end; ++task) {
+    const auto block = detail::block_of<MR, width, Tiles, Panels>(op, task);
+    const auto following = detail::block_of<MR, width, Tiles, Panels>(op, least(task + 1, end - 1));
+    const int64_t step =
+        least(detail::cache_line, ceil_div(row_bytes, block.last_tile - block.first_tile));
+
+    for (int64_t k = 0; k < op.depth();) {
+      const auto chunk = detail::chunk_at<Chunk>(k, op.depth(), op.run());
+      const int64_t next_k = k + chunk.size();
+      const bool first = k == 0, last = next_k == op.depth();
+      const auto& next = last ? following : block;
+
+      for (int64_t t = block.first_tile; t < block.last_tile; ++t) {
+        const int64_t row = t * shortest + least(t, taller), height = shortest + (t < taller);
+        const int64_t index = t - block.first_tile;
+        float* const sums = totals + (first && last ? 0 : index * tile_size);
+        detail::find_rows<MR, Chunk>(op, block.batch, row, height, chunk, a, widened);
+
+        for (int64_t p = 0; p < block.panels; ++p) {
+          const T* ahead = op.b(next.batch, next.panel + least(p, next.panels - 1));
+          const auto* from = reinterpret_cast<const char*>(ahead + (last ? 0 : next_k * width));
+          const auto multiply = height == MR ? detail::multiply<MR, MR, NV, T>
+                                             : detail::multiply<MR - (MR > 1), MR, NV, T>;
+          multiply(a, chunk.runs, chunk.length, op.b(block.batch, block.panel + p) + k * width,
+                   {from + index * step * chunk.size(), step}, sums + p * MR * width, first);
+        }
+        if (last) {
+          const int64_t column = block.panel * width;
+          detail::finish<MR, width>(op, block.batch, row, height, column,
+                                    least(Panels * width, op.columns() - column), sums);
+        }
+      }
+      k = next_k;
+    }
+  }
+}
+
+}  // namespace fl

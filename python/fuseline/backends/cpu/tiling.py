@@ -1,0 +1,136 @@
+"""How the CPU templates cut their work into register tiles and tasks.
+
+Sizes given to the functions here are upper bounds. The counts of tasks take the actual sizes, which
+may be symbolic, and mirror `gemm.hpp` and `attention.hpp`.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol, Self, TypeVar
+
+# Enough tasks to balance 16 threads. Smaller tasks read their operands more often.
+_TASKS = 16
+# With these, a task's sums, its chunk of each operand and the next chunk of weights fit in L2.
+_TASK_SIDE = 256
+_CHUNK = 256
+_FLOAT_BYTES = 4
+
+
+class _Arithmetic(Protocol):
+    def __add__(self, other: int, /) -> Self: ...
+    def __floordiv__(self, other: int, /) -> Self: ...
+    def __mul__(self, other: Self, /) -> Self: ...
+
+
+_Size = TypeVar("_Size", bound=_Arithmetic)
+
+
+def _ceil_div(size: _Size, divisor: int) -> _Size:
+    return (size + (divisor - 1)) // divisor
+
+
+def float_lanes(arch: str) -> int:
+    """The floats in one vector register."""
+    return {"x86-64-v4": 16, "x86-64-v3": 8}.get(arch, 4)
+
+
+def _tile_heights(arch: str) -> dict[int, int]:
+    """For each width of a register tile, in vectors, the rows that leave it in registers."""
+    sixteen_registers = arch.startswith("x86-64") and arch != "x86-64-v4"
+    return {2: 6, 1: 8} if sixteen_registers else {4: 6, 3: 8, 2: 8, 1: 8}
+
+
+@dataclass(frozen=True)
+class GemmTiling:
+    lanes: int
+    height: int  # rows of a register tile
+    vectors: int  # its width
+    tiles: int  # register tiles down a task
+    panels: int  # panels across a task
+    chunk: int  # depth that is summed in registers
+
+    @property
+    def panel(self) -> int:
+        """Columns in a panel of the packed weight."""
+        return self.vectors * self.lanes
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        return (self.height, self.vectors, self.tiles, self.panels, self.chunk)
+
+    @property
+    def scratch(self) -> int:
+        return _FLOAT_BYTES * self.height * (self.tiles * self.panels * self.panel + self.chunk)
+
+    def tasks(self, batches: _Size, rows: _Size, columns: _Size) -> _Size:
+        down = _ceil_div(rows, self.tiles * self.height)
+        return batches * down * _ceil_div(columns, self.panels * self.panel)
+
+
+def _panel_vectors(arch: str, columns: int) -> int:
+    """The widest panel that pads the columns by at most an eighth."""
+    needed = _ceil_div(columns, float_lanes(arch))
+    return max(v for v in _tile_heights(arch) if -needed % v * 8 <= needed)
+
+
+def gemm_tiling(
+    arch: str, dtype_bytes: int, batches: int, rows: int, columns: int, depth: int, run: int
+) -> GemmTiling:
+    """The tiling of `fl::gemm`. Its panel depends on `arch` and `columns` alone."""
+    lanes, vectors = float_lanes(arch), _panel_vectors(arch, columns)
+    height = _ceil_div(rows, _ceil_div(rows, _tile_heights(arch)[vectors]))
+    all_tiles, all_panels = _ceil_div(rows, height), _ceil_div(columns, lanes * vectors)
+
+    def traffic(shape: tuple[int, int]) -> tuple[int, int]:
+        """Too few tasks, then the elements that all tasks read."""
+        down, across = _ceil_div(all_tiles, shape[0]), _ceil_div(all_panels, shape[1])
+        missing = max(_TASKS - batches * down * across, 0)
+        return missing, across * rows * run + down * columns * depth
+
+    # A single tile reuses no weight, and streams them fastest in the order that they are stored.
+    most_panels = 1 if all_tiles == 1 else min(all_panels, _TASK_SIDE // (lanes * vectors))
+    shapes = [
+        (tiles, panels)
+        for tiles in range(min(all_tiles, 4), min(all_tiles, _TASK_SIDE // height) + 1)
+        for panels in range(1, most_panels + 1)
+    ]
+    tiles, panels = min(shapes, key=traffic)
+    return GemmTiling(lanes, height, vectors, tiles, panels, _CHUNK)
+
+
+@dataclass(frozen=True)
+class AttentionTiling:
+    height: int  # queries in a register tile
+    vectors: int  # its width
+    queries: int  # in a task
+    keys: int  # in a block
+    scratch: int
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        return (self.height, self.vectors, self.queries, self.keys, self.scratch)
+
+    def tasks(self, batches: _Size, heads: _Size, queries: _Size) -> _Size:
+        return batches * heads * _ceil_div(queries, self.queries)
+
+
+def attention_tiling(
+    arch: str, head_size: int, value_size: int, batches: int, heads: int, queries: int, keys: int
+) -> AttentionTiling:
+    """The tiling of `fl::attention`."""
+    lanes = float_lanes(arch)
+    vectors, height = max(_tile_heights(arch).items())
+    width = vectors * lanes
+    if queries <= 3:  # too few to repay transposing the keys
+        height, task_queries, block = 1, queries, 64
+    else:
+        # Every task packs the keys and values for itself, which 48 queries repay.
+        wanted = min(_ceil_div(_TASKS, batches * heads), _ceil_div(queries, 48))
+        parts = max(wanted, _ceil_div(queries, _TASK_SIDE))
+        task_queries = _ceil_div(queries, parts * height) * height
+        block = min(_ceil_div(keys, width) * width, _TASK_SIDE)
+
+    # An upper bound on the workspace; the kernel asserts that it fits.
+    head, value = head_size + lanes, _ceil_div(value_size, width) * width
+    per_query, per_key = head + value + lanes + 1, head + value + height
+    floats = task_queries * per_query + (block + lanes) * per_key
+    return AttentionTiling(height, vectors, task_queries, block, _FLOAT_BYTES * floats)
