@@ -1,0 +1,132 @@
+// The CUDA driver. Names carry the version suffix that cuda.h adds with macros.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/api/library.h"
+
+struct CUctx_st;
+struct CUevent_st;
+struct CUfunc_st;
+struct CUgraph_st;
+struct CUgraphEdgeData_st;
+struct CUgraphExec_st;
+struct CUgraphNode_st;
+struct CUkern_st;
+struct CUmod_st;
+
+namespace fuseline::cuda {
+
+using CUcontext = CUctx_st*;
+using CUdevice = int;
+using CUdeviceptr = unsigned long long;
+using CUevent = CUevent_st*;
+using CUfunction = CUfunc_st*;
+using CUgraph = CUgraph_st*;
+using CUgraphExec = CUgraphExec_st*;
+using CUgraphNode = CUgraphNode_st*;
+using CUmodule = CUmod_st*;
+
+// clang-format off
+#define FUSELINE_DRIVER_ENUMS(X)                                                                   \
+  X(CUresult) X(CUdevice_attribute) X(CUfunction_attribute) X(CUlaunchAttributeID)                 \
+  X(CUstreamCaptureMode) X(CUstreamCaptureStatus)
+
+#define FUSELINE_DRIVER_CONSTANTS(X)                                                               \
+  X(CUresult, CUDA_SUCCESS, 0)                                                                     \
+  X(CUresult, CUDA_ERROR_OUT_OF_MEMORY, 2)                                                         \
+  X(CUdevice_attribute, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                          \
+  X(CUdevice_attribute, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)                          \
+  X(CUfunction_attribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)                      \
+  X(CUlaunchAttributeID, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)                 \
+  X(CUstreamCaptureMode, CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                        \
+  X(CUstreamCaptureStatus, CU_STREAM_CAPTURE_STATUS_NONE, 0)                                       \
+  X(unsigned, CU_EVENT_DISABLE_TIMING, 2)                                                          \
+  X(unsigned, CU_MEMHOSTALLOC_DEVICEMAP, 2)                                                        \
+  X(unsigned, CU_STREAM_NON_BLOCKING, 1)
+
+#define FUSELINE_DRIVER_FUNCTIONS(X)                                                               \
+  X(cuInit, CUresult(unsigned))                                                                    \
+  X(cuGetErrorName, CUresult(CUresult, const char**))                                              \
+  X(cuGetErrorString, CUresult(CUresult, const char**))                                            \
+  X(cuDeviceGetCount, CUresult(int*))                                                              \
+  X(cuDeviceGet, CUresult(CUdevice*, int))                                                         \
+  X(cuDeviceGetAttribute, CUresult(int*, CUdevice_attribute, CUdevice))                            \
+  X(cuDevicePrimaryCtxRetain, CUresult(CUcontext*, CUdevice))                                      \
+  X(cuCtxGetCurrent, CUresult(CUcontext*))                                                         \
+  X(cuCtxSetCurrent, CUresult(CUcontext))                                                          \
+  X(cuCtxSynchronize, CUresult())                                                                  \
+  X(cuMemGetInfo_v2, CUresult(size_t*, size_t*))                                                   \
+  X(cuMemAlloc_v2, CUresult(CUdeviceptr*, size_t))                                                 \
+  X(cuMemFree_v2, CUresult(CUdeviceptr))                                                           \
+  X(cuMemHostAlloc, CUresult(void**, size_t, unsigned))                                            \
+  X(cuMemFreeHost, CUresult(void*))                                                                \
+  X(cuMemcpyAsync, CUresult(CUdeviceptr, CUdeviceptr, size_t, CUstream))                           \
+  X(cuMemsetD8Async, CUresult(CUdeviceptr, unsigned char, size_t, CUstream))                       \
+  X(cuStreamCreate, CUresult(CUstream*, unsigned))                                                 \
+  X(cuStreamDestroy_v2, CUresult(CUstream))                                                        \
+  X(cuStreamSynchronize, CUresult(CUstream))                                                       \
+  X(cuStreamWaitEvent, CUresult(CUstream, CUevent, unsigned))                                      \
+  X(cuStreamBeginCapture_v2, CUresult(CUstream, CUstreamCaptureMode))                              \
+  X(cuStreamEndCapture, CUresult(CUstream, CUgraph*))                                              \
+  X(cuStreamIsCapturing, CUresult(CUstream, CUstreamCaptureStatus*))                               \
+  X(cuStreamGetCaptureInfo_v3,                                                                     \
+    CUresult(CUstream, CUstreamCaptureStatus*, uint64_t*, CUgraph*, const CUgraphNode**,           \
+             const CUgraphEdgeData_st**, size_t*))                                                 \
+  X(cuEventCreate, CUresult(CUevent*, unsigned))                                                   \
+  X(cuEventDestroy_v2, CUresult(CUevent))                                                          \
+  X(cuEventRecord, CUresult(CUevent, CUstream))                                                    \
+  X(cuEventSynchronize, CUresult(CUevent))                                                         \
+  X(cuModuleLoadData, CUresult(CUmodule*, const void*))                                            \
+  X(cuModuleUnload, CUresult(CUmodule))                                                            \
+  X(cuModuleGetFunction, CUresult(CUfunction*, CUmodule, const char*))                             \
+  X(cuFuncSetAttribute, CUresult(CUfunction, CUfunction_attribute, int))                           \
+  X(cuLaunchKernelEx, CUresult(const CUlaunchConfig*, CUfunction, void**, void**))                 \
+  X(cuGraphDestroy, CUresult(CUgraph))                                                             \
+  X(cuGraphInstantiateWithFlags, CUresult(CUgraphExec*, CUgraph, unsigned long long))              \
+  X(cuGraphExecDestroy, CUresult(CUgraphExec))                                                     \
+  X(cuGraphExecKernelNodeSetParams_v2,                                                             \
+    CUresult(CUgraphExec, CUgraphNode, const CUDA_KERNEL_NODE_PARAMS_v2*))                         \
+  X(cuGraphLaunch, CUresult(CUgraphExec, CUstream))
+// clang-format on
+
+FUSELINE_DRIVER_ENUMS(FUSELINE_DECLARE_ENUM)
+FUSELINE_DRIVER_CONSTANTS(FUSELINE_DECLARE_CONSTANT)
+
+struct CUlaunchAttribute {
+  CUlaunchAttributeID id;
+  alignas(8) std::array<int, 16> value;  // a union, of which only a leading int is used
+};
+
+struct CUlaunchConfig {
+  unsigned gridDimX, gridDimY, gridDimZ;
+  unsigned blockDimX, blockDimY, blockDimZ;
+  unsigned sharedMemBytes;
+  CUstream hStream;
+  CUlaunchAttribute* attrs;
+  unsigned numAttrs;
+};
+
+struct CUDA_KERNEL_NODE_PARAMS_v2 {
+  CUfunction func;
+  unsigned gridDimX, gridDimY, gridDimZ;
+  unsigned blockDimX, blockDimY, blockDimZ;
+  unsigned sharedMemBytes;
+  void** kernelParams;
+  void** extra;
+  CUkern_st* kern;
+  CUcontext ctx;
+};
+
+[[noreturn]] void throw_status(CUresult status, const char* call);
+
+struct Driver {
+  Library library{{"libcuda.so.1"}, "Install NVIDIA's driver, or use device=\"cpu\"."};
+  FUSELINE_DRIVER_FUNCTIONS(FUSELINE_DECLARE_FUNCTION)
+};
+
+const Driver& driver();
+
+}  // namespace fuseline::cuda

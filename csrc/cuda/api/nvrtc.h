@@ -1,0 +1,43 @@
+// NVRTC, the CUDA C++ compiler. It needs no GPU.
+#pragma once
+
+#include <cstddef>
+
+#include "cuda/api/library.h"
+
+struct _nvrtcProgram;  // NOLINT(bugprone-reserved-identifier): the name is NVIDIA's
+
+namespace fuseline::cuda {
+
+using nvrtcProgram = _nvrtcProgram*;
+
+FUSELINE_DECLARE_ENUM(nvrtcResult)
+
+// clang-format off
+#define FUSELINE_NVRTC_FUNCTIONS(X)                                                                \
+  X(nvrtcVersion, nvrtcResult(int*, int*))                                                         \
+  X(nvrtcGetErrorString, const char*(nvrtcResult))                                                 \
+  X(nvrtcCreateProgram,                                                                            \
+    nvrtcResult(nvrtcProgram*, const char*, const char*, int, const char* const*,                  \
+                const char* const*))                                                               \
+  X(nvrtcDestroyProgram, nvrtcResult(nvrtcProgram*))                                               \
+  X(nvrtcCompileProgram, nvrtcResult(nvrtcProgram, int, const char* const*))                       \
+  X(nvrtcGetProgramLogSize, nvrtcResult(nvrtcProgram, size_t*))                                    \
+  X(nvrtcGetProgramLog, nvrtcResult(nvrtcProgram, char*))                                          \
+  X(nvrtcGetCUBINSize, nvrtcResult(nvrtcProgram, size_t*))                                         \
+  X(nvrtcGetCUBIN, nvrtcResult(nvrtcProgram, char*))
+// clang-format on
+
+[[noreturn]] void throw_status(nvrtcResult status, const char* call);
+
+struct Nvrtc {
+  Nvrtc();
+
+  Library library{{"libnvrtc.so.13", "libnvrtc.so.12"}, install_libraries};
+  FUSELINE_NVRTC_FUNCTIONS(FUSELINE_DECLARE_FUNCTION)
+  std::string version;
+};
+
+const Nvrtc& nvrtc();
+
+}  // namespace fuseline::cuda

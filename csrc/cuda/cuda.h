@@ -1,0 +1,25 @@
+// The CUDA device. Nothing here needs NVIDIA's libraries until it is called.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/device.h"
+
+namespace fuseline::cuda {
+
+// Zero where there is no working driver.
+int device_count();
+
+// Throws an Error that names what is missing and how to get it.
+std::unique_ptr<Device> open(int ordinal);
+
+// Compiles CUDA C++ to a cubin for `arch`, such as "sm_90". It needs no GPU and is thread-safe.
+std::string build(std::string_view source, std::string_view arch);
+
+// Where to look for NVIDIA's libraries before the system's directories: those of the wheels.
+void add_library_directories(std::vector<std::string> directories);
+
+}  // namespace fuseline::cuda

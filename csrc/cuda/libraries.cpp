@@ -1,0 +1,130 @@
+// Finds and opens NVIDIA's libraries, and words their failures.
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <mutex>
+
+#include "core/error.h"
+#include "cuda/api/cublas.h"
+#include "cuda/api/cudnn.h"
+#include "cuda/api/driver.h"
+#include "cuda/api/nvrtc.h"
+#include "cuda/cuda.h"
+
+namespace fuseline::cuda {
+namespace {
+
+std::mutex directories_mutex;
+std::vector<std::string> added_directories;
+
+// What to ask the loader for, best first. A bare name searches the system's directories.
+std::vector<std::string> candidates(const std::vector<std::string>& files) {
+  const std::lock_guard lock(directories_mutex);
+  std::vector<std::string> paths;
+  for (const std::string& file : files) {
+    for (const std::filesystem::path directory : added_directories) {
+      if (std::error_code error; exists(directory / file, error)) {
+        paths.push_back(directory / file);
+      }
+    }
+  }
+  paths.insert(paths.end(), files.begin(), files.end());
+  return paths;
+}
+
+// Opened at first use, and never destroyed, because sessions may be freed during exit.
+template <class Api>
+const Api& opened() {
+  static const Api* const api = new Api;
+  return *api;
+}
+
+}  // namespace
+
+void add_library_directories(std::vector<std::string> directories) {
+  const std::lock_guard lock(directories_mutex);
+  std::ranges::move(directories, std::back_inserter(added_directories));
+}
+
+Library::Library(const std::vector<std::string>& files, const std::string& remedy)
+    : name_(files.front()) {
+  for (const std::string& file : files) {
+    handle_ = dlopen(file.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+    if (handle_) return;
+  }
+  std::string reason;
+  for (const std::string& path : candidates(files)) {
+    handle_ = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL);
+    if (handle_) return;
+    if (reason.empty()) reason = dlerror();
+  }
+  fail("cannot open ", name_, " (", reason, ").\n", remedy);
+}
+
+void* Library::symbol(const char* name) const {
+  void* address = dlsym(handle_, name);
+  if (!address) {
+    fail("the installed ", name_, " has no ", name,
+         ".\nUpgrade it: Fuseline needs CUDA 12.3 or later, and cuDNN 9.");
+  }
+  return address;
+}
+
+void Library::load_sibling(const char* own_symbol, const std::string& file) const {
+  if (Dl_info found{}; dladdr(symbol(own_symbol), &found) != 0) {
+    dlopen(std::filesystem::path(found.dli_fname).replace_filename(file).c_str(), RTLD_LAZY);
+  }
+}
+
+Nvrtc::Nvrtc() {
+  int major = 0;
+  int minor = 0;
+  nvrtcVersion(&major, &minor);
+  version = concat(major, ".", minor);
+  // NVRTC asks for this by name alone, and a wheel's directory is on no search path.
+  library.load_sibling(nvrtcVersion.name, "libnvrtc-builtins.so." + version);
+}
+
+Cudnn::Cudnn() {
+  // cuDNN opens these by name when an engine needs them.
+  nvrtc();
+  cublas();
+  // Its parts must be of one version, whatever other copy is on the search path.
+  for (const char* part :
+       {"graph", "heuristic", "engines_precompiled", "engines_runtime_compiled"}) {
+    library.load_sibling(cudnnCreate.name, concat("libcudnn_", part, ".so.9"));
+  }
+}
+
+const Driver& driver() { return opened<Driver>(); }
+const Nvrtc& nvrtc() { return opened<Nvrtc>(); }
+const Cublas& cublas() { return opened<Cublas>(); }
+const Cudnn& cudnn() { return opened<Cudnn>(); }
+
+void throw_status(CUresult status, const char* call) {
+  const char* name = nullptr;
+  const char* text = nullptr;
+  driver().cuGetErrorName.unchecked(status, &name);
+  driver().cuGetErrorString.unchecked(status, &text);
+  if (!name || !text) fail(call, " failed with status ", static_cast<unsigned>(status));
+  fail(call, " failed with ", name, ": ", text);
+}
+
+void throw_status(nvrtcResult status, const char* call) {
+  fail(call, " failed with ", nvrtc().nvrtcGetErrorString(status));
+}
+
+void throw_status(cublasStatus_t status, const char* call) {
+  fail(call, " failed with ", cublas().cublasLtGetStatusName(status), ": ",
+       cublas().cublasLtGetStatusString(status));
+}
+
+void throw_status(cudnnStatus_t status, const char* call) {
+  std::array<char, 1024> text{};
+  cudnn().cudnnGetLastErrorString(text.data(), text.size() - 1);
+  fail(call, " failed with ", cudnn().cudnnGetErrorString(status), ": ", text.data());
+}
+
+}  // namespace fuseline::cuda
