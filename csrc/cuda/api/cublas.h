@@ -28,7 +28,6 @@ using cublasLtMatrixLayout_t = cublasLtMatrixLayoutOpaque_t*;
 
 #define FUSELINE_CUBLAS_CONSTANTS(X)                                                               \
   X(cublasStatus_t, CUBLAS_STATUS_SUCCESS, 0)                                                      \
-  X(cublasStatus_t, CUBLAS_STATUS_NOT_SUPPORTED, 15)                                               \
   X(cudaDataType_t, CUDA_R_32F, 0)                                                                 \
   X(cudaDataType_t, CUDA_R_16F, 2)                                                                 \
   X(cudaDataType_t, CUDA_R_16BF, 14)                                                               \

@@ -20,14 +20,12 @@ using cudnnHandle_t = cudnnContext*;
   X(cudnnBackendAttributeName_t)
 
 #define FUSELINE_CUDNN_CONSTANTS(X)                                                                \
-  X(cudnnStatus_t, CUDNN_STATUS_SUCCESS, 0)                                                        \
   X(cudnnDataType_t, CUDNN_DATA_FLOAT, 0)                                                          \
   X(cudnnDataType_t, CUDNN_DATA_HALF, 2)                                                           \
   X(cudnnDataType_t, CUDNN_DATA_BFLOAT16, 9)                                                       \
   X(cudnnConvolutionMode_t, CUDNN_CROSS_CORRELATION, 1)                                            \
   X(cudnnNanPropagation_t, CUDNN_PROPAGATE_NAN, 1)                                                 \
   X(cudnnPointwiseMode_t, CUDNN_POINTWISE_ADD, 0)                                                  \
-  X(cudnnPointwiseMode_t, CUDNN_POINTWISE_IDENTITY, 21)                                            \
   X(cudnnPointwiseMode_t, CUDNN_POINTWISE_RELU_FWD, 100)                                           \
   X(cudnnBackendHeurMode_t, CUDNN_HEUR_MODE_FALLBACK, 2)                                           \
   X(cudnnBackendHeurMode_t, CUDNN_HEUR_MODE_A, 3)                                                  \

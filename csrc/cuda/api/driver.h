@@ -37,6 +37,7 @@ using CUmodule = CUmod_st*;
 #define FUSELINE_DRIVER_CONSTANTS(X)                                                               \
   X(CUresult, CUDA_SUCCESS, 0)                                                                     \
   X(CUresult, CUDA_ERROR_OUT_OF_MEMORY, 2)                                                         \
+  X(CUdevice_attribute, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)                              \
   X(CUdevice_attribute, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                          \
   X(CUdevice_attribute, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)                          \
   X(CUfunction_attribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)                      \
@@ -57,16 +58,16 @@ using CUmodule = CUmod_st*;
   X(cuDevicePrimaryCtxRetain, CUresult(CUcontext*, CUdevice))                                      \
   X(cuCtxGetCurrent, CUresult(CUcontext*))                                                         \
   X(cuCtxSetCurrent, CUresult(CUcontext))                                                          \
-  X(cuCtxSynchronize, CUresult())                                                                  \
   X(cuMemGetInfo_v2, CUresult(size_t*, size_t*))                                                   \
   X(cuMemAlloc_v2, CUresult(CUdeviceptr*, size_t))                                                 \
   X(cuMemFree_v2, CUresult(CUdeviceptr))                                                           \
   X(cuMemHostAlloc, CUresult(void**, size_t, unsigned))                                            \
   X(cuMemFreeHost, CUresult(void*))                                                                \
-  X(cuMemcpyAsync, CUresult(CUdeviceptr, CUdeviceptr, size_t, CUstream))                           \
+  X(cuMemcpyHtoDAsync_v2, CUresult(CUdeviceptr, const void*, size_t, CUstream))                    \
+  X(cuMemcpyDtoHAsync_v2, CUresult(void*, CUdeviceptr, size_t, CUstream))                          \
+  X(cuMemcpyDtoDAsync_v2, CUresult(CUdeviceptr, CUdeviceptr, size_t, CUstream))                    \
   X(cuMemsetD8Async, CUresult(CUdeviceptr, unsigned char, size_t, CUstream))                       \
   X(cuStreamCreate, CUresult(CUstream*, unsigned))                                                 \
-  X(cuStreamDestroy_v2, CUresult(CUstream))                                                        \
   X(cuStreamSynchronize, CUresult(CUstream))                                                       \
   X(cuStreamWaitEvent, CUresult(CUstream, CUevent, unsigned))                                      \
   X(cuStreamBeginCapture_v2, CUresult(CUstream, CUstreamCaptureMode))                              \
@@ -128,5 +129,9 @@ struct Driver {
 };
 
 const Driver& driver();
+
+inline CUdeviceptr device_pointer(const void* address) {
+  return reinterpret_cast<CUdeviceptr>(address);
+}
 
 }  // namespace fuseline::cuda

@@ -1,0 +1,126 @@
+#include "cuda/executor.h"
+
+#include <algorithm>
+#include <list>
+#include <utility>
+
+#include "core/error.h"
+#include "cuda/builtins.h"
+
+namespace fuseline::cuda {
+namespace {
+
+constexpr size_t max_recordings = 64;
+
+// The legacy default stream, which is PyTorch's default, is never destroyed or captured. So calls
+// on it pay for no event and no query. Any other stream may be gone by the next call, and leaves
+// an event behind.
+class CudaExecutor final : public Executor {
+ public:
+  explicit CudaExecutor(const Kernels& kernels)
+      : kernels_(kernels), gpu_(kernels.gpu), workspace_(gpu_) {
+    const Gpu::Current current(gpu_);
+    CUevent event = nullptr;
+    driver().cuEventCreate(&event, CU_EVENT_DISABLE_TIMING);
+    done_ = gpu_.own(event, driver().cuEventDestroy_v2);
+  }
+
+  ~CudaExecutor() override { drain(); }
+
+  void begin(Stream callers_stream) override {
+    auto* const stream = static_cast<CUstream>(callers_stream);
+    if (!stream && !stream_) return;
+    const Gpu::Current current(gpu_);
+    if (stream) refuse_capture(stream);
+    if (!stream_) driver().cuEventRecord(done_.get(), nullptr);
+    // Even if the handle is the same: a new stream can have the address of a destroyed one.
+    driver().cuStreamWaitEvent(stream, done_.get(), 0);
+    stream_ = stream;
+    owes_event_ = stream != nullptr;
+  }
+
+  void end() noexcept override {
+    if (!std::exchange(owes_event_, false)) return;
+    const Gpu::Current current(gpu_);
+    // This fails only in a broken context, which the next call or wait reports.
+    driver().cuEventRecord.unchecked(done_.get(), stream_);
+  }
+
+  void wait() override {
+    if (const CUresult status = drain(); status != CUDA_SUCCESS) {
+      throw_status(status, "waiting for the GPU");
+    }
+  }
+
+  void upload(std::byte* device, const std::byte* host, size_t bytes) override {
+    const Gpu::Current current(gpu_);
+    driver().cuMemcpyHtoDAsync_v2(device_pointer(device), host, bytes, stream_);
+    driver().cuStreamSynchronize(stream_);  // Pinned memory is still being read until then.
+  }
+
+  void download(std::byte* host, const std::byte* device, size_t bytes) override {
+    const Gpu::Current current(gpu_);
+    driver().cuMemcpyDtoHAsync_v2(host, device_pointer(device), bytes, stream_);
+    driver().cuStreamSynchronize(stream_);
+  }
+
+  void zero(std::byte* device, size_t bytes) override {
+    const Gpu::Current current(gpu_);
+    driver().cuMemsetD8Async(device_pointer(device), 0, bytes, stream_);
+  }
+
+  void copy(const Tensor& to, const Tensor& from) override {
+    const Gpu::Current current(gpu_);
+    enqueue_copy(gpu_, to, from, stream_);
+  }
+
+  void run(const Call& call) override { recording_of(call).replay(call, stream_); }
+
+ private:
+  static void refuse_capture(CUstream stream) {
+    CUstreamCaptureStatus status{};
+    driver().cuStreamIsCapturing(stream, &status);
+    if (status != CU_STREAM_CAPTURE_STATUS_NONE) {
+      fail(
+          "the current stream is being captured into a CUDA graph.\nCall the program outside the "
+          "capture: it runs as a graph of its own.");
+    }
+  }
+
+  CUresult drain() noexcept {
+    const Gpu::Current current(gpu_);
+    return stream_ ? driver().cuEventSynchronize.unchecked(done_.get())
+                   : driver().cuStreamSynchronize.unchecked(nullptr);
+  }
+
+  Recording& recording_of(const Call& call) {
+    const auto found = std::ranges::find_if(
+        recordings_, [&](const Recording& recording) { return recording.serves(call); });
+    if (found != recordings_.end()) {
+      recordings_.splice(recordings_.begin(), recordings_, found);
+      return *found;
+    }
+    const Gpu::Current current(gpu_);
+    if (recordings_.size() == max_recordings) {
+      driver().cuStreamSynchronize(stream_);  // A queued call may still need its workspace.
+      recordings_.pop_back();
+    }
+    return recordings_.emplace_front(kernels_, workspace_, call);
+  }
+
+  const Kernels& kernels_;
+  Gpu& gpu_;
+  Workspace workspace_;
+  std::list<Recording> recordings_;  // The most recently used comes first.
+  CUstream stream_ = nullptr;        // Of this call, or else of the last one.
+  std::shared_ptr<CUevent_st> done_;
+  bool owes_event_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Executor> make_executor(const Kernels& kernels) {
+  return std::make_unique<CudaExecutor>(kernels);
+}
+
+}  // namespace fuseline::cuda

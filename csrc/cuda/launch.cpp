@@ -1,0 +1,81 @@
+#include "cuda/launch.h"
+
+#include <utility>
+
+#include "core/error.h"
+
+namespace fuseline::cuda {
+namespace {
+
+unsigned grid_size(const KernelStep& step, size_t axis, Symbols symbols) {
+  constexpr std::array<int64_t, 3> limits{0x7fffffff, 0xffff, 0xffff};
+  const int64_t size = step.grid[axis](symbols);
+  if (size > limits[axis]) {
+    fail("the grid has ", size, " blocks on axis ", axis, ", where CUDA allows ", limits[axis]);
+  }
+  return size;
+}
+
+}  // namespace
+
+KernelLaunch::KernelLaunch(CUfunction function, const KernelStep& step, const Call& call,
+                           bool dependent)
+    : step_(step), dependent_(dependent) {
+  for (const Ref& buffer : step.buffers) {
+    if (buffer.is_callers()) callers_slots_.push_back(arguments_.size());
+    arguments_.push_back(device_pointer(call.address(buffer)));
+  }
+  for (const Expr& scalar : step.scalars) arguments_.push_back(scalar(call.symbols));
+  for (uint64_t& argument : arguments_) argument_addresses_.push_back(&argument);
+  parameters_ = {.func = function,
+                 .gridDimX = grid_size(step, 0, call.symbols),
+                 .gridDimY = grid_size(step, 1, call.symbols),
+                 .gridDimZ = grid_size(step, 2, call.symbols),
+                 .blockDimX = static_cast<unsigned>(step.block[0]),
+                 .blockDimY = static_cast<unsigned>(step.block[1]),
+                 .blockDimZ = static_cast<unsigned>(step.block[2]),
+                 .sharedMemBytes = static_cast<unsigned>(step.scratch),
+                 .kernelParams = argument_addresses_.data()};
+}
+
+bool KernelLaunch::bind(const Call& call) {
+  bool moved = false;
+  for (const size_t slot : callers_slots_) {
+    const uint64_t address = device_pointer(call.address(step_.buffers[slot]));
+    moved |= std::exchange(arguments_[slot], address) != address;
+  }
+  return moved;
+}
+
+void KernelLaunch::enqueue(CUstream stream) {
+  CUlaunchAttribute early{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+  const CUlaunchConfig config{.gridDimX = parameters_.gridDimX,
+                              .gridDimY = parameters_.gridDimY,
+                              .gridDimZ = parameters_.gridDimZ,
+                              .blockDimX = parameters_.blockDimX,
+                              .blockDimY = parameters_.blockDimY,
+                              .blockDimZ = parameters_.blockDimZ,
+                              .sharedMemBytes = parameters_.sharedMemBytes,
+                              .hStream = stream,
+                              .attrs = dependent_ ? &early : nullptr,
+                              .numAttrs = dependent_ ? 1U : 0U};
+  driver().cuLaunchKernelEx(&config, parameters_.func, parameters_.kernelParams, nullptr);
+}
+
+void KernelLaunch::capture(CUstream stream) {
+  enqueue(stream);
+  // What the stream's next launch would depend on is the node that was just added.
+  CUstreamCaptureStatus status{};
+  const CUgraphNode* nodes = nullptr;
+  const CUgraphEdgeData_st* edges = nullptr;
+  size_t count = 0;
+  driver().cuStreamGetCaptureInfo_v3(stream, &status, nullptr, nullptr, &nodes, &edges, &count);
+  if (count != 1) fail("capturing a kernel left ", count, " nodes at the graph's end, not one");
+  node_ = nodes[0];
+}
+
+void KernelLaunch::patch(CUgraphExec graph) const {
+  driver().cuGraphExecKernelNodeSetParams_v2(graph, node_, &parameters_);
+}
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <vector>
+
+#include "cuda/gpu.h"
+
+namespace fuseline::cuda {
+
+// A kernel step with its sizes worked out. Only the caller's addresses can still change.
+class KernelLaunch {
+ public:
+  KernelLaunch(CUfunction function, const KernelStep& step, const Call& call, bool dependent);
+  KernelLaunch(const KernelLaunch&) = delete;
+  KernelLaunch& operator=(const KernelLaunch&) = delete;
+
+  bool touches_callers() const { return !callers_slots_.empty(); }
+
+  // Takes the addresses of this call's inputs and outputs, and says whether any has moved.
+  bool bind(const Call& call);
+
+  void enqueue(CUstream stream);
+
+  // Enqueues on a stream that is being captured, and remembers the node for `patch`.
+  void capture(CUstream stream);
+
+  // Gives the node the bound addresses. Launches that are already queued keep theirs.
+  void patch(CUgraphExec graph) const;
+
+ private:
+  const KernelStep& step_;
+  bool dependent_;
+  std::vector<uint64_t> arguments_;
+  std::vector<void*> argument_addresses_;
+  std::vector<size_t> callers_slots_;
+  CUDA_KERNEL_NODE_PARAMS_v2 parameters_{};
+  CUgraphNode node_ = nullptr;
+};
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <vector>
+
+#include "cuda/launch.h"
+#include "cuda/library_steps.h"
+
+namespace fuseline::cuda {
+
+// The loaded kernels of a plan, and how to launch them.
+struct Kernels {
+  Gpu& gpu;
+  bool graphs;
+  bool dependent_launch;
+  std::vector<CUfunction> functions;
+};
+
+// One method of one session at one set of symbol values: a CUDA graph, or several with host steps
+// between them.
+class Recording {
+ public:
+  // The context must be current.
+  Recording(const Kernels& kernels, Workspace& workspace, const Call& call);
+
+  bool serves(const Call& call) const;
+  void replay(const Call& call, CUstream stream);
+
+ private:
+  struct Work {
+    const Step* step;
+    std::unique_ptr<KernelLaunch> kernel;
+    Enqueue library;  // Where there is no kernel.
+  };
+
+  // The work up to a host step, or up to the end.
+  struct Segment {
+    std::vector<Work> work;
+    const HostStep* host = nullptr;
+    std::shared_ptr<CUgraph_st> graph;  // Patching names the nodes of this original.
+    std::shared_ptr<CUgraphExec_st> executable;
+    std::vector<KernelLaunch*> patched;
+  };
+
+  void capture(Segment& segment);
+  void launch(Segment& segment, const Call& call, CUstream stream);
+
+  Gpu& gpu_;
+  const Method& method_;
+  std::vector<int64_t> symbols_;
+  std::vector<Segment> segments_;
+};
+
+}  // namespace fuseline::cuda
