@@ -24,17 +24,18 @@ namespace fl {
 struct Softmax {
   float peak, total;
 
-  // Subtracts before it scales, or the lowest float, a common mask, would become -inf.
+  // Subtracts before it scales, or the lowest float, a common mask, would become -inf. The
+  // subtraction must not fuse with the score's own product: the peak has to cancel exactly.
   FL_INLINE float weight(float score) const {
-    return quick_exp2((score - (peak == -infinity<float>() ? 0.0f : peak)) * 1.44269504f);
+    return quick_exp2(__fsub_rn(score, peak == -infinity<float>() ? 0.0f : peak) * 1.44269504f);
   }
 };
 
 // Turns the scores of a lane's upper or lower query into weights, and rescales what came before.
 // The four lanes of a query agree on the peak, and each keeps its own part of the total.
 template <int N, int D>
-FL_INLINE void advance_softmax(
-    Softmax& softmax, int lower, Accumulator (&scores)[N], Accumulator (&sums)[D]) {
+FL_INLINE void advance_softmax(Softmax& softmax, int lower, Accumulator (&scores)[N],
+                               Accumulator (&sums)[D]) {
   const int e = 2 * lower;
   Lanes<float, N> terms;
 #pragma unroll
@@ -58,17 +59,19 @@ template <int Parts>
 FL_INLINE float merge_softmax(float own_peak, const Softmax (&parts)[Parts]) {
   Softmax all{own_peak, 0.0f};
 #pragma unroll
-  for (const Softmax& part : parts) all.peak = maximum(all.peak, part.peak);
+  for (int i = 0; i < Parts; ++i) all.peak = maximum(all.peak, parts[i].peak);
 #pragma unroll
-  for (const Softmax& part : parts) all.total += part.total * all.weight(part.peak);
-  return all.total == 0.0f ? 0.0f : __fdividef(all.weight(own_peak), all.total);
+  for (int i = 0; i < Parts; ++i) all.total += parts[i].total * all.weight(parts[i].peak);
+  // The peak alone weighs 1, so the floor only matters when every score is -inf.
+  return __fdividef(all.weight(own_peak), maximum(all.total, 1.0f));
 }
 
 // The grid is one-dimensional: batches x heads x query tiles, the last the fastest.
 template <class Op, int QueryWarps, int KeyWarps, int WarpKeys>
 FL_INLINE void attention(const Op& op) {
   using T = typename Op::T;
-  constexpr int threads = 32 * QueryWarps * KeyWarps, BQ = 16 * QueryWarps, BK = KeyWarps * WarpKeys;
+  constexpr int threads = 32 * QueryWarps * KeyWarps, BQ = 16 * QueryWarps,
+                BK = KeyWarps * WarpKeys;
   constexpr int head = ceil_div(Op::head_size, 16) * 16, value = ceil_div(Op::value_size, 16) * 16;
   static_assert(WarpKeys % 16 == 0 && Op::head_size % 8 == 0 && Op::value_size % 8 == 0);
 
@@ -90,7 +93,8 @@ FL_INLINE void attention(const Op& op) {
   const uint32_t tiles = ceil_div(op.queries(), BQ), heads = op.heads();
   const int b = blockIdx.x / tiles / heads, h = blockIdx.x / tiles % heads;
   const int first_query = (tiles - 1 - blockIdx.x % tiles) * BQ;
-  const int warp_q = threadIdx.x / 32 % QueryWarps, warp_k = threadIdx.x / 32 / QueryWarps % KeyWarps;
+  const int warp_q = threadIdx.x / 32 % QueryWarps,
+            warp_k = threadIdx.x / 32 / QueryWarps % KeyWarps;
   const int row = 16 * warp_q + threadIdx.x % 32 / 4;
   const auto query = [&](int r) { return min(first_query + r, op.queries() - 1); };
   const auto visible = [&](int r) { return min(op.visible(b, query(r)), op.keys()); };
@@ -98,13 +102,13 @@ FL_INLINE void attention(const Op& op) {
 
   const int end = visible(BQ - 1), ends[2] = {visible(row), visible(row + 8)};
   const auto request_keys = [&](int key) {
-    shared.tiles.k.template fill<threads>(
-        {key, end}, {0, Op::head_size}, [&](int j, int d) { return op.k(b, h, j) + d; });
+    shared.tiles.k.template fill<threads>({key, end}, {0, Op::head_size},
+                                          [&](int j, int d) { return op.k(b, h, j) + d; });
     commit_copies();
   };
   const auto request_values = [&](int key) {
-    shared.tiles.v.template fill<threads>(
-        {key, end}, {0, Op::value_size}, [&](int j, int d) { return op.v(b, h, j) + d; });
+    shared.tiles.v.template fill<threads>({key, end}, {0, Op::value_size},
+                                          [&](int j, int d) { return op.v(b, h, j) + d; });
     commit_copies();
   };
   if (end > 0) {
@@ -150,25 +154,29 @@ FL_INLINE void attention(const Op& op) {
     softmax[r].total = team_reduce<4>(softmax[r].total, Sum{});
     if (threadIdx.x % 4 == 0) shared.softmaxes[row + 8 * r][warp_k] = softmax[r];
   }
-  __syncthreads(); // Also frees the tiles, which the partial sums overwrite.
+  __syncthreads();  // Also frees the tiles, which the partial sums overwrite.
   const float upper = merge_softmax(softmax[0].peak, shared.softmaxes[row]);
   const float lower = merge_softmax(softmax[1].peak, shared.softmaxes[row + 8]);
 #pragma unroll
   for (int d = 0; d < Op::value_size / 8; ++d) {
     const Accumulator& c = sums[d];
-    shared.partials.put(
-        warp_k, 16 * warp_q, 8 * d, {c[0] * upper, c[1] * upper, c[2] * lower, c[3] * lower});
+    shared.partials.put(warp_k, 16 * warp_q, 8 * d,
+                        {c[0] * upper, c[1] * upper, c[2] * lower, c[3] * lower});
   }
   __syncthreads();
 
-  constexpr int pairs = Op::value_size / 2;
-#pragma unroll 4
-  for (int first = 0; first < BQ * pairs; first += threads) {
-    const int r = (first + threadIdx.x) / pairs, d = (first + threadIdx.x) % pairs * 2;
-    if (r < BQ && first_query + r < op.queries()) {
-      op.store(b, h, first_query + r, d, shared.partials.template sum<2>(r, d));
+  // A team of threads stores one query, at least a 32-byte sector at a time.
+  constexpr int team = KeyWarps < 4 ? 8 : 2 * KeyWarps;
+#pragma unroll 1
+  for (int r = threadIdx.x / team; r < min(BQ, op.queries() - first_query); r += threads / team) {
+#pragma unroll
+    for (int first = 0; first < Op::value_size; first += 2 * team) {
+      const int d = first + threadIdx.x % team * 2;
+      if (first + 2 * team <= Op::value_size || d < Op::value_size) {
+        op.store(b, h, first_query + r, d, shared.partials.template sum<2>(r, d));
+      }
     }
   }
 }
 
-} // namespace fl
+}  // namespace fl

@@ -30,8 +30,8 @@ FL_INLINE void add_dots(Accumulator (&dots)[N], Tile<float, Queries, Size>& q, i
 
 // sums += weights v
 template <int D, int N, int Keys, int Size>
-FL_INLINE void add_values(
-    Accumulator (&sums)[D], const Accumulator (&weights)[N], Tile<float, Keys, Size>& v, int key) {
+FL_INLINE void add_values(Accumulator (&sums)[D], const Accumulator (&weights)[N],
+                          Tile<float, Keys, Size>& v, int key) {
   // A query's weights are spread over four lanes, which take turns to share theirs.
 #pragma unroll 1
   for (int owner = 0; owner < 4; ++owner) {
@@ -50,4 +50,4 @@ FL_INLINE void add_values(
   }
 }
 
-} // namespace fl
+}  // namespace fl

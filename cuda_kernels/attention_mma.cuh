@@ -8,8 +8,8 @@ namespace fl {
 
 // dots += q k'
 template <int N, class T, int Queries, int Keys, int Size>
-FL_INLINE void add_dots(
-    Accumulator (&dots)[N], Tile<T, Queries, Size>& q, int query, Tile<T, Keys, Size>& k, int key) {
+FL_INLINE void add_dots(Accumulator (&dots)[N], Tile<T, Queries, Size>& q, int query,
+                        Tile<T, Keys, Size>& k, int key) {
   const uint32_t lane = threadIdx.x % 32;
 #pragma unroll
   for (int d = 0; d < Size; d += 16) {
@@ -26,8 +26,8 @@ FL_INLINE void add_dots(
 
 // sums += weights v
 template <int D, int N, class T, int Keys, int Size>
-FL_INLINE void add_values(
-    Accumulator (&sums)[D], const Accumulator (&weights)[N], Tile<T, Keys, Size>& v, int key) {
+FL_INLINE void add_values(Accumulator (&sums)[D], const Accumulator (&weights)[N],
+                          Tile<T, Keys, Size>& v, int key) {
   const uint32_t lane = threadIdx.x % 32;
 #pragma unroll
   for (int n = 0; n < N; n += 2) {
@@ -45,4 +45,4 @@ FL_INLINE void add_values(
   }
 }
 
-} // namespace fl
+}  // namespace fl

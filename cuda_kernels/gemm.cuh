@@ -9,7 +9,7 @@
 // Op provides:
 //   T, constant_b, store_lanes    B may be read early if constant; store_lanes divides columns()
 //   rows(), columns(), depth()    depth() is a multiple of 8
-//   a(batch, m, k), b(batch, n, k)    the address of 8 aligned elements, or null for zeros
+//   a(batch, m, k), b(batch, n, k)    the address of 8 aligned elements; a gives null for zeros
 //   store(batch, m, n, sums)      the epilogue, called once for every store_lanes columns
 //   fetch(batch, m, n)            optional: loads what the epilogue needs, early enough to hide
 //                                 the latency; store takes the result as a fifth argument
@@ -26,7 +26,7 @@ struct GemmEpilogue {
   static constexpr int lanes = Op::store_lanes, runs_per_row = BN / lanes;
   static constexpr int share = BM * runs_per_row / Split, rounds = ceil_div(share, Threads);
   static constexpr bool fetches = requires(const Op& op) { op.fetch(0, 0, 0); };
-  static constexpr bool early = rounds <= 4; // More would take too many registers.
+  static constexpr bool early = rounds <= 4;  // More would take too many registers.
   static_assert(BM * runs_per_row % Split == 0);
 
   const Op& op;
@@ -99,7 +99,8 @@ FL_INLINE void gemm_step(Accumulator (&c)[M][N], A& a, int row, B& b, int column
 }
 
 // The grid is one-dimensional: batches x row tiles x column tiles x Split, the last the fastest.
-template <class Op, int BM, int BN, int BK, int WarpsM, int WarpsN, int WarpsK, int Stages, int Split>
+template <class Op, int BM, int BN, int BK, int WarpsM, int WarpsN, int WarpsK, int Stages,
+          int Split>
 FL_INLINE void gemm(const Op& op) {
   using T = typename Op::T;
   constexpr int threads = 32 * WarpsM * WarpsN * WarpsK, WM = BM / WarpsM, WN = BN / WarpsN;
@@ -126,12 +127,12 @@ FL_INLINE void gemm(const Op& op) {
     return Span{rank * part + slice * BK, min((rank + 1) * part, op.depth())};
   };
   const auto fill_a = [&](int slice, int slot) {
-    ring[slot].a.template fill<threads>(
-        rows, depth(slice), [&](int m, int k) { return op.a(batch, m, k); });
+    ring[slot].a.template fill<threads, true>(rows, depth(slice),
+                                              [&](int m, int k) { return op.a(batch, m, k); });
   };
   const auto fill_b = [&](int slice, int slot) {
-    ring[slot].b.template fill<threads>(
-        columns, depth(slice), [&](int n, int k) { return op.b(batch, n, k); });
+    ring[slot].b.template fill<threads>(columns, depth(slice),
+                                        [&](int n, int k) { return op.b(batch, n, k); });
   };
 
   constexpr int preloaded = Op::constant_b ? Stages : 0;
@@ -150,8 +151,8 @@ FL_INLINE void gemm(const Op& op) {
 #pragma unroll 1
   for (int slice = 0; slice < Stages - 1; ++slice) request(slice, slice);
 
-  const GemmEpilogue<Op, BM, BN, threads, Split> epilogue{
-      op, batch, rows.begin, columns.begin, rank};
+  const GemmEpilogue<Op, BM, BN, threads, Split> epilogue{op, batch, rows.begin, columns.begin,
+                                                          rank};
   const auto fetched = epilogue.fetch_early();
 
   const uint32_t warp = threadIdx.x / 32;
@@ -171,7 +172,7 @@ FL_INLINE void gemm(const Op& op) {
     slot = slot == Stages - 1 ? 0 : slot + 1;
   }
 
-  __syncthreads(); // The partial sums overwrite the ring.
+  __syncthreads();  // The partial sums overwrite the ring.
 #pragma unroll
   for (int m = 0; m < WM / 16; ++m) {
 #pragma unroll
@@ -186,4 +187,4 @@ FL_INLINE void gemm(const Op& op) {
   if constexpr (Split > 1) leave_cluster();
 }
 
-} // namespace fl
+}  // namespace fl

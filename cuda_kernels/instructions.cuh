@@ -21,10 +21,11 @@ FL_INLINE uint32_t shared_address(const void* p) { return uint32_t(__cvta_generi
 
 // Starts a copy of 16 bytes to shared memory. With `zeros`, `from` is not read.
 FL_INLINE void copy_async(void* to, const void* from, bool zeros) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
-               :
-               : "r"(shared_address(to)), "l"(from), "r"(int(zeros))
-               : "memory");
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
+      :
+      : "r"(shared_address(to)), "l"(from), "r"(int(zeros))
+      : "memory");
 }
 
 FL_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -57,10 +58,11 @@ FL_INLINE Fragment load_fragment_transposed(const void* row) {
 // c += a b', for a of 16 x 16 (its quarters in column-major order) and b of 8 x 16.
 template <class T>
 FL_INLINE void mma(Accumulator& c, const Fragment& a, uint32_t b_left, uint32_t b_right) {
-#define FL_MMA(type)                                                               \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "      \
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                    \
+#define FL_MMA(type)                                                             \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+               ".f32 "                                                           \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                  \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_left), "r"(b_right))
   if constexpr (same<T, half>) {
     FL_MMA("f16");
@@ -84,9 +86,10 @@ FL_INLINE T* in_block(T* p, int rank) {
   return p;
 }
 
-// A barrier for the cluster that makes earlier writes visible.
+// A barrier for the cluster that publishes shared memory. A full release would fence the device.
 FL_INLINE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 // Keeps this block's shared memory alive for the others, without waiting for its stores to land.
@@ -94,4 +97,4 @@ FL_INLINE void leave_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-} // namespace fl
+}  // namespace fl

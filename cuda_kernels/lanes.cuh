@@ -157,4 +157,4 @@ FL_INLINE void store_lanes(S* p, const Lanes<Value<S>, N>& values) {
   *reinterpret_cast<Access*>(p) = bits;
 }
 
-} // namespace fl
+}  // namespace fl

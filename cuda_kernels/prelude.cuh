@@ -6,7 +6,7 @@
 
 namespace fl {
 
-#define FL_UNARY(name, function)                                \
+#define FL_UNARY(name, function)                             \
   FL_INLINE float name(float x) { return ::function##f(x); } \
   FL_INLINE double name(double x) { return ::function(x); }
 #define FL_BINARY(name)                                              \
@@ -79,12 +79,12 @@ FL_INLINE float minimum(float a, float b) {
   return a;
 }
 
-#define FL_COMBINER(Name, expression)            \
-  struct Name {                                  \
-    template <class T>                           \
-    FL_INLINE T operator()(T a, T b) const {     \
-      return T(expression);                      \
-    }                                            \
+#define FL_COMBINER(Name, expression)        \
+  struct Name {                              \
+    template <class T>                       \
+    FL_INLINE T operator()(T a, T b) const { \
+      return T(expression);                  \
+    }                                        \
   };
 
 FL_COMBINER(Sum, a + b)
@@ -121,7 +121,7 @@ FL_INLINE T team_reduce(T value, Combine combine, int64_t* scratch = nullptr) {
     constexpr int warps = Threads / 32;
     T* totals = reinterpret_cast<T*>(scratch);
     value = team_reduce<32>(value, combine);
-    __syncthreads(); // An earlier call may still be reading.
+    __syncthreads();  // An earlier call may still be reading.
     if (threadIdx.x % 32 == 0) totals[threadIdx.x / 32] = value;
     __syncthreads();
     if constexpr (power_of_two && warps > 8) {
@@ -149,4 +149,4 @@ FL_INLINE void wait_for_producer() {
 #endif
 }
 
-} // namespace fl
+}  // namespace fl

@@ -31,10 +31,10 @@ struct Tile {
     return &data[row][swizzled ? column ^ (row % 8 * chunk) : column];
   }
 
-  // Starts copying from a matrix, with zeros past the spans' ends, which are positive, and where
-  // `address(row, column)` is null. A thread keeps one column and the same rows on every call, and
-  // asks for addresses unconditionally, so that the compiler can share and hoist their arithmetic.
-  template <int Threads, class Address>
+  // Starts copying from a matrix, with zeros past the spans' ends, which are positive, and, if it
+  // has `Holes`, where `address(row, column)` is null. A thread keeps one column and the same rows,
+  // and asks for addresses unconditionally, so that the compiler can hoist their arithmetic.
+  template <int Threads, bool Holes = false, class Address>
   FL_INLINE void fill(Span rows, Span columns, Address address) {
     constexpr int chunks = Columns / chunk, rows_per_pass = Threads / chunks;
     if (Threads % chunks != 0 && threadIdx.x >= rows_per_pass * chunks) return;
@@ -44,7 +44,7 @@ struct Tile {
       const int row = first + threadIdx.x / chunks, i = rows.begin + row;
       const T* from = address(min(i, rows.end - 1), min(j, columns.end - chunk));
       if (first + rows_per_pass <= Rows || row < Rows) {
-        copy_async(at(row, column), from, i >= rows.end || j >= columns.end || !from);
+        copy_async(at(row, column), from, i >= rows.end || j >= columns.end || (Holes && !from));
       }
     }
   }
@@ -84,4 +84,4 @@ struct Partials {
   }
 };
 
-} // namespace fl
+}  // namespace fl

@@ -42,10 +42,10 @@ class AttentionCost(NamedTuple):
     partial_kilobytes: float
 
 
-GEMM_PRICES = GemmCost(1.3, 0.05, 0.011, 0.005, 0.002, 0.1, 0.006, 0.08, 0.6, 0.015, 0.02, 0.4)
+GEMM_PRICES = GemmCost(1.2, 0.04, 0.009, 0.004, 0.001, 0.08, 0.005, 0.06, 0.6, 0.015, 0.01, 0.4)
 ATTENTION_PRICES = AttentionCost(1.5, 0.2, 0.012, 2.0, 0.3, 0.01)
+RING_BYTES = 112 * 1024  # leaves half of an H100's shared memory to the next kernel's weights
 FLOAT_SLOWDOWN = 10  # of plain FMAs against the matrix units
-LIBRARY_LATENCY, LIBRARY_MEGAFLOP = 4.5, 0.22
 
 
 def ceil_div(a: Size, b: int) -> Size:
@@ -126,7 +126,7 @@ class GemmTiling:
         return GemmCost(
             waves=waves,
             slices=waves * slices,
-            waited_kilobytes=(load * read - load * preloaded) / 1024,
+            waited_kilobytes=load * (read - preloaded) / 1024,
             preloaded_kilobytes=load * preloaded / 1024,
             fragment_kilobytes=load * 2 * fragments * padded / 1024,
             megaflops=load * 2 * area * padded / 1e6,
@@ -139,7 +139,9 @@ class GemmTiling:
         )
 
 
-def gemm_candidates(arch: str, rows: int, columns: int, depth: int, ring: int) -> Iterator[GemmTiling]:
+def gemm_candidates(
+    arch: str, rows: int, columns: int, depth: int, ring: int
+) -> Iterator[GemmTiling]:
     """Tilings whose ring of slices takes up to `ring` bytes."""
     heights = [m for m in (16, 32, 48, 64, 80, 112, 128) if m < max(2 * rows, 32)]
     widths = [n for n in (16, 24, 32, 48, 64, 96, 128) if n < max(2 * columns, 32)]
@@ -158,6 +160,11 @@ def gemm_candidates(arch: str, rows: int, columns: int, depth: int, ring: int) -
                     yield tiling
 
 
+def library_time(units: int, outputs: int, depth: int) -> float:
+    """A library's launch, its walk along the depth until it splits that, and its arithmetic."""
+    return 3.3 + 0.0011 * min(depth, 4096) + 0.2 * 2 * outputs * depth / units / 1e6
+
+
 @cache
 def gemm_tiling(
     arch: str, units: int, batches: int, rows: int, columns: int, depth: int, force: bool = False
@@ -167,18 +174,15 @@ def gemm_tiling(
     def time(tiling: GemmTiling) -> float:
         return price(tiling.cost(arch, units, batches, rows, columns, depth), GEMM_PRICES)
 
-    # Half of a large shared memory is left to the next kernel's weights.
-    ring = min(shared_limit(arch), 112 * 1024)
+    ring = min(shared_limit(arch), RING_BYTES)
     best = min(gemm_candidates(arch, rows, columns, depth, ring), key=time)
-    megaflops = 2 * batches * rows * columns * depth / units / 1e6
-    megabytes = 2 * batches * (rows * depth + columns * depth + rows * columns) / 1e6
-    library = LIBRARY_LATENCY + max(LIBRARY_MEGAFLOP * megaflops, megabytes / 3)
+    library = library_time(units, batches * rows * columns, depth)
     return best if force or time(best) <= library else None
 
 
 @dataclass(frozen=True)
 class AttentionTiling:
-    """The template arguments of `fl::attention`, and the sizes that its shared memory depends on."""
+    """The template arguments of `fl::attention`, and the sizes that set its shared memory."""
 
     query_warps: int
     key_warps: int
@@ -197,7 +201,8 @@ class AttentionTiling:
 
     @property
     def partial_bytes(self) -> int:
-        return 2 * self.threads * (ceil_div(self.value_size, 16) * 16 + 8)
+        columns: int = ceil_div(self.value_size, 16) * 16
+        return 4 * 16 * self.query_warps * self.key_warps * (columns | 8)
 
     @property
     def scratch(self) -> int:
@@ -237,7 +242,8 @@ def attention_candidates(
     arch: str, dtype_bytes: int, head_size: int, value_size: int
 ) -> Iterator[AttentionTiling]:
     # Wider steps would spill registers or, in FMAs, unroll into too much code.
-    widths = (16, 32) if dtype_bytes == 4 or value_size > 128 else (16, 32, 64)
+    area = 2048 if dtype_bytes == 4 else 8192
+    widths = [keys for keys in (16, 32, 64) if keys == 16 or keys * value_size <= area]
     for query_warps, key_warps, keys in product((1, 2, 4, 8), (1, 2, 4, 8), widths):
         tiling = AttentionTiling(query_warps, key_warps, keys, dtype_bytes, head_size, value_size)
         if 64 <= tiling.threads <= 256 and tiling.scratch <= shared_limit(arch):
