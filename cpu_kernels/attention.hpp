@@ -180,7 +180,13 @@ struct Attention {
     for (int64_t first = 0, end = visible(rows - 1); first < end; first += Keys) {
       const int64_t count = least(Keys, end - first);
       if constexpr (MR > 1) pack_keys(op, b, h, first, count);
-      for (int64_t j = 0; j < count; ++j) pack<value_size>(values[j], op.v(b, h, first + j));
+      for (int64_t j = 0; j < count; ++j) {
+        if constexpr (MR == 1) {  // bound by memory, which two streams keep busier than one
+          prefetch<head_size>(op.k(b, h, least(first + j + Keys, end - 1)));
+          prefetch<value_size>(op.v(b, h, least(first + j + 8, end - 1)));
+        }
+        pack<value_size>(values[j], op.v(b, h, first + j));
+      }
 
       for (int64_t row = 0; row < rows; row += MR) {
         int64_t seen[MR];

@@ -21,8 +21,7 @@
 namespace fl {
 namespace detail {
 
-inline constexpr int most_runs = 32;  // in one chunk
-inline constexpr int cache_line = 64;
+inline constexpr int most_runs = 32;    // in one chunk
 inline constexpr int lookahead = 2048;  // bytes of weights on their way to L1
 
 template <int N>
@@ -61,9 +60,7 @@ __attribute__((noinline)) void multiply(const float* const (*a)[MR], int64_t run
     FL_UNROLL for (int m = 0; m < Height; ++m) rows[m] = a[r][m];
     for (int64_t k = 0; k < length; ++k, b += width, next.from += next.step) {
       if constexpr (MR > 2) __builtin_prefetch(next.from, 0, 2);
-      FL_UNROLL for (uint64_t line = 0; line < width * sizeof(T); line += cache_line) {
-        __builtin_prefetch(reinterpret_cast<const char*>(b) + lookahead + line);
-      }
+      prefetch<width>(b + lookahead / sizeof(T));
       tile.add(rows, k, b);
     }
   }
@@ -109,7 +106,7 @@ FL_INLINE void finish(const Op& op, int64_t batch, int64_t row, int64_t height, 
   }
 }
 
-// What one task covers.
+// What one task covers. The task after the last is the first.
 struct Block {
   int64_t batch, first_tile, last_tile, panel, panels;
 };
@@ -123,8 +120,8 @@ FL_INLINE Block block_of(const Op& op, int64_t task) {
   const int64_t index = task % (down * across);
   const int64_t i = by_rows ? index / across : index % down;
   const int64_t j = by_rows ? index % across : index / down;
-  return {task / (down * across), i * tiles / down, (i + 1) * tiles / down, j * Panels,
-          least(Panels, panels - j * Panels)};
+  return {task / (down * across) % op.batches(), i * tiles / down, (i + 1) * tiles / down,
+          j * Panels, least(Panels, panels - j * Panels)};
 }
 
 }  // namespace detail
@@ -147,9 +144,9 @@ FL_INLINE void gemm(const Op& op, int64_t begin, int64_t end, void* scratch) {
 
   for (int64_t task = begin; task < end; ++task) {
     const auto block = detail::block_of<MR, width, Tiles, Panels>(op, task);
-    const auto following = detail::block_of<MR, width, Tiles, Panels>(op, least(task + 1, end - 1));
-    const int64_t step =
-        least(detail::cache_line, ceil_div(row_bytes, block.last_tile - block.first_tile));
+    // A thread tends to get the next task as well, even if that lies past `end`.
+    const auto following = detail::block_of<MR, width, Tiles, Panels>(op, task + 1);
+    const int64_t step = least(cache_line, ceil_div(row_bytes, block.last_tile - block.first_tile));
 
     for (int64_t k = 0; k < op.depth();) {
       const auto chunk = detail::chunk_at<Chunk>(k, op.depth(), op.run());

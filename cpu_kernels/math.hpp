@@ -54,11 +54,11 @@ FL_INLINE T abs(T x) {
 // NaN if either is.
 template <class T>
 FL_INLINE T maximum(T a, T b) {
-  return (a > b) | (a != a) ? a : b;
+  return ((a > b) | (a != a)) ? a : b;
 }
 template <class T>
 FL_INLINE T minimum(T a, T b) {
-  return (a < b) | (a != a) ? a : b;
+  return ((a < b) | (a != a)) ? a : b;
 }
 
 // a * b + c, fused where the machine can.

@@ -5,6 +5,7 @@
 #pragma once
 
 #define FL_INLINE inline __attribute__((always_inline))
+#define FL_UNROLL _Pragma("GCC unroll 16")
 
 using int8_t = __INT8_TYPE__;
 using uint8_t = __UINT8_TYPE__;
@@ -180,7 +181,7 @@ FL_INLINE Lanes<Value<S>, N> load_lanes(const S* p) {
     return to_lanes<float, N>(reinterpret_cast<Vector<float, N>>(wide << 16));
   } else if constexpr (!same<S, half>) {
     Vector<Lane, N> x;
-    for (int l = 0; l < N; ++l) x[l] = p[l];
+    FL_UNROLL for (int l = 0; l < N; ++l) x[l] = p[l];
     return to_lanes<S, N>(x);
   } else {
     Lanes<Value<S>, N> result;

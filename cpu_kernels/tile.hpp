@@ -4,11 +4,11 @@
 
 #include "prelude.hpp"
 
-#define FL_UNROLL _Pragma("GCC unroll 16")
-
 namespace fl {
 
 using Floats = Vector<float, float_lanes>;
+
+inline constexpr int cache_line = 64;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -49,6 +49,12 @@ FL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #else
   return a * b + c;
 #endif
+}
+
+// Starts to bring N values into L1.
+template <int N, class S>
+FL_INLINE void prefetch(const S* p) {
+  FL_UNROLL for (int i = 0; i < N; i += cache_line / sizeof(S)) __builtin_prefetch(p + i);
 }
 
 // Copies n values as floats.

@@ -1,17 +1,20 @@
 """How the CPU templates cut their work into register tiles and tasks.
 
-Sizes given to the functions here are upper bounds. The counts of tasks take the actual sizes, which
-may be symbolic, and mirror `gemm.hpp` and `attention.hpp`.
+A tiling is correct at any sizes, and fastest near the positive ones that it was chosen for. The
+counts of tasks take the actual sizes, which may be symbolic, and mirror `gemm.hpp` and
+`attention.hpp`.
 """
 
 from dataclasses import dataclass
 from typing import Protocol, Self, TypeVar
 
-# Enough tasks to balance 16 threads. Smaller tasks read their operands more often.
-_TASKS = 16
+# A program does not know its machine, so a tiling has to suit all of these.
+_THREADS = (2, 4, 8, 16)
+# What fetching a task's operands adds to its time, given that most of it overlaps the arithmetic.
+_BYTES_PER_CYCLE = 32
 # With these, a task's sums, its chunk of each operand and the next chunk of weights fit in L2.
 _TASK_SIDE = 256
-_CHUNK = 256
+_CHUNK = 384
 _FLOAT_BYTES = 4
 
 
@@ -80,11 +83,13 @@ def gemm_tiling(
     height = _ceil_div(rows, _ceil_div(rows, _tile_heights(arch)[vectors]))
     all_tiles, all_panels = _ceil_div(rows, height), _ceil_div(columns, lanes * vectors)
 
-    def traffic(shape: tuple[int, int]) -> tuple[int, int]:
-        """Too few tasks, then the elements that all tasks read."""
-        down, across = _ceil_div(all_tiles, shape[0]), _ceil_div(all_panels, shape[1])
-        missing = max(_TASKS - batches * down * across, 0)
-        return missing, across * rows * run + down * columns * depth
+    def cycles(shape: tuple[int, int]) -> float:
+        """The time that threads spend, working or idle: small tasks fetch more, large ones wait."""
+        tiles, panels = shape
+        tasks = batches * _ceil_div(all_tiles, tiles) * _ceil_div(all_panels, panels)
+        fetched = dtype_bytes * (tiles * height * run + panels * vectors * lanes * depth)
+        each = tiles * height * panels * vectors * depth / 2 + fetched / _BYTES_PER_CYCLE
+        return each * sum(_ceil_div(tasks, threads) * threads for threads in _THREADS)
 
     # A single tile reuses no weight, and streams them fastest in the order that they are stored.
     most_panels = 1 if all_tiles == 1 else min(all_panels, _TASK_SIDE // (lanes * vectors))
@@ -93,7 +98,7 @@ def gemm_tiling(
         for tiles in range(min(all_tiles, 4), min(all_tiles, _TASK_SIDE // height) + 1)
         for panels in range(1, most_panels + 1)
     ]
-    tiles, panels = min(shapes, key=traffic)
+    tiles, panels = min(shapes, key=cycles)
     return GemmTiling(lanes, height, vectors, tiles, panels, _CHUNK)
 
 
@@ -124,7 +129,7 @@ def attention_tiling(
         height, task_queries, block = 1, queries, 64
     else:
         # Every task packs the keys and values for itself, which 48 queries repay.
-        wanted = min(_ceil_div(_TASKS, batches * heads), _ceil_div(queries, 48))
+        wanted = min(_ceil_div(2 * max(_THREADS), batches * heads), _ceil_div(queries, 48))
         parts = max(wanted, _ceil_div(queries, _TASK_SIDE))
         task_queries = _ceil_div(queries, parts * height) * height
         block = min(_ceil_div(keys, width) * width, _TASK_SIDE)
