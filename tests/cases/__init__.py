@@ -1,0 +1,18 @@
+"""The one list of cases that every target runs. Each file adds a family to it."""
+
+from . import attention, conv, dynamic, fusion, indexing, matmul, models, pointwise, rows, state
+from .case import CASES
+
+__all__ = [
+    "CASES",
+    "attention",
+    "conv",
+    "dynamic",
+    "fusion",
+    "indexing",
+    "matmul",
+    "models",
+    "pointwise",
+    "rows",
+    "state",
+]

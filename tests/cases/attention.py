@@ -1,0 +1,105 @@
+"""Attention and rotary embedding."""
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention as attend
+
+from .case import INF, Example, case, net, randn
+
+
+def qkv(batch, heads, queries, keys, size):
+    return randn((batch, heads, queries, size), *[(batch, heads, keys, size)] * 2)
+
+
+@case()
+def head_sizes():
+    inputs = [qkv(1, 2, 37, 45, size) for size in (8, 13, 32, 40, 64, 128)]
+    return Example(lambda inputs: [attend(*three) for three in inputs], (inputs,))
+
+
+@case()
+def lengths():
+    sizes = (197, 197), (128, 128), (1, 300), (70, 1), (3, 1100)
+    inputs = [qkv(2, 3, queries, keys, 64) for queries, keys in sizes]
+    return Example(lambda inputs: [attend(*three) for three in inputs], (inputs,))
+
+
+@case()
+def masks():
+    def forward(q, k, v, keep, padding, bias):
+        return [attend(q, k, v, attn_mask=mask) for mask in (keep, padding, bias, bias[0, 0])]
+
+    keep, padding = torch.rand(2, 3, 50, 77) > 0.4, torch.ones(2, 1, 1, 77, dtype=torch.bool)
+    padding[0, ..., 20:] = padding[1, ..., :70] = False
+    bias = torch.randn(1, 3, 50, 77).masked_fill(torch.rand(50, 77) > 0.8, -INF)
+    return Example(forward, (*qkv(2, 3, 50, 77, 32), keep, padding, bias))
+
+
+@case()
+def causal():
+    """With unequal lengths, the mask is aligned to the top left."""
+
+    def forward(q, k, v):
+        return (
+            attend(q, k, v, is_causal=True),
+            attend(q[:, :, :19], k, v, is_causal=True),
+            attend(q, k[:, :, :70], v[:, :, :70], is_causal=True, scale=0.3),
+        )
+
+    return Example(forward, qkv(1, 2, 133, 133, 64))
+
+
+@case()
+def fully_masked_rows():
+    """A query that sees no key gives zeros from attention, but NaN from a plain softmax."""
+
+    def forward(q, k, v, keep):
+        bias = torch.zeros_like(keep, dtype=q.dtype).masked_fill(~keep, -INF)
+        plain = (q @ k.mT / 4).masked_fill(~keep, -INF).softmax(-1) @ v
+        return attend(q, k, v, attn_mask=keep), attend(q, k, v, attn_mask=bias), plain
+
+    keep = torch.ones(2, 1, 24, 24, dtype=torch.bool).tril()
+    keep[1, :, :, :5] = False
+    return Example(forward, (*qkv(2, 2, 24, 24, 16), keep))
+
+
+@case()
+def grouped_heads():
+    def forward(q, k, v):
+        k_all, v_all = (x[:, :, None].expand(2, 2, 3, 21, 32).reshape(2, 6, 21, 32) for x in (k, v))
+        return (
+            attend(q, k, v, enable_gqa=True),
+            attend(q, k[:, :1], v[:, :1], enable_gqa=True, is_causal=True),
+            attend(q, k_all, v_all, is_causal=True),
+        )
+
+    return Example(forward, randn((2, 6, 21, 32), (2, 2, 21, 32), (2, 2, 21, 32)))
+
+
+@case()
+def layouts():
+    """Heads cut from one projection, no head axis, narrower values, and large scores."""
+
+    def forward(packed, bias):
+        q, k, v = packed.view(2, 29, 3, 4, 16).permute(2, 0, 3, 1, 4)
+        return (
+            attend(q, k, v).transpose(1, 2).reshape(2, 29, 64),
+            attend(q[0], k[0], v[0]),
+            attend(q, k, v[..., :8]),
+            attend(q, k, v, scale=9.0),
+            torch.softmax(q @ k.mT / 1.7 + bias, dim=-1) @ v,
+        )
+
+    return Example(forward, randn((2, 29, 192), (29, 29)))
+
+
+@case()
+def rope():
+    def forward(m, q, k, positions):
+        with torch.no_grad():
+            angles = positions[:, None].float() * m.frequencies.float()
+            angles = torch.cat([angles, angles], dim=-1)
+            cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)
+        return [x * cos + torch.cat([-x[..., 16:], x[..., :16]], dim=-1) * sin for x in (q, k)]
+
+    model = net(forward, frequencies=10_000 ** -(torch.arange(16) / 16))
+    return Example(model, (*randn((2, 4, 19, 32), (2, 2, 19, 32)), torch.randint(0, 2000, (19,))))

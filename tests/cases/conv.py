@@ -1,0 +1,163 @@
+"""Convolutions, batch norm and pools."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from .case import INF, NAN, Example, case, net, randn, trained
+
+
+def side_by_side(layers, *shapes):
+    """Each layer on an input of its own."""
+
+    def forward(m, inputs):
+        return [layer(x) for layer, x in zip(m.layers, inputs, strict=True)]
+
+    return Example(trained(net(forward, layers=nn.ModuleList(layers))), (randn(*shapes),))
+
+
+@case()
+def arguments():
+    layers = [
+        nn.Conv2d(3, 5, 3),
+        nn.Conv2d(3, 8, 7, stride=2, padding=3, bias=False),
+        nn.Conv2d(3, 5, (1, 3), stride=(2, 1), padding=(0, 2)),
+        nn.Conv2d(3, 7, 3, dilation=(2, 3), padding=(2, 1)),
+        nn.Conv2d(3, 1, 1, stride=2, padding=1),
+        nn.Conv2d(3, 4, 3, padding="same", dilation=2),
+        nn.Conv2d(3, 4, (2, 4), padding="same"),
+        nn.Conv2d(3, 6, (11, 13), padding="valid"),
+    ]
+    return side_by_side(layers, *[(2, 3, 11, 13)] * len(layers))
+
+
+@case()
+def groups():
+    layers = [
+        nn.Conv2d(6, 9, 3, groups=3, padding=1),
+        nn.Conv2d(32, 64, 3, groups=2, stride=2),
+        nn.Conv2d(5, 5, 3, groups=5, padding=2, dilation=2),
+        nn.Conv2d(32, 32, 5, groups=32, padding=2, stride=2, bias=False),
+        nn.Conv2d(4, 12, 3, groups=4),
+    ]
+    return side_by_side(layers, *[(2, layer.in_channels, 9, 10) for layer in layers])
+
+
+@case()
+def large():
+    """The layers of real networks: a stem, patches, 3x3, 1x1 and a strided shortcut."""
+    layers = [
+        nn.Conv2d(3, 64, 7, stride=2, padding=3),
+        nn.Conv2d(3, 96, 16, stride=16),
+        nn.Conv2d(64, 64, 3, padding=1),
+        nn.Conv2d(256, 72, 1),
+        nn.Conv2d(64, 128, 1, stride=2),
+    ]
+    shapes = (1, 3, 64, 64), (2, 3, 64, 48), (1, 64, 28, 28), (3, 256, 7, 7), (2, 64, 15, 15)
+    return side_by_side(layers, *shapes)
+
+
+@case()
+def odd_operands():
+    """A weight that is an input, an input with no batch, and one in channels-last."""
+
+    def forward(m, x, w, b, last):
+        return F.conv2d(x, w, b, padding=1), m.conv(x[0]), m.conv(last).flatten(1), last + 1
+
+    x, w, b, last = randn((2, 5, 6, 7), (4, 5, 3, 3), (4,), (2, 5, 4, 6))
+    last = last.contiguous(memory_format=torch.channels_last)
+    return Example(net(forward, conv=nn.Conv2d(5, 3, 3)), (x, w, b, last))
+
+
+@case()
+def padded_channels():
+    """Channels added for alignment stay out of results, although 1 / 0 and exp(0) are not 0."""
+
+    def forward(m, x):
+        y = m.first(x)
+        z = m.second(y.sigmoid())
+        joined = m.third(torch.cat([y, z], dim=1))
+        return joined, m.second((y * y + m.floor).rsqrt()), y.mean(1), z.softmax(1), z.flatten(1)
+
+    layers = {
+        "first": nn.Conv2d(3, 5, 3),
+        "second": nn.Conv2d(5, 7, 1),
+        "third": nn.Conv2d(12, 3, 3),
+    }
+    return Example(net(forward, floor=torch.ones(5, 1, 1), **layers), randn((2, 3, 9, 8)))
+
+
+@case()
+def batch_norm():
+    layers = [
+        nn.BatchNorm2d(5),
+        nn.BatchNorm2d(16, affine=False, eps=0.1),
+        nn.BatchNorm1d(7),
+        nn.Sequential(nn.Conv2d(6, 9, 3, groups=3), nn.BatchNorm2d(9), nn.ReLU(inplace=True)),
+        nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 4, 3, padding=1)),
+        nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6)),  # norms the axis that is not the output
+    ]
+    shapes = (2, 5, 3, 7), (1, 16, 4, 4), (3, 7), (2, 6, 5, 5), (1, 3, 5, 5), (2, 6, 6)
+    return side_by_side(layers, *shapes)
+
+
+@case()
+def batch_norm_of_shared_convolutions():
+    """Folding changes neither a weight nor a result that something else uses."""
+
+    def forward(m, a, b, c):
+        y = m.conv(c)
+        return m.first(m.conv(a)), m.second(m.conv(b)), m.first(y) * y.sigmoid()
+
+    model = net(forward, conv=nn.Conv2d(2, 4, 3), first=nn.BatchNorm2d(4), second=nn.BatchNorm2d(4))
+    return Example(trained(model), randn(*[(1, 2, 5, 6)] * 3))
+
+
+class Block(nn.Module):
+    """conv + batch norm + residual + relu."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.conv = nn.Conv2d(channels, channels, 3, padding=1, bias=False)
+        self.norm = nn.BatchNorm2d(channels)
+
+    def forward(self, x):
+        y = self.norm(self.conv(x))
+        y += x
+        return y.relu_()
+
+
+@case()
+def residual_blocks():
+    chains = [nn.Sequential(Block(channels), Block(channels)) for channels in (32, 5)]
+    return side_by_side(chains, (2, 32, 14, 14), (1, 5, 7, 9))
+
+
+@case()
+def max_pool():
+    def forward(x, special):
+        return (
+            F.max_pool2d(x, 2),
+            F.max_pool2d(x, 3, 2, 1),
+            F.max_pool2d(x, (2, 3), (1, 2), (1, 0)),
+            F.max_pool2d(x, 3, 2, 1, dilation=2),
+            F.max_pool2d(x, 3, 3, ceil_mode=True),
+            F.max_pool2d(x[0], 2, 2, 1, ceil_mode=True),
+            F.max_pool2d(special, 3, 2, 1),
+        )
+
+    # Negative throughout, so that padding with zeros shows.
+    x, special = torch.randn(2, 5, 11, 13) - 9, torch.randn(1, 16, 8, 8)
+    special[0, 0, 3, 3], special[0, 1], special[0, 2, 0, 0] = NAN, -INF, INF
+    return Example(forward, (x, special))
+
+
+@case()
+def adaptive_avg_pool():
+    def forward(x, features):
+        sizes = 1, (5, 7), (4, 5), (13, 3), (None, 2)
+        return [F.adaptive_avg_pool2d(x, size) for size in sizes], F.adaptive_avg_pool2d(
+            features, 1
+        )
+
+    return Example(forward, randn((2, 3, 10, 7), (1, 512, 7, 7)))

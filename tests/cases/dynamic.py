@@ -1,0 +1,87 @@
+"""Sizes that change between calls, down to 1 and up to their bounds."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+from .case import Example, case, net, randn, trained
+from .conv import Block
+
+
+def sized(model, inputs, dynamic_shapes, first, *others):
+    other_args = tuple(inputs(*sizes) for sizes in others)
+    return Example(model, inputs(*first), dynamic_shapes=dynamic_shapes, other_args=other_args)
+
+
+@case()
+def loops():
+    def forward(x, row):
+        moved = x.t().reshape(-1), torch.cat([x, -x], dim=1), x[:, -1], x[:, ::2]
+        counted = x / x.shape[1], x + torch.arange(x.shape[1], device=x.device)
+        return (x * row).relu(), x.softmax(-1), x.mean(0), x.mean(1), moved, counted
+
+    def inputs(rows, columns):
+        return torch.randn(rows, columns) + 1, torch.randn(columns)
+
+    rows, columns = Dim.DYNAMIC(max=40), Dim.DYNAMIC(max=1500)
+    shapes = {0: rows, 1: columns}, {0: columns}
+    return sized(forward, inputs, shapes, (4, 24), (1, 1), (40, 1500), (3, 197), (1, 8))
+
+
+@case()
+def transformer_layer():
+    def forward(m, ids):
+        batch, length = ids.shape
+        x = m.tokens(ids) + m.positions(torch.arange(length, device=ids.device))
+        q, k, v = m.qkv(m.norm(x)).view(batch, length, 3, 2, 32).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return x + m.out(mixed.transpose(1, 2).reshape(batch, length, 64))
+
+    model = net(
+        forward,
+        tokens=nn.Embedding(50, 64),
+        positions=nn.Embedding(200, 64),
+        norm=trained(nn.LayerNorm(64)),
+        qkv=nn.Linear(64, 192),
+        out=nn.Linear(64, 64),
+    )
+    shapes = ({0: Dim("batch", max=3), 1: Dim("length", max=200)},)
+    sizes = (2, 9), (1, 1), (3, 200), (1, 67), (3, 1)
+    return sized(model, lambda *size: (torch.randint(0, 50, size),), shapes, *sizes)
+
+
+@case()
+def matmul():
+    m, k, n = (Dim(name, max=150) for name in "mkn")
+    shapes = {0: m, 1: k}, {0: k, 1: n}
+    sizes = (16, 32, 24), (1, 150, 9), (150, 1, 150), (37, 61, 1), (128, 128, 128)
+    return sized(lambda a, b: a @ b, lambda m, k, n: randn((m, k), (k, n)), shapes, *sizes)
+
+
+@case()
+def convolution_batch():
+    features = nn.Conv2d(3, 16, 3, stride=2), Block(16), nn.MaxPool2d(2)
+    model = trained(
+        nn.Sequential(*features, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 9))
+    )
+    shapes = ({0: Dim("batch", max=6)},)
+    return sized(model, lambda batch: randn((batch, 3, 17, 19)), shapes, (2,), (1,), (6,))
+
+
+@case((torch.float32,))
+def derived_size():
+    def forward(x, pairs):
+        return x + pairs[1:].view(-1, 2).mean(1)
+
+    n = Dim("n", max=99)
+    shapes = {0: n}, {0: 2 * n + 1}
+    return sized(forward, lambda n: randn((n,), (2 * n + 1,)), shapes, (5,), (1,), (99,))
+
+
+@case((torch.float32,))
+def example_of_size_one():
+    """torch.export alone would fix the size at 1."""
+    model = net(lambda m, x: m.fc(x).softmax(-1), fc=nn.Linear(12, 7))
+    shapes = ({0: Dim("batch", max=8)},)
+    return sized(model, lambda batch: randn((batch, 12)), shapes, (1,), (8,), (3,))

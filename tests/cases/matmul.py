@@ -1,0 +1,140 @@
+"""Matrix products, from one row to sizes that fill a GPU, and what fuses into them."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from .case import AS_WRITTEN, NAN, Example, case, net, randn, weight
+
+
+@case()
+def linear():
+    def forward(m, x, tokens, w, b):
+        constant = m.odd(x), m.no_bias(x[0]), m.to_one(x[1, 0]), m.wide(tokens), m.odd(x[:0])
+        return constant, F.linear(x, w, b), m.from_one(x[..., :1])
+
+    model = net(
+        forward,
+        odd=nn.Linear(37, 19),
+        no_bias=nn.Linear(37, 5, bias=False),
+        to_one=nn.Linear(37, 1),
+        from_one=nn.Linear(1, 9),
+        wide=nn.Linear(192, 328),
+    )
+    return Example(model, randn((2, 7, 37), (1, 197, 192), (11, 37), (11,)))
+
+
+@case()
+def one_row():
+    def forward(m, x, odd, few):
+        return m.head(x), m.odd(odd).relu(), x @ m.right, m.few(few)
+
+    layers = {"head": nn.Linear(512, 1000), "odd": nn.Linear(1003, 67), "few": nn.Linear(256, 130)}
+    return Example(
+        net(forward, right=weight(512, 72), **layers), randn((1, 512), (1, 1003), (3, 256))
+    )
+
+
+@case()
+def large():
+    """Several tiles on every axis, a long sum, and sizes that no tile divides."""
+
+    def forward(m, x, deep, a, b):
+        return m.down(F.gelu(m.up(x))) + x, m.deep(deep), a @ b
+
+    layers = {"up": nn.Linear(256, 512), "down": nn.Linear(512, 256), "deep": nn.Linear(3072, 64)}
+    return Example(net(forward, **layers), randn((2, 160, 256), (40, 3072), (131, 259), (259, 133)))
+
+
+@case()
+def batched():
+    def forward(a, b, matrix, heads, keys):
+        broadcast = a @ matrix, a[0, 0] @ b, a[:, :1] @ b[:1], a @ b[0]
+        return a @ b, broadcast, torch.bmm(a[0], b[1]), heads @ keys.mT
+
+    shapes = (2, 3, 5, 13), (2, 3, 13, 7), (13, 4), (2, 3, 197, 64), (2, 3, 72, 64)
+    return Example(forward, randn(*shapes))
+
+
+@case()
+def vectors_and_empty_sums():
+    def forward(u, v, matrix, stack):
+        products = u @ v, matrix @ u, u @ matrix.t(), stack @ u, v @ stack.mT
+        return products, u[:, None] @ v[None], matrix[:, :0] @ matrix[:0]
+
+    return Example(forward, (torch.rand(21), torch.rand(21), *randn((6, 21), (2, 5, 21))))
+
+
+@case()
+def strided_operands():
+    """Transposes, slices and expansions that become the strides of the product."""
+
+    def forward(m, a, b, heads):
+        transposed = a.t() @ b, a @ b.t(), torch.mm(a.t(), b[:, :40].t()), (a @ m.w.t()).t()
+        split = heads.view(2, 24, 4, 16).transpose(1, 2)
+        return transposed, a[3:, 1:34] @ b[:33, ::2], split @ split.mT, a.expand(2, -1, -1) @ b.mT
+
+    return Example(net(forward, w=weight(24, 64)), randn((40, 64), (40, 64), (2, 24, 64)))
+
+
+@case()
+def addmm():
+    def forward(m, a, b, row, matrix, column):
+        return (
+            torch.addmm(m.bias, a, m.w),
+            torch.addmm(matrix, a, b),
+            torch.addmm(column, a, b, alpha=2),
+            torch.addmm(row, a, b, beta=-1.5, alpha=0.25).tanh(),
+            torch.addmm(row * NAN, a, b, beta=0),
+        )
+
+    model = net(forward, w=weight(72, 48), bias=weight(48))
+    return Example(model, randn((33, 72), (72, 48), (48,), (33, 48), (33, 1)))
+
+
+@case()
+def epilogues():
+    """In float32, a library's tanh GELU in place of the erf one is outside the contract."""
+
+    def forward(m, x, residual):
+        y = [layer(x + index) for index, layer in enumerate(m.layers)]
+        activated = y[0].relu(), F.gelu(y[1]), F.gelu(y[2], approximate="tanh")
+        added = (y[3] + residual).relu(), y[4].relu() + residual, residual.add(y[5], alpha=-2.5)
+        return activated, added, (y[6], y[6].relu()), y[7] + residual[:, :1], y[8].mT * 0.5
+
+    model = net(forward, layers=nn.ModuleList(nn.Linear(96, 128) for _ in range(9)))
+    return Example(model, randn((2, 65, 96), (2, 65, 128)))
+
+
+@case()
+def sibling_projections():
+    """Merged although their widths and biases differ, and although one is an output."""
+
+    def forward(m, x):
+        return m.q(x), m.k(x).view(2, 17, 2, 8).transpose(1, 2), m.v(x).relu(), m.odd(x)
+
+    layers = {"q": nn.Linear(64, 64), "k": nn.Linear(64, 16, bias=False), "v": nn.Linear(64, 16)}
+    return Example(net(forward, odd=nn.Linear(64, 3), **layers), randn((2, 17, 64)))
+
+
+@case()
+def nan_stays_in_its_row():
+    """Padding a sum with a neighbour's values times zero would spread it."""
+    x = torch.randn(35, 21)
+    x[1, 0] = x[33, 20] = NAN
+    return Example(net(lambda m, x: m.fc(x).relu(), fc=nn.Linear(21, 40)), (x,))
+
+
+@case(AS_WRITTEN)
+def float32_is_not_tf32():
+    """The result is made of the low bits, which TF32 drops."""
+
+    def forward(m, x):
+        return m.fc(x) - 1, m.conv(x.view(1, 256, 16, 16)) - 1
+
+    model = net(
+        forward, fc=nn.Linear(256, 256, bias=False), conv=nn.Conv2d(256, 256, 1, bias=False)
+    )
+    nn.init.eye_(model.fc.weight)
+    nn.init.dirac_(model.conv.weight)
+    return Example(model, (1 + torch.rand(256, 256) / 4096,))

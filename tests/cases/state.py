@@ -1,0 +1,70 @@
+"""Buffers and inputs that the model writes to."""
+
+import torch
+from torch import nn
+
+from .case import Example, case, net, randn
+
+
+@case()
+def buffers():
+    """The value from before the update stays readable, and a returned buffer is a copy."""
+
+    def forward(m, x):
+        residual = x - m.level
+        m.level.mul_(0.5).add_(x.mean(0))
+        m.calls.add_(1)
+        return residual, x * m.level, m.level, m.calls * 2
+
+    model = net(forward, level=torch.linspace(1, 4, 37), calls=torch.tensor(5))
+    return Example(model, randn((3, 37)))
+
+
+@case()
+def cache():
+    def forward(m, x):
+        m.keys.index_copy_(1, m.position, m.project(x))
+        m.position.add_(2)
+        return (x @ m.keys.mT).softmax(-1), m.keys.mean(1)
+
+    parts = {"keys": torch.zeros(2, 12, 16), "position": torch.arange(2)}
+    return Example(net(forward, project=nn.Linear(16, 16), **parts), randn((2, 2, 16)))
+
+
+@case()
+def buffers_read_while_written():
+    """Writing each element as it is computed would overwrite others before they are read."""
+
+    def forward(m, x):
+        m.square.copy_(m.square.t() + x)
+        previous = m.first.clone()
+        m.first.copy_(m.second)
+        m.second.copy_(previous)
+        return m.square * m.first - m.second
+
+    square, first, second = randn((70, 70), (70,), (70,))
+    return Example(net(forward, square=square, first=first, second=second), randn((70, 70)))
+
+
+@case()
+def inputs():
+    def forward(x, y, window, sample):
+        before = x * 2
+        x.add_(y).relu_()
+        window[:, 1:] = window[:, :-1].clone()
+        window[:, 0] = sample
+        return before, x, window * 2
+
+    return Example(forward, randn((3, 41), (41,), (2, 60, 5), (2, 5)))
+
+
+@case()
+def intermediates_through_views():
+    def forward(x):
+        y = x + 1
+        before, flat = y * 3, y.view(-1)
+        y[1].mul_(2)
+        y.t()[2:4].copy_(x[:, :2].t())
+        return before, flat - 1
+
+    return Example(forward, randn((4, 7)))

@@ -1,0 +1,38 @@
+"""Markers, and the `device` fixture that runs a test on each target."""
+
+import os
+
+import pytest
+import torch
+
+import fuseline
+
+pytest.register_assert_rewrite("tests.harness")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs an NVIDIA GPU")
+    config.addinivalue_line("markers", "pretrained: downloads weights from the Hugging Face hub")
+
+    # Eager sets the error that a program is allowed, so it must not be coarser than float32.
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
+    # cuDNN's attention builds a kernel for each new shape, which takes longer than a test.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and "cuda:0" not in fuseline.devices():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
