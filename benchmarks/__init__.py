@@ -1,0 +1,1 @@
+"""Times Fuseline beside eager PyTorch and torch.compile: `python -m benchmarks --help`."""

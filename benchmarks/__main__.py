@@ -1,0 +1,118 @@
+"""Times Fuseline beside eager PyTorch and torch.compile, with outputs checked first.
+
+Each workload has a process. Fuseline compiles in one of them at a time, from an empty cache,
+and is timed beside eager at once. torch.compile takes minutes, so it runs in all of them
+together; then every contender is timed again, one workload at a time.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+import traceback
+from concurrent.futures import Future, as_completed, wait
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .contenders import Figures
+from .table import machine, table
+from .worker import Worker
+from .workloads import DEFAULT, WORKLOADS
+
+
+class Run:
+    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
+        self.device, self.json, self.scratch = options.device, options.json, scratch
+        self.peers = ["torch.compile", "bare graph"] if self.device == "cuda" else ["torch.compile"]
+        if options.no_torch_compile:
+            self.peers = []
+        self.contenders = ["fuseline", "eager", *self.peers]
+        self.results: dict[str, dict[str, Figures]] = {
+            workload: {name: {} for name in self.contenders} for workload in options.workloads
+        }
+        self.workers = {workload: self.start(workload) for workload in self.results}
+        self.machine = machine(self.device)
+
+    def start(self, workload: str) -> Worker:
+        return Worker(workload, self.device, str(self.scratch / workload))
+
+    def record(self, workload: str, contender: str, figures: Figures) -> None:
+        """Publish at once, so that a run which is cut short still leaves its figures."""
+        self.results[workload].setdefault(contender, {}).update(figures)
+        shown = (f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in figures.items())
+        print(f"{workload}, {contender}: {', '.join(shown)}", flush=True)
+        if self.json:
+            document = {"machine": self.machine, "workloads": self.results}
+            self.json.write_text(json.dumps(document, indent=2))
+
+    def outcome(self, workload: str, contender: str, future: Future[Any]) -> Any:
+        """The worker's answer, or None once its failure is recorded."""
+        if error := future.exception():
+            traceback.print_exception(error)
+            self.record(workload, contender, {"failure": str(error).partition("\n")[0]})
+            return None
+        return future.result()
+
+    def added(self, workload: str, contender: str, future: Future[Any]) -> bool:
+        if figures := self.outcome(workload, contender, future):
+            self.record(workload, contender, figures)
+        return bool(figures)
+
+    def time(self, workload: str) -> None:
+        timings = self.outcome(workload, "timing", self.workers[workload].ask("time"))
+        for contender, figures in (timings or {}).items():
+            self.record(workload, contender, figures)
+
+    def time_fuseline_and_eager(self) -> None:
+        wait(worker.ready for worker in self.workers.values())
+        for workload, worker in self.workers.items():
+            if not self.added(workload, "fuseline", worker.ask("add", "fuseline")):
+                worker.stop()  # the failure may have left its CUDA context unusable
+                self.workers[workload] = self.start(workload)
+            self.added(workload, "eager", self.workers[workload].ask("add", "eager"))
+            self.time(workload)
+
+    def time_with_peers(self) -> None:
+        compiling = {
+            worker.ask("add", peer): (workload, peer)
+            for workload, worker in self.workers.items()
+            for peer in self.peers
+        }
+        for future in as_completed(compiling):
+            self.added(*compiling[future], future)
+        for workload in self.workers:
+            self.time(workload)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=DEFAULT, help=", ".join(WORKLOADS))
+    best = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cuda", "cpu"], default=best)
+    parser.add_argument("--no-torch-compile", action="store_true", help="saves minutes a model")
+    parser.add_argument("--json", type=Path, help="write every figure to this file")
+    options = parser.parse_args()
+    if unknown := [name for name in options.workloads if name not in WORKLOADS]:
+        parser.error(f"no workload named {unknown[0]}; choose from {', '.join(WORKLOADS)}")
+    if options.device == "cuda" and best != "cuda":
+        parser.error("torch sees no CUDA device; use --device cpu")
+    return options
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as scratch:
+        run = Run(parse_options(), Path(scratch))
+        run.time_fuseline_and_eager()
+        if run.peers:
+            run.time_with_peers()
+        for worker in run.workers.values():
+            worker.stop()
+    print("\n" + ", ".join(f"{name} {value}" for name, value in run.machine.items()) + "\n")
+    print(table(run.results, run.contenders, run.device))
+    return any("failure" in figures for row in run.results.values() for figures in row.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,63 @@
+"""Each contender turns a model and its input into a call to time, and figures of its own."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+import fuseline
+
+Call = Callable[[], Any]
+Figures = dict[str, Any]
+
+
+def with_fuseline(model: nn.Module, x: torch.Tensor) -> tuple[Call, Figures]:
+    program = fuseline.compile(model, (x,), device=x.device.type, fallback="error")
+    names = "dispatches", "arena_bytes", "weight_bytes"
+    return partial(program, x), {name: getattr(program.report, name) for name in names}
+
+
+def eager(model: nn.Module, x: torch.Tensor) -> tuple[Call, Figures]:
+    return partial(model, x), {}
+
+
+def torch_compile(
+    model: nn.Module, x: torch.Tensor, mode: str = "max-autotune"
+) -> tuple[Call, Figures]:
+    import torch._inductor.config
+
+    torch._inductor.config.freezing = True
+    model = copy.deepcopy(model)
+    if x.ndim == 4:
+        model.to(memory_format=torch.channels_last)
+        x = x.contiguous(memory_format=torch.channels_last)
+    return partial(torch.compile(model, mode=mode), x), {}
+
+
+def bare_graph(model: nn.Module, x: torch.Tensor) -> tuple[Call, Figures]:
+    """torch.compile's kernels with no guards, no copy of the input and no fresh outputs."""
+    call, _ = torch_compile(model, x, mode="max-autotune-no-cudagraphs")
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            call()
+    with torch.cuda.graph(graph, stream=stream):
+        output = call()
+
+    def replay(_owner_of_weights_and_input: Call = call) -> Any:
+        graph.replay()
+        return output
+
+    return replay, {}
+
+
+CONTENDERS: dict[str, Callable[[nn.Module, torch.Tensor], tuple[Call, Figures]]] = {
+    "fuseline": with_fuseline,
+    "eager": eager,
+    "torch.compile": torch_compile,
+    "bare graph": bare_graph,
+}

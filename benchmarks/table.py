@@ -1,0 +1,54 @@
+"""The results as a Markdown table, and the machine that gave them."""
+
+import os
+import platform
+import re
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import torch
+
+from .contenders import Figures
+from .worker import DTYPES
+
+# Fuseline's own columns: heading, figure, scale, decimals.
+DETAILS = [
+    ("host µs", "host_us", 1, 1),
+    ("cold compile s", "compile_s", 1, 1),
+    ("dispatches", "dispatches", 1, 0),
+    ("arena MB", "arena_bytes", 1e-6, 1),
+]
+
+
+def machine(device: str) -> dict[str, str]:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    facts = {"cpu": f"{model[1] if model else platform.machine()} ({cores} cores)"}
+    if device == "cuda":
+        facts["gpu"] = f"{torch.cuda.get_device_name()} (CUDA {torch.version.cuda})"
+    facts["dtype"] = str(DTYPES[device]).removeprefix("torch.")
+    facts["python"] = platform.python_version()
+    for package in ("fuseline", "torch", "transformers"):
+        try:
+            facts[package] = version(package)
+        except PackageNotFoundError:
+            facts[package] = "not installed"
+    return facts
+
+
+def cell(figures: Figures, name: str, scale: float = 1, decimals: int = 3) -> str:
+    if name in figures:
+        return f"{figures[name] * scale:.{decimals}f}"
+    return "failed" if "failure" in figures else "-"
+
+
+def table(results: dict[str, dict[str, Figures]], contenders: list[str], device: str) -> str:
+    details = DETAILS if device == "cuda" else DETAILS[1:]  # a call on the CPU is all host time
+    rows = [["workload", *(f"{name} ms" for name in contenders), *(d[0] for d in details)]]
+    for workload, figures in results.items():
+        latencies = [cell(figures[name], "median_ms") for name in contenders]
+        rows.append([workload, *latencies, *(cell(figures["fuseline"], *d[1:]) for d in details)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)

@@ -1,0 +1,55 @@
+"""The models that are timed, with random weights, each with its one input."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+Workload = tuple[nn.Module, torch.Tensor]
+
+
+def architecture(name: str, **config: Any) -> nn.Module:
+    import transformers
+
+    model_class = getattr(transformers, name)
+    model: nn.Module = model_class(model_class.config_class(**config))
+    # Biases and norms start as zeros and ones, which a compiler could drop or share.
+    for tensor in model.state_dict().values():
+        if tensor.ndim == 1 and tensor.is_floating_point():
+            tensor.add_(torch.randn_like(tensor), alpha=0.05)
+    return model
+
+
+def classifier(name: str, batch: int) -> Workload:
+    return architecture(name, num_labels=1000), torch.randn(batch, 3, 224, 224)
+
+
+def bert(batch: int) -> Workload:
+    return architecture("BertModel"), torch.randint(0, 30_000, (batch, 128))
+
+
+class ReluInModelOutput(nn.Module):
+    def __init__(self) -> None:
+        from transformers.modeling_outputs import ImageClassifierOutput
+
+        super().__init__()
+        self.output = ImageClassifierOutput
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.output(logits=x.relu())
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "resnet50": partial(classifier, "ResNetForImageClassification", 1),
+    "bert": partial(bert, 1),
+    "vit": partial(classifier, "ViTForImageClassification", 1),
+    "resnet50-b32": partial(classifier, "ResNetForImageClassification", 32),
+    "bert-b32": partial(bert, 32),
+    "vit-b32": partial(classifier, "ViTForImageClassification", 32),
+    # Next to no arithmetic, so that what remains is the cost of a call.
+    "call-tensor": lambda: (nn.ReLU(), torch.randn(1, 64)),
+    "call-model-output": lambda: (ReluInModelOutput(), torch.randn(1, 64)),
+}
+DEFAULT = ["resnet50", "bert", "vit", "call-tensor", "call-model-output"]

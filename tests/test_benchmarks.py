@@ -1,0 +1,28 @@
+"""The benchmark runner reports what it measured, and times nothing that is wrong."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.contenders import CONTENDERS
+from benchmarks.worker import Bench
+from tests.harness import run_python
+
+
+def test_command_prints_a_table_and_writes_json(tmp_path):
+    options = "--device", "cpu", "--no-torch-compile", "--json", tmp_path / "results.json"
+    table = run_python("-m", "benchmarks", "call-tensor", *options, cwd=Path(__file__).parents[1])
+    results = json.loads((tmp_path / "results.json").read_text())["workloads"]["call-tensor"]
+    assert list(results) == ["fuseline", "eager"]
+    assert results["fuseline"]["dispatches"] == 1
+    assert f"{results['fuseline']['median_ms']:.3f}" in table.splitlines()[-1]
+
+
+def test_wrong_output_is_not_timed(monkeypatch):
+    monkeypatch.setitem(CONTENDERS, "wrong", lambda model, x: (lambda: model(x) * 1.001, {}))
+    bench = Bench("call-tensor", "cpu")
+    with pytest.raises(ValueError, match="wrong output"), torch.no_grad():
+        bench.add("wrong")
+    assert bench.time() == {}
