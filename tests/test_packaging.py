@@ -1,0 +1,39 @@
+"""A wheel built from the sdist works outside the checkout, kernel sources included."""
+
+import os
+import sysconfig
+from pathlib import Path
+
+from tests.harness import CUDA_TARGET, run_python
+
+ROOT = Path(__file__).parents[1]
+
+BUILD_SDIST = "import sys, scikit_build_core.build as backend; backend.build_sdist(sys.argv[1])"
+
+COMPILE = """
+import sys, torch, fuseline
+model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Linear(6, 4), torch.nn.Softmax(-1))
+x = torch.randn(1, 3, 8, 8)
+torch.testing.assert_close(fuseline.compile(model.eval(), (x,), device="cpu")(x), model(x))
+fuseline.build(model, (x,), targets=[sys.argv[1]])
+print(fuseline.__file__)
+"""
+
+
+def test_wheel_from_sdist(tmp_path):
+    run_python("-c", BUILD_SDIST, tmp_path, cwd=ROOT)
+    (sdist,) = tmp_path.glob("*.tar.gz")
+    offline = "--no-deps", "--no-index", "--no-cache-dir"
+    scripts = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
+    build = "-m", "pip", "wheel", "--no-build-isolation", *offline, sdist
+    run_python(*build, cwd=tmp_path, PATH=scripts)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert not wheel.name.endswith("-any.whl")
+    site = tmp_path / "site"
+    run_python("-m", "pip", "install", *offline, "--target", site, wheel)
+
+    # -S skips the .pth file of an editable install, and PYTHONPATH brings back torch.
+    paths = os.pathsep.join([str(site), sysconfig.get_path("platlib")])
+    environment = {"PYTHONPATH": paths, "FUSELINE_CACHE_DIR": tmp_path / "cache"}
+    location = run_python("-S", "-c", COMPILE, CUDA_TARGET, cwd=tmp_path, **environment)
+    assert Path(location.strip()).is_relative_to(site)
