@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(fuseline LANGUAGES CXX)
 
 option(FUSELINE_TESTS "Build the C++ tests" OFF)
-option(FUSELINE_PYTHON "Build the Python module" ${SKBUILD})
+option(FUSELINE_PYTHON "Build the Python module" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

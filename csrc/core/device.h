@@ -26,6 +26,11 @@ struct Storage {
   std::vector<std::byte*> weights, states;
 };
 
+struct Call;
+
+// Runs a host step. On a GPU it enqueues its work on the call's stream. It may throw.
+using HostHandler = std::function<void(const HostStep&, const Call&)>;
+
 // One run of a method. Inputs and outputs are in the device's memory, dense and aligned to 16
 // bytes; an empty one may be null.
 struct Call {
@@ -33,8 +38,7 @@ struct Call {
   const Storage& storage;
   Symbols symbols;
   std::span<std::byte* const> inputs, outputs;
-  // Runs a host step. On a GPU it enqueues its work on the call's stream. It may throw.
-  const std::function<void(const HostStep&, const Call&)>& host;
+  const HostHandler& host;
 
   // Where `ref` points, its offset included. Throws if the offset is out of range.
   std::byte* address(const Ref& ref) const;
@@ -64,6 +68,19 @@ class Executor {
   // Runs the steps for which Step::runs holds. It need not wait for them.
   virtual void run(const Call& call) = 0;
 };
+
+// Calls `work` between the executor's `begin` and `end`.
+template <class Work>
+void enqueue(Executor& executor, Stream stream, const Work& work) {
+  executor.begin(stream);
+  try {
+    work();
+  } catch (...) {
+    executor.end();
+    throw;
+  }
+  executor.end();
+}
 
 // The loaded kernels of one plan. It is immutable, and shared by all sessions.
 class Executable {

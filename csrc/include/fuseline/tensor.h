@@ -20,6 +20,8 @@ enum class DType : uint8_t {
   Float64,
 };
 
+inline constexpr size_t kDTypeCount = static_cast<size_t>(DType::Float64) + 1;
+
 std::string_view name_of(DType dtype);
 int64_t size_of(DType dtype);
 DType dtype_named(std::string_view name);

@@ -1,0 +1,28 @@
+#include "core/devices.h"
+
+#include "core/error.h"
+#include "cpu/cpu.h"
+#include "cuda/cuda.h"
+
+namespace fuseline {
+namespace {
+
+[[noreturn]] void refuse(std::string_view target) {
+  fail("The target '", target, "' is not built in this version of Fuseline. Use 'cuda' or 'cpu'.");
+}
+
+}  // namespace
+
+std::shared_ptr<Device> open_device(std::string_view target, int ordinal) {
+  if (target == "cpu") return cpu::open();
+  if (target == "cuda") return cuda::open(ordinal);
+  refuse(target);
+}
+
+std::string build_module(std::string_view target, std::string_view arch, std::string_view source) {
+  if (target == "cpu") return cpu::build(source, arch);
+  if (target == "cuda") return cuda::build(source, arch);
+  refuse(target);
+}
+
+}  // namespace fuseline

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace fuseline {
+
+// A parsed JSON value. Asking for the wrong type, or for a key that is absent, throws.
+class Json {
+ public:
+  static Json parse(std::string_view text);
+
+  bool is_integer() const { return kind_ == Kind::Integer; }
+
+  bool boolean() const;
+  int64_t integer() const;
+  const std::string& string() const;
+  std::span<const Json> items() const;
+
+  const Json& operator[](std::string_view key) const;
+  // Null if the key is absent or its value is null.
+  const Json* find(std::string_view key) const;
+
+ private:
+  // The runtime reads no Real, a number that is not an int64, so its value is not kept.
+  enum class Kind : uint8_t { Null, Boolean, Integer, Real, String, Array, Object };
+  class Parser;
+
+  void expect(Kind kind, const char* name) const;
+
+  Kind kind_ = Kind::Null;
+  int64_t integer_ = 0;
+  std::string key_;  // Of a member of an object.
+  std::string string_;
+  std::vector<Json> items_;
+};
+
+}  // namespace fuseline

@@ -1,0 +1,275 @@
+#include <algorithm>
+#include <functional>
+
+#include "core/error.h"
+#include "core/json.h"
+#include "core/plan.h"
+
+namespace fuseline {
+namespace {
+
+int64_t at_least(int64_t least, const Json& json, const char* what) {
+  if (json.integer() < least) fail(what, " is ", json.integer(), ", less than ", least);
+  return json.integer();
+}
+
+size_t index_below(size_t count, const Json& json, const char* what) {
+  const size_t index = at_least(0, json, what);
+  if (index >= count) fail("there is no ", what, " ", index, ", of ", count);
+  return index;
+}
+
+template <class Enum>
+Enum one_of(std::initializer_list<std::string_view> names, const Json& json, const char* what) {
+  const auto* name = std::ranges::find(names, json.string());
+  if (name == names.end()) fail("unknown ", what, " '", json.string(), "'");
+  return static_cast<Enum>(name - names.begin());
+}
+
+template <class Read>
+auto list(const Json& json, const Read& read) {
+  std::vector<decltype(read(json))> values;
+  values.reserve(json.items().size());
+  for (const Json& item : json.items()) values.push_back(read(item));
+  return values;
+}
+
+template <size_t kCount, class Read>
+auto array(const Json& json, const Read& read) {
+  if (json.items().size() != kCount) fail("expected ", kCount, " sizes, got ", json.items().size());
+  std::array<decltype(read(json)), kCount> values;
+  std::ranges::transform(json.items(), values.begin(), read);
+  return values;
+}
+
+template <size_t kCount>
+auto integers(int64_t least, const Json& json, const char* what) {
+  return array<kCount>(json, [&](const Json& item) { return at_least(least, item, what); });
+}
+
+template <class Read>
+auto optional(const Json* json, const Read& read) {
+  return json ? std::optional(read(*json)) : std::nullopt;
+}
+
+std::string text_or_empty(const Json* json) { return json ? json->string() : ""; }
+
+class MethodParser {
+ public:
+  explicit MethodParser(const Plan& plan) : plan_(plan) {}
+
+  Method parse(const Json& json) && {
+    method_.name = json["name"].string();
+    method_.arena_bytes = at_least(0, json["arena_bytes"], "the arena's size");
+    for (const Json& symbol : json["symbols"].items()) {
+      names_.push_back(symbol["name"].string());
+      low_.push_back(symbol["min"].integer());
+      high_.push_back(at_least(low_.back(), symbol["max"], "a symbol's max"));
+    }
+    method_.inputs = list(json["inputs"], [&](const Json& item) { return port(item); });
+    method_.outputs = list(json["outputs"], [&](const Json& item) { return port(item); });
+    method_.symbols = list(json["symbols"], [&](const Json& item) { return symbol(item); });
+    method_.requirements = list(json["requires"], [&](const Json& item) {
+      return Requirement{expr_(item["holds"]), item["text"].string()};
+    });
+    for (const Json& item : json["steps"].items()) add_step(item);
+    return std::move(method_);
+  }
+
+ private:
+  Port port(const Json& json) const {
+    const Json* mutated = json.find("mutated");
+    Port port{json["name"].string(), dtype_named(json["dtype"].string()),
+              list(json["shape"], expr_), mutated && mutated->boolean()};
+    port.max_bytes = size_of(port.dtype);
+    for (const Expr& size : port.shape) {
+      const int64_t most = size.upper_bound(low_, high_);
+      if (most < 0) fail("'", port.name, "' has a negative size");
+      port.max_bytes = checked_multiply(port.max_bytes, most);
+    }
+    return port;
+  }
+
+  Symbol symbol(const Json& json) const {
+    const size_t input = index_below(method_.inputs.size(), json["input"], "input");
+    return {json["name"].string(),
+            json["min"].integer(),
+            json["max"].integer(),
+            input,
+            index_below(method_.inputs[input].shape.size(), json["axis"], "axis"),
+            at_least(1, json["scale"], "a symbol's scale"),
+            json["offset"].integer()};
+  }
+
+  int64_t extent(Space space, const Json& index) const {
+    const auto pick = [&](const auto& items, const char* what) {
+      return &items[index_below(items.size(), index, what)];
+    };
+    switch (space) {
+      case Space::Arena:
+        return method_.arena_bytes;
+      case Space::Weight:
+        return pick(plan_.weights, "weight")->bytes;
+      case Space::State:
+        return pick(plan_.states, "state")->bytes;
+      case Space::Input:
+        return pick(method_.inputs, "input")->max_bytes;
+      case Space::Output:
+        return pick(method_.outputs, "output")->max_bytes;
+      default:
+        return sizeof(int32_t);
+    }
+  }
+
+  Ref ref(const Json& json) const {
+    enum Access : uint8_t { Read, Write, Both };
+    const auto access = one_of<Access>({"r", "w", "rw"}, json["access"], "access");
+    const auto space = one_of<Space>({"arena", "weight", "state", "input", "output", "flag"},
+                                     json["space"], "space");
+    Ref ref{space,
+            static_cast<size_t>(at_least(0, json["index"], "an index")),
+            expr_(json["offset"]),
+            at_least(0, json["bytes"], "a buffer's size"),
+            extent(space, json["index"]),
+            access != Write,
+            access != Read};
+    // An offset that varies need not be largest when the size is. Call::address checks it.
+    const int64_t offset = ref.offset.is_constant() ? ref.offset({}) : 0;
+    if (offset < 0 || checked_add(offset, ref.bytes) > ref.extent) {
+      fail(ref.bytes, " bytes at offset ", offset, " do not fit in ", json["space"].string(), " ",
+           ref.index, ", which has ", ref.extent);
+    }
+    if (ref.writes && space == Space::Weight) fail("it writes to a weight");
+    if (ref.writes && space == Space::Input && !method_.inputs[ref.index].mutated) {
+      fail("it writes to an input that is not marked as mutated");
+    }
+    return ref;
+  }
+
+  Ref library_ref(const Json& json) const {
+    Ref result = ref(json);
+    if (result.is_callers()) fail("a library step touches an input or an output");
+    return result;
+  }
+
+  static Activation activation(const Json& json) {
+    return one_of<Activation>({"none", "relu", "gelu_tanh"}, json["activation"], "activation");
+  }
+
+  KernelStep kernel(const Json& json) const {
+    return {index_below(plan_.kernels.size(), json["kernel"], "kernel"),
+            list(json["buffers"], [&](const Json& item) { return ref(item); }),
+            list(json["scalars"], expr_),
+            array<3>(json["grid"], expr_),
+            integers<3>(1, json["block"], "a block's size"),
+            at_least(0, json["scratch"], "scratch"),
+            json["dependent"].boolean()};
+  }
+
+  GemmStep gemm(const Json& json) const {
+    const auto matrix = [&](const Json& item) {
+      return Matrix{library_ref(item["ref"]), item["transposed"].boolean(), expr_(item["stride"]),
+                    expr_(item["batch_stride"])};
+    };
+    return {dtype_named(json["dtype"].string()),
+            expr_(json["batch"]),
+            expr_(json["m"]),
+            expr_(json["n"]),
+            expr_(json["k"]),
+            matrix(json["a"]),
+            matrix(json["b"]),
+            matrix(json["out"]),
+            optional(json.find("residual"), matrix),
+            optional(json.find("bias"), [&](const Json& item) { return library_ref(item); }),
+            activation(json)};
+  }
+
+  ConvStep conv(const Json& json) const {
+    const auto tensor = [&](const Json& item) { return library_ref(item); };
+    if (activation(json) == Activation::GeluTanh) fail("a convolution cannot end in gelu_tanh");
+    return {dtype_named(json["dtype"].string()),
+            tensor(json["x"]),
+            tensor(json["w"]),
+            tensor(json["out"]),
+            optional(json.find("bias"), tensor),
+            optional(json.find("residual"), tensor),
+            activation(json),
+            array<4>(json["x_shape"], expr_),
+            array<4>(json["w_shape"], expr_),
+            array<4>(json["out_shape"], expr_),
+            integers<2>(1, json["stride"], "a stride"),
+            integers<2>(0, json["padding"], "padding"),
+            integers<2>(1, json["dilation"], "dilation"),
+            at_least(1, json["groups"], "groups")};
+  }
+
+  HostStep host(const Json& json) const {
+    const auto operand = [&](const Json& item) {
+      return HostStep::Operand{ref(item["ref"]), dtype_named(item["dtype"].string()),
+                               list(item["shape"], expr_)};
+    };
+    return {method_.steps.size(), json["operator"].string(), list(json["inputs"], operand),
+            list(json["outputs"], operand)};
+  }
+
+  decltype(Step::work) work(const Json& json) const {
+    const std::string& kind = json["kind"].string();
+    if (kind == "kernel") return kernel(json);
+    if (kind == "gemm") return gemm(json);
+    if (kind == "conv") return conv(json);
+    if (kind == "host") return host(json);
+    fail("unknown kind '", kind, "'");
+  }
+
+  void add_step(const Json& json) {
+    Step step{json["label"].string(), text_or_empty(json.find("module")),
+              text_or_empty(json.find("source"))};
+    try {
+      if (const Json* guard = json.find("guard")) step.guard = expr_(*guard);
+      step.work = work(json);
+    } catch (const Error& error) {
+      fail("step ", method_.steps.size(), ", ", step.describe(), ": ", error.what());
+    }
+    method_.steps.push_back(std::move(step));
+  }
+
+  const Plan& plan_;
+  Method method_;
+  std::vector<std::string> names_;
+  std::vector<int64_t> low_, high_;
+  std::function<Expr(const Json&)> expr_ = [this](const Json& json) { return Expr(json, names_); };
+};
+
+}  // namespace
+
+Plan parse_plan(const Json& variant, Sizes blob_sizes) {
+  const auto blob = [&](const Json& json) { return index_below(blob_sizes.size(), json, "blob"); };
+  Plan plan{variant["target"].string(), variant["arch"].string()};
+  plan.modules = list(variant["modules"], [&](const Json& json) {
+    return Plan::Module{blob(json["source"]), optional(json.find("binary"), blob)};
+  });
+  plan.kernels = list(variant["kernels"], [&](const Json& json) {
+    return Plan::Kernel{index_below(plan.modules.size(), json["module"], "module"),
+                        json["entry"].string()};
+  });
+  plan.weights = list(variant["weights"], [&](const Json& json) {
+    return Plan::Weight{json["name"].string(), blob(json["blob"]), blob_sizes[blob(json["blob"])]};
+  });
+  plan.states = list(variant["states"], [&](const Json& json) {
+    Plan::State state{json["name"].string(), optional(json.find("blob"), blob),
+                      at_least(0, json["bytes"], "a state's size")};
+    if (state.blob && blob_sizes[*state.blob] != state.bytes) {
+      fail("state '", state.name, "' has ", state.bytes, " bytes, and its initial value has ",
+           blob_sizes[*state.blob]);
+    }
+    return state;
+  });
+  for (const Json& json : variant["methods"].items()) {
+    plan.methods.push_back(MethodParser(plan).parse(json));
+    plan.arena_bytes = std::max(plan.arena_bytes, plan.methods.back().arena_bytes);
+  }
+  if (plan.methods.empty()) fail("it has no method");
+  return plan;
+}
+
+}  // namespace fuseline

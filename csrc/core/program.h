@@ -1,0 +1,43 @@
+#pragma once
+
+#include "core/bundle.h"
+#include "core/device.h"
+
+namespace fuseline {
+
+// A flat program on one device: its weights and kernels. It never changes, and serves any number
+// of sessions on any threads.
+class Program {
+ public:
+  // Takes the bundle's variant for the device's target. Where the device uses host memory, the
+  // blobs are the weights; elsewhere they are released once they are uploaded.
+  Program(Bundle bundle, std::shared_ptr<Device> device);
+
+  Device& device() const { return *device_; }
+  const Plan& plan() const { return plan_; }
+  const Method& method(std::string_view name) const;
+  const Executable& executable() const { return *executable_; }
+  std::byte* weight(size_t index) const { return weights_[index].get(); }
+
+  // What the program was made from, and which of the header's variants it runs.
+  const std::string& header() const { return bundle_.header; }
+  size_t variant() const { return variant_; }
+  size_t blob_count() const { return bundle_.blobs.size(); }
+  // A blob that was released is read back from the device.
+  Blob blob(size_t index) const;
+
+ private:
+  void parse_header();
+  void load_kernels();
+  void place_weights();
+  void release_weight_blobs();
+
+  std::shared_ptr<Device> device_;
+  Bundle bundle_;
+  size_t variant_ = 0;
+  Plan plan_;
+  std::vector<Memory> weights_;
+  std::unique_ptr<Executable> executable_;
+};
+
+}  // namespace fuseline

@@ -1,0 +1,136 @@
+#include "core/session.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/layout.h"
+#include "core/signature.h"
+
+namespace fuseline {
+namespace {
+
+bool overlaps_mutated(const Method& method, std::span<const Tensor> inputs, size_t index) {
+  for (size_t other = 0; other < inputs.size(); ++other) {
+    if (method.inputs[other].mutated && other != index &&
+        may_overlap(inputs[index], inputs[other])) {
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+Session::Session(std::shared_ptr<const Program> program) : program_(std::move(program)) {
+  const Plan& plan = program_->plan();
+  Device& device = program_->device();
+  const auto allocate = [&](int64_t bytes) {
+    return bytes > 0 ? memory_.emplace_back(device.allocate(bytes)).get() : nullptr;
+  };
+  storage_.arena = allocate(plan.arena_bytes);
+  storage_.flag = memory_.emplace_back(device.allocate_flag()).get();
+  for (size_t i = 0; i < plan.weights.size(); ++i) storage_.weights.push_back(program_->weight(i));
+  for (const Plan::State& state : plan.states) storage_.states.push_back(allocate(state.bytes));
+  executor_ = program_->executable().executor();
+  reset();
+}
+
+Session::~Session() {
+  try {
+    executor_->wait();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a device that has failed runs nothing.
+  }
+}
+
+void Session::run(const Method& method, std::span<const Tensor> inputs,
+                  std::span<const Tensor> outputs, Stream stream, const HostHandler& host) {
+  const std::lock_guard lock(mutex_);
+  symbols_.resize(method.symbols.size());
+  bind_symbols(method, inputs, symbols_);
+  check_outputs(method, outputs, symbols_);
+  raise_flag("an earlier call");
+  stage(method, inputs, outputs);
+
+  const size_t count = inputs.size();
+  const std::span addresses(addresses_);
+  const Call call{method, storage_, symbols_, addresses.first(count), addresses.subspan(count),
+                  host};
+  const bool blocks = program_->device().info().uses_host_memory ||
+                      !std::ranges::all_of(inputs, &Tensor::on_device) ||
+                      !std::ranges::all_of(outputs, &Tensor::on_device);
+  try {
+    enqueue(*executor_, stream, [&] {
+      for (size_t i = 0; i < count; ++i) staging_[i].copy_in(*executor_, inputs[i]);
+      executor_->run(call);
+      for (size_t i = 0; i < count; ++i) {
+        if (method.inputs[i].mutated) staging_[i].copy_out(*executor_, inputs[i]);
+      }
+      for (size_t i = 0; i < outputs.size(); ++i) {
+        staging_[count + i].copy_out(*executor_, outputs[i]);
+      }
+    });
+  } catch (...) {
+    if (blocks) take_flag();  // This call has raised, so the next one should not.
+    throw;
+  }
+  if (!blocks) return;
+  executor_->wait();
+  raise_flag("this call");
+}
+
+void Session::stage(const Method& method, std::span<const Tensor> inputs,
+                    std::span<const Tensor> outputs) {
+  const size_t count = inputs.size();
+  addresses_.resize(count + outputs.size());
+  if (staging_.size() < addresses_.size()) staging_.resize(addresses_.size());
+  for (size_t i = 0; i < addresses_.size(); ++i) {
+    const Tensor& tensor = i < count ? inputs[i] : outputs[i - count];
+    const bool isolate = i < count && overlaps_mutated(method, inputs, i);
+    addresses_[i] = staging_[i].prepare(program_->device(), *executor_, tensor, isolate);
+  }
+}
+
+void Session::reset() {
+  const std::lock_guard lock(mutex_);
+  const auto& states = program_->plan().states;
+  enqueue(*executor_, nullptr, [&] {
+    for (size_t i = 0; i < states.size(); ++i) {
+      const Plan::State& state = states[i];
+      if (state.bytes == 0) continue;
+      if (state.blob) {
+        executor_->upload(storage_.states[i], program_->blob(*state.blob).data.get(), state.bytes);
+      } else {
+        executor_->zero(storage_.states[i], state.bytes);
+      }
+    }
+  });
+  executor_->wait();
+  take_flag();
+}
+
+void Session::synchronize() {
+  const std::lock_guard lock(mutex_);
+  executor_->wait();
+  raise_flag("an earlier call");
+}
+
+bool Session::take_flag() {
+  auto* flag = reinterpret_cast<volatile int32_t*>(storage_.flag);
+  if (*flag == 0) return false;
+  *flag = 0;
+  return true;
+}
+
+void Session::raise_flag(const char* when) {
+  if (!take_flag()) return;
+  fail("An index was out of range in ", when,
+       ", so its results are not valid.\nCheck the token ids, positions or other indices among "
+       "its inputs.");
+}
+
+void Session::refuse_host_step(const HostStep& step, const Call& /*call*/) {
+  fail("The program needs PyTorch to run ", step.op,
+       ". Run it from Python, or compile with fallback=\"error\" to find such operators.");
+}
+
+}  // namespace fuseline

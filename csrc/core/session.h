@@ -1,0 +1,51 @@
+#pragma once
+
+#include <mutex>
+
+#include "core/program.h"
+#include "core/staging.h"
+
+namespace fuseline {
+
+// One user of a program: an arena, a copy of the state, and the flag for an index out of range.
+// Any thread may call it, and calls take turns.
+class Session {
+ public:
+  explicit Session(std::shared_ptr<const Program> program);
+  ~Session();
+
+  const Program& program() const { return *program_; }
+
+  // Runs one of the program's methods. Tensors that it does not accept are refused before anything
+  // is launched. If all of them are on a GPU, the call is ordered on `stream` and does not wait.
+  void run(const Method& method, std::span<const Tensor> inputs, std::span<const Tensor> outputs,
+           Stream stream = nullptr, const HostHandler& host = refuse_host_step);
+
+  // Gives the state its initial values, and forgets an index out of range.
+  void reset();
+
+  // Waits for all calls, and throws if one of them met an index out of range.
+  void synchronize();
+
+ private:
+  static void refuse_host_step(const HostStep& step, const Call& call);
+
+  void stage(const Method& method, std::span<const Tensor> inputs, std::span<const Tensor> outputs);
+  bool take_flag();
+  void raise_flag(const char* when);
+
+  std::shared_ptr<const Program> program_;
+  std::mutex mutex_;
+  std::vector<Memory> memory_;
+  Storage storage_;
+
+  // For the call in progress: its inputs, then its outputs. They are kept so that it allocates
+  // nothing.
+  std::vector<Staging> staging_;
+  std::vector<std::byte*> addresses_;
+  std::vector<int64_t> symbols_;
+
+  std::unique_ptr<Executor> executor_;  // Last, so that it goes before the memory that it uses.
+};
+
+}  // namespace fuseline

@@ -1,0 +1,123 @@
+#include "core/signature.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/layout.h"
+
+namespace fuseline {
+namespace {
+
+std::string describe(const Tensor& tensor) {
+  std::string sizes;
+  for (const int64_t size : tensor.shape) sizes += concat(sizes.empty() ? "" : ", ", size);
+  return concat(name_of(tensor.dtype), "[", sizes, "]");
+}
+
+[[noreturn]] void refuse(const Port& port, const Tensor& tensor, Symbols symbols,
+                         const std::string& advice) {
+  fail("input '", port.name, "': expected ", describe(port, symbols), ", got ", describe(tensor),
+       ".\n", advice);
+}
+
+void check_type(const Port& port, const Tensor& tensor) {
+  if (tensor.dtype != port.dtype) {
+    refuse(port, tensor, {},
+           concat("Convert it to ", name_of(port.dtype), ", or compile with an example in ",
+                  name_of(tensor.dtype), "."));
+  }
+  if (tensor.shape.size() != port.shape.size()) {
+    refuse(port, tensor, {}, "Give it as many dimensions as the example had.");
+  }
+}
+
+int64_t solve(const Symbol& symbol, const Port& port, const Tensor& tensor) {
+  const auto size_at = [&](int64_t value) {
+    return checked_add(checked_multiply(value, symbol.scale), symbol.offset);
+  };
+  const int64_t size = tensor.shape[symbol.axis];
+  const int64_t least = size_at(symbol.min), most = size_at(symbol.max);
+  if (size < least || size > most || (size - least) % symbol.scale != 0) {
+    refuse(port, tensor, {},
+           concat("Axis ", symbol.axis, " must be from ", least, " to ", most,
+                  symbol.scale == 1 ? "" : concat(" in steps of ", symbol.scale),
+                  ". Compile with a wider Dim in dynamic_shapes to accept ", size, "."));
+  }
+  return symbol.min + (size - least) / symbol.scale;
+}
+
+void check_sizes(const Port& port, const Tensor& tensor, Symbols symbols) {
+  for (size_t axis = 0; axis < port.shape.size(); ++axis) {
+    if (tensor.shape[axis] == port.shape[axis](symbols)) continue;
+    refuse(port, tensor, symbols,
+           port.shape[axis].is_constant()
+               ? concat("Compile with dynamic_shapes to accept other sizes on axis ", axis, ".")
+               : concat("The size of axis ", axis, " follows from the other sizes in the call."));
+  }
+}
+
+// An expanded tensor has several elements at one address.
+void check_writable(const Port& port, const Tensor& tensor) {
+  if (bytes_of(tensor) == 0) return;
+  for (size_t axis = 0; axis < tensor.strides.size(); ++axis) {
+    if (tensor.strides[axis] == 0 && tensor.shape[axis] > 1) {
+      fail("input '", port.name, "': the model writes to it, but it is expanded along axis ", axis,
+           ".\nPass a copy.");
+    }
+  }
+}
+
+}  // namespace
+
+std::string describe(const Port& port, Symbols symbols) {
+  std::string sizes;
+  for (const Expr& size : port.shape) {
+    sizes += sizes.empty() ? "" : ", ";
+    sizes += size.is_constant() || !symbols.empty() ? std::to_string(size(symbols)) : "?";
+  }
+  return concat(name_of(port.dtype), "[", sizes, "]");
+}
+
+void check_input_count(const Method& method, size_t count) {
+  if (count != method.inputs.size()) {
+    fail("'", method.name, "' takes ", method.inputs.size(), " tensors, and got ", count, ".");
+  }
+}
+
+void bind_symbols(const Method& method, std::span<const Tensor> inputs,
+                  std::span<int64_t> symbols) {
+  check_input_count(method, inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) check_type(method.inputs[i], inputs[i]);
+  for (size_t i = 0; i < symbols.size(); ++i) {
+    const Symbol& symbol = method.symbols[i];
+    symbols[i] = solve(symbol, method.inputs[symbol.input], inputs[symbol.input]);
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    check_sizes(method.inputs[i], inputs[i], symbols);
+    if (method.inputs[i].mutated) check_writable(method.inputs[i], inputs[i]);
+  }
+  for (const Requirement& requirement : method.requirements) {
+    if (requirement.holds(symbols) > 0) continue;
+    std::string given;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      given += concat(i ? ", '" : "'", method.inputs[i].name, "' ", describe(inputs[i]));
+    }
+    fail("The program requires ", requirement.text, ", and got ", given, ".");
+  }
+}
+
+void check_outputs(const Method& method, std::span<const Tensor> outputs, Symbols symbols) {
+  if (outputs.size() != method.outputs.size()) {
+    fail("'", method.name, "' has ", method.outputs.size(), " outputs, not ", outputs.size(), ".");
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Port& port = method.outputs[i];
+    const auto same = [&](const Expr& size, int64_t given) { return size(symbols) == given; };
+    if (outputs[i].dtype != port.dtype || !std::ranges::equal(port.shape, outputs[i].shape, same)) {
+      fail("output '", port.name, "': expected ", describe(port, symbols), ", got ",
+           describe(outputs[i]), ".");
+    }
+  }
+}
+
+}  // namespace fuseline

@@ -1,0 +1,18 @@
+// Holds a caller's tensors against what a method was compiled for.
+#pragma once
+
+#include "core/plan.h"
+
+namespace fuseline {
+
+// Fills `symbols`, one for each of the method's, from the inputs' shapes. Throws, naming the
+// input, unless the method accepts them.
+void bind_symbols(const Method& method, std::span<const Tensor> inputs, std::span<int64_t> symbols);
+
+void check_input_count(const Method& method, size_t count);
+void check_outputs(const Method& method, std::span<const Tensor> outputs, Symbols symbols);
+
+// "float16[?, 3, 224, 224]". Sizes that vary are filled in if `symbols` has their values.
+std::string describe(const Port& port, Symbols symbols = {});
+
+}  // namespace fuseline

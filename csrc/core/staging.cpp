@@ -1,0 +1,77 @@
+#include "core/staging.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/layout.h"
+
+namespace fuseline {
+namespace {
+
+constexpr uintptr_t kAlignment = 16;
+
+// A tensor and a dense twin of it at another address, both with explicit strides.
+struct Twins {
+  Twins(const Tensor& tensor, std::byte* address)
+      : strides(dense_strides(tensor)),
+        given(tensor),
+        dense{address, tensor.dtype, tensor.shape, strides, tensor.on_device} {
+    if (given.strides.empty()) given.strides = strides;
+  }
+
+  std::vector<int64_t> strides;
+  Tensor given, dense;
+};
+
+}  // namespace
+
+std::byte* Staging::prepare(Device& device, Executor& executor, const Tensor& tensor,
+                            bool isolate) {
+  const bool on_host = device.info().uses_host_memory;
+  if (tensor.on_device && on_host) fail("A program on the CPU cannot reach a GPU's memory.");
+  const size_t bytes = bytes_of(tensor);
+  const bool reachable = tensor.on_device || on_host;
+  const bool aligned = reinterpret_cast<uintptr_t>(tensor.data) % kAlignment == 0;
+  if (bytes == 0 || (reachable && aligned && !isolate && is_dense(tensor))) {
+    route_ = Route::InPlace;
+    return bytes == 0 ? nullptr : tensor.data;
+  }
+  route_ = reachable ? Route::WithinDevice : Route::FromHost;
+  if (bytes > capacity_) {
+    if (memory_) executor.wait();  // An earlier call may still be using it.
+    const size_t capacity = std::max(bytes, capacity_ + capacity_ / 2);
+    memory_ = device.allocate(capacity);
+    capacity_ = capacity;
+  }
+  return memory_.get();
+}
+
+void Staging::copy_in(Executor& executor, const Tensor& tensor) {
+  if (route_ == Route::InPlace) return;
+  if (route_ == Route::WithinDevice) {
+    const Twins twins(tensor, memory_.get());
+    executor.copy(twins.dense, twins.given);
+  } else if (is_dense(tensor)) {
+    executor.upload(memory_.get(), tensor.data, bytes_of(tensor));
+  } else {
+    packed_.resize(bytes_of(tensor));
+    copy_on_host(Twins(tensor, packed_.data()).dense, tensor);
+    executor.upload(memory_.get(), packed_.data(), packed_.size());
+  }
+}
+
+void Staging::copy_out(Executor& executor, const Tensor& tensor) {
+  if (route_ == Route::InPlace) return;
+  if (route_ == Route::WithinDevice) {
+    const Twins twins(tensor, memory_.get());
+    executor.copy(twins.given, twins.dense);
+  } else if (is_dense(tensor)) {
+    executor.download(tensor.data, memory_.get(), bytes_of(tensor));
+  } else {
+    packed_.resize(bytes_of(tensor));
+    executor.download(packed_.data(), memory_.get(), packed_.size());
+    copy_on_host(tensor, Twins(tensor, packed_.data()).dense);
+  }
+}
+
+}  // namespace fuseline

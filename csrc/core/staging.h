@@ -1,0 +1,28 @@
+#pragma once
+
+#include "core/device.h"
+
+namespace fuseline {
+
+// Stands in for a caller's tensor that steps cannot use where it lies. The buffer is kept from one
+// call to the next, so its address seldom changes.
+class Staging {
+ public:
+  // Decides where steps will find `tensor`, and returns that address. It may wait for the
+  // executor, so it comes before `begin`. With `isolate`, the tensor is staged in any case.
+  std::byte* prepare(Device& device, Executor& executor, const Tensor& tensor, bool isolate);
+
+  // These do nothing for a tensor that is used in place.
+  void copy_in(Executor& executor, const Tensor& tensor);
+  void copy_out(Executor& executor, const Tensor& tensor);
+
+ private:
+  enum class Route : uint8_t { InPlace, WithinDevice, FromHost };
+
+  Route route_ = Route::InPlace;
+  Memory memory_;
+  size_t capacity_ = 0;
+  std::vector<std::byte> packed_;  // A strided host tensor, made dense for its way to a GPU.
+};
+
+}  // namespace fuseline

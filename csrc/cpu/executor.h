@@ -1,0 +1,67 @@
+#pragma once
+
+#include <algorithm>
+#include <map>
+
+#include "core/device.h"
+
+namespace fuseline::cpu {
+
+using Kernel = void (*)(void* const* buffers, const int64_t* scalars, int64_t begin, int64_t end,
+                        void* scratch);
+
+// Runs each step to its end before it returns, so it has nothing to order or wait for.
+class CpuExecutor final : public Executor {
+ public:
+  // Thread n's scratch is at `scratch + n * scratch_stride`.
+  CpuExecutor(std::span<const Kernel> kernels, Memory scratch, size_t scratch_stride)
+      : kernels_(kernels), scratch_(std::move(scratch)), scratch_stride_(scratch_stride) {}
+
+  void begin(Stream /*stream*/) override {}
+  void end() noexcept override {}
+  void wait() override {}
+
+  void upload(std::byte* device, const std::byte* host, size_t bytes) override;
+  void download(std::byte* host, const std::byte* device, size_t bytes) override;
+  void zero(std::byte* device, size_t bytes) override;
+  void copy(const Tensor& to, const Tensor& from) override;
+  void run(const Call& call) override;
+
+ private:
+  // A step with its sizes and addresses worked out. It has a kernel, or else is a host step.
+  struct Launch {
+    Kernel kernel = nullptr;
+    const HostStep* host = nullptr;
+    int64_t tasks = 0;
+    std::vector<void*> buffers;
+    std::vector<int64_t> scalars;
+    std::byte* scratch = nullptr;
+    size_t scratch_stride = 0;
+  };
+  // A buffer in the caller's memory, whose address is set again on each call.
+  struct Patch {
+    size_t launch, buffer;
+    const Ref* ref;
+  };
+  struct Schedule {
+    std::vector<Launch> launches;
+    std::vector<Patch> patches;
+  };
+  // Finds a vector of values by a span, with no copy.
+  struct SymbolOrder {
+    using is_transparent = void;
+    bool operator()(Symbols a, Symbols b) const {
+      return std::ranges::lexicographical_compare(a, b);
+    }
+  };
+
+  Schedule& schedule_for(const Call& call);
+  Schedule resolve(const Call& call) const;
+
+  std::span<const Kernel> kernels_;
+  Memory scratch_;
+  size_t scratch_stride_;
+  std::map<const Method*, std::map<std::vector<int64_t>, Schedule, SymbolOrder>> schedules_;
+};
+
+}  // namespace fuseline::cpu

@@ -1,0 +1,145 @@
+#include "python/frameworks.h"
+
+#include <pybind11/numpy.h>
+
+#include "core/error.h"
+#include "core/signature.h"
+
+namespace fuseline::python {
+namespace {
+
+py::object attribute(py::handle object, py::handle name) {
+  return own(PyObject_GetAttr(object.ptr(), name.ptr()));
+}
+
+py::object call(py::handle object, py::handle method) {
+  return own(PyObject_CallMethodNoArgs(object.ptr(), method.ptr()));
+}
+
+bool is_true(py::handle value) { return value.ptr() == Py_True; }
+
+bool is_instance(py::handle object, py::handle type) {
+  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
+}
+
+Sizes read_sizes(const py::tuple& tuple, int64_t scale, Scratch& scratch) {
+  const std::span sizes = allocate_sizes(scratch, tuple.size());
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    sizes[i] = PyLong_AsLongLong(PyTuple_GET_ITEM(tuple.ptr(), i)) * scale;
+  }
+  if (PyErr_Occurred()) throw py::error_already_set();
+  return sizes;
+}
+
+}  // namespace
+
+DTypeTable::DTypeTable(const std::function<py::object(const std::string&)>& named) {
+  for (size_t i = 0; i < kDTypeCount; ++i) {
+    objects_[i] = named(std::string(name_of(static_cast<DType>(i))));
+  }
+}
+
+DType DTypeTable::find(py::handle object, const Port& port) const {
+  if (object.is((*this)[port.dtype])) return port.dtype;
+  for (size_t i = 0; i < kDTypeCount; ++i) {
+    if (object.equal(objects_[i])) return static_cast<DType>(i);
+  }
+  fail("input '", port.name, "': expected ", describe(port), ", got a tensor of ",
+       std::string(py::str(object)), ".\nConvert it to ", name_of(port.dtype), ".");
+}
+
+// This and NumPy::get guard their instance with the GIL: the lock of a static initialiser would
+// deadlock with it. Neither is destroyed, because the interpreter goes first.
+const Torch* Torch::if_imported() {
+  static const Torch* instance = nullptr;
+  if (instance) return instance;
+  const py::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+  if (module && !module.is_none()) instance = new Torch(py::module_::import("torch"));
+  return instance;
+}
+
+Torch::Torch(const py::module_& torch)
+    : torch_(torch),
+      dtypes_([&](const std::string& name) -> py::object { return torch.attr(name.c_str()); }),
+      tensor_type_(torch.attr("Tensor")),
+      empty_(torch.attr("empty")),
+      // A build of torch with no CUDA has neither this nor CUDA tensors.
+      current_stream_(py::getattr(torch.attr("_C"), "_cuda_getCurrentRawStream", py::none())) {}
+
+bool Torch::owns(py::handle object) const { return is_instance(object, tensor_type_); }
+
+std::optional<Tensor> Torch::read(py::handle object, const Port& port, int gpu,
+                                  Scratch& scratch) const {
+  Tensor tensor;
+  try {
+    tensor.on_device = gpu >= 0 && is_true(attribute(object, is_cuda_));
+    const bool near = tensor.on_device ? call(object, get_device_).cast<int>() == gpu
+                                       : is_true(attribute(object, is_cpu_));
+    if (!near || is_true(call(object, is_neg_))) return std::nullopt;
+    tensor.dtype = dtypes_.find(attribute(object, dtype_), port);
+    tensor.data = data(object);
+    tensor.shape = read_sizes(attribute(object, shape_), 1, scratch);
+    if (!is_true(call(object, is_contiguous_))) {
+      tensor.strides = read_sizes(call(object, stride_), size_of(tensor.dtype), scratch);
+    }
+  } catch (py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    fail("input '", port.name,
+         "' is not a plain dense tensor: ", std::string(py::str(error.value())));
+  }
+  if (!tensor.data && std::ranges::find(tensor.shape, 0) == tensor.shape.end()) {
+    fail("input '", port.name, "' has a shape but no data. Pass a plain dense tensor.");
+  }
+  return tensor;
+}
+
+py::object Torch::device(const std::string& name) const { return torch_.attr("device")(name); }
+
+py::object Torch::empty(DType dtype, py::handle shape, py::handle device) const {
+  PyObject* const arguments[] = {shape.ptr(), dtypes_[dtype].ptr(), device.ptr()};
+  return own(PyObject_Vectorcall(empty_.ptr(), arguments, 1, empty_keywords_.ptr()));
+}
+
+std::byte* Torch::data(py::handle tensor) const {
+  return static_cast<std::byte*>(PyLong_AsVoidPtr(call(tensor, data_ptr_).ptr()));
+}
+
+Stream Torch::current_stream(int gpu) const { return PyLong_AsVoidPtr(current_stream_(gpu).ptr()); }
+
+const NumPy& NumPy::get() {
+  static const NumPy* instance = nullptr;
+  if (!instance) {
+    py::module_::import("ml_dtypes");  // Teaches NumPy the name bfloat16.
+    instance = new NumPy(py::module_::import("numpy"));
+  }
+  return *instance;
+}
+
+NumPy::NumPy(const py::module_& numpy)
+    : dtypes_([&](const std::string& name) { return numpy.attr("dtype")(name); }),
+      array_type_(numpy.attr("ndarray")),
+      empty_(numpy.attr("empty")) {}
+
+bool NumPy::owns(py::handle object) const { return is_instance(object, array_type_); }
+
+Tensor NumPy::read(py::handle object, const Port& port, Scratch& scratch) const {
+  const auto array = py::reinterpret_borrow<py::array>(object);
+  if (port.mutated && !array.writeable()) {
+    fail("input '", port.name, "': the model writes to it, but it is read-only.\nPass a copy.");
+  }
+  // These are copied because another thread may reshape the array while the GIL is released.
+  const auto keep = [&](const py::ssize_t* values) {
+    const std::span sizes = allocate_sizes(scratch, array.ndim());
+    std::copy_n(values, sizes.size(), sizes.begin());
+    return sizes;
+  };
+  return {data(array), dtypes_.find(array.dtype(), port), keep(array.shape()),
+          keep(array.strides())};
+}
+
+std::byte* NumPy::data(py::handle array) const {
+  const void* data = py::reinterpret_borrow<py::array>(array).data();
+  return static_cast<std::byte*>(const_cast<void*>(data));
+}
+
+}  // namespace fuseline::python

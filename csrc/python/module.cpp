@@ -1,0 +1,125 @@
+// fuseline._native. python/fuseline/_native.pyi describes it.
+#include <pybind11/stl.h>
+
+#include "core/crc32c.h"
+#include "core/devices.h"
+#include "core/error.h"
+#include "cpu/cpu.h"
+#include "cuda/cuda.h"
+#include "python/runner.h"
+
+namespace fuseline::python {
+namespace {
+
+using ReleaseGil = py::call_guard<py::gil_scoped_release>;
+
+// Holds the object's buffer for as long as the blob lives, with no copy.
+Blob borrow(py::handle object) {
+  auto view = std::make_unique<Py_buffer>();
+  if (PyObject_GetBuffer(object.ptr(), view.get(), PyBUF_SIMPLE) != 0) {
+    throw py::error_already_set();
+  }
+  const std::shared_ptr<Py_buffer> owner(view.release(), [](Py_buffer* held) {
+    const py::gil_scoped_acquire acquired;
+    PyBuffer_Release(held);
+    delete held;
+  });
+  return {{owner, static_cast<const std::byte*>(owner->buf)}, static_cast<size_t>(owner->len)};
+}
+
+void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
+  const auto raise = [](std::string_view message) {
+    // A message may quote a damaged file or a compiler's log, which need not be UTF-8.
+    const py::object text = own(PyUnicode_DecodeUTF8(message.data(), message.size(), "replace"));
+    const py::object type = py::module_::import("fuseline.errors").attr("FuselineError");
+    PyErr_SetObject(type.ptr(), text.ptr());
+  };
+  try {
+    if (thrown) std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    raise(error.what());
+  } catch (const std::bad_alloc&) {
+    raise("Out of memory on the host. Free some memory, or compile for smaller inputs.");
+  }
+}
+
+void define_devices(py::module_& module) {
+  py::class_<Device, std::shared_ptr<Device>>(module, "Device")
+      .def(py::init(&open_device))
+      .def_property_readonly("name", [](const Device& self) { return self.info().name; })
+      .def_property_readonly("arch", [](const Device& self) { return self.info().arch; })
+      .def_property_readonly("units", [](const Device& self) { return self.info().units; });
+  module.def("cpu_arch", &cpu::native_arch);
+  module.def("cuda_device_count", &cuda::device_count, ReleaseGil());
+  module.def("add_library_directories", &cuda::add_library_directories);
+  module.def("build_module",
+             [](std::string_view target, std::string_view arch, std::string_view source) {
+               std::string binary;
+               {
+                 const py::gil_scoped_release released;
+                 binary = build_module(target, arch, source);
+               }
+               return py::bytes(binary);
+             });
+}
+
+void define_bundles(py::module_& module) {
+  py::class_<Blob>(module, "Blob", py::buffer_protocol()).def_buffer([](const Blob& self) {
+    return py::buffer_info(reinterpret_cast<const uint8_t*>(self.data.get()),
+                           static_cast<py::ssize_t>(self.size));
+  });
+  py::class_<Bundle>(module, "Bundle")
+      .def(py::init([](std::string header, const py::list& blobs) {
+        Bundle bundle{std::move(header)};
+        for (const py::handle blob : blobs) bundle.blobs.push_back(borrow(blob));
+        return bundle;
+      }))
+      .def_property_readonly("header", [](const Bundle& self) { return py::bytes(self.header); });
+  module.def("read_bundle", &read_bundle, ReleaseGil());
+  module.def("crc32c", [](const py::buffer& bytes) {
+    const Blob blob = borrow(bytes);
+    const py::gil_scoped_release released;
+    return crc32c(blob.view());
+  });
+}
+
+void define_programs(py::module_& module) {
+  py::class_<Program, std::shared_ptr<Program>>(module, "Program")
+      .def(py::init([](const Bundle& bundle, std::shared_ptr<Device> device) {
+        const py::gil_scoped_release released;
+        return std::make_shared<Program>(bundle, std::move(device));
+      }))
+      .def_property_readonly("header", [](const Program& self) { return py::bytes(self.header()); })
+      .def_property_readonly("variant", &Program::variant)
+      .def_property_readonly("blob_count", &Program::blob_count)
+      .def_property_readonly("arena_bytes",
+                             [](const Program& self) { return self.plan().arena_bytes; })
+      .def_property_readonly("weight_bytes",
+                             [](const Program& self) {
+                               int64_t total = 0;
+                               for (const auto& weight : self.plan().weights) total += weight.bytes;
+                               return total;
+                             })
+      .def("blob", &Program::blob, ReleaseGil());
+  py::class_<Session, std::shared_ptr<Session>>(module, "Session")
+      .def(py::init([](std::shared_ptr<Program> program) {
+        const py::gil_scoped_release released;
+        return std::make_shared<Session>(std::move(program));
+      }))
+      .def("reset", &Session::reset, ReleaseGil())
+      .def("synchronize", &Session::synchronize, ReleaseGil());
+  py::class_<Runner>(module, "Runner")
+      .def(py::init<std::shared_ptr<Session>, std::string_view, py::object>())
+      .def("call", &Runner::call);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  py::register_local_exception_translator(translate);
+  define_devices(module);
+  define_bundles(module);
+  define_programs(module);
+}
+
+}  // namespace fuseline::python

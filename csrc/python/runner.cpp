@@ -1,0 +1,115 @@
+#include "python/runner.h"
+
+#include "core/error.h"
+#include "core/signature.h"
+
+namespace fuseline::python {
+namespace {
+
+py::tuple to_tuple(Sizes values) {
+  py::tuple tuple(values.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    PyTuple_SET_ITEM(tuple.ptr(), i, py::int_(values[i]).release().ptr());
+  }
+  return tuple;
+}
+
+py::list addresses(const std::vector<HostStep::Operand>& operands, const Call& call) {
+  py::list list;
+  for (const auto& operand : operands) {
+    list.append(reinterpret_cast<uintptr_t>(call.address(operand.ref)));
+  }
+  return list;
+}
+
+}  // namespace
+
+Runner::Runner(std::shared_ptr<Session> session, std::string_view method, py::object host)
+    : session_(std::move(session)),
+      method_(session_->program().method(method)),
+      host_(std::move(host)) {
+  const std::string& name = session_->program().device().info().name;
+  if (name.starts_with("cuda:")) gpu_ = std::stoi(name.substr(name.find(':') + 1));
+}
+
+py::object Runner::call(const py::tuple& arguments) {
+  check_input_count(method_, arguments.size());
+  std::array<std::byte, 4096> stack;
+  Scratch scratch(stack.data(), stack.size());
+  std::pmr::vector<Tensor> inputs(arguments.size(), &scratch);
+  std::pmr::vector<Tensor> outputs(method_.outputs.size(), &scratch);
+
+  // Results are of the last of these kinds that any input has.
+  const Torch* torch = Torch::if_imported();
+  Kind kind = torch && inputs.empty() ? Kind::HostTensor : Kind::Array;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const py::handle argument = PyTuple_GET_ITEM(arguments.ptr(), i);
+    const Port& port = method_.inputs[i];
+    if (torch && torch->owns(argument)) {
+      const std::optional<Tensor> tensor = torch->read(argument, port, gpu_, scratch);
+      if (!tensor) return py::none();
+      inputs[i] = *tensor;
+      kind = std::max(kind, tensor->on_device ? Kind::DeviceTensor : Kind::HostTensor);
+    } else if (NumPy::get().owns(argument)) {
+      inputs[i] = NumPy::get().read(argument, port, scratch);
+    } else {
+      fail("input '", port.name, "': expected ", describe(port), ", got ",
+           Py_TYPE(argument.ptr())->tp_name, ".\nPass a torch tensor or a NumPy array.");
+    }
+  }
+  const std::span symbols = allocate_sizes(scratch, method_.symbols.size());
+  bind_symbols(method_, inputs, symbols);
+
+  py::list results(outputs.size() + symbols.size());
+  const auto put = [&](size_t index, py::object value) {
+    PyList_SET_ITEM(results.ptr(), index, value.release().ptr());
+  };
+  for (size_t i = 0; i < outputs.size(); ++i)
+    put(i, allocate(i, kind, symbols, scratch, outputs[i]));
+  for (size_t i = 0; i < symbols.size(); ++i) put(outputs.size() + i, py::int_(symbols[i]));
+
+  Stream stream = kind == Kind::DeviceTensor ? torch->current_stream(gpu_) : nullptr;
+  {
+    const py::gil_scoped_release released;
+    session_->run(method_, inputs, outputs, stream,
+                  [this, stream](const HostStep& step, const Call& call) {
+                    run_host_step(step, call, stream);
+                  });
+  }
+  return results;
+}
+
+py::object Runner::allocate(size_t output, Kind kind, Symbols symbols, Scratch& scratch,
+                            Tensor& tensor) {
+  const Port& port = method_.outputs[output];
+  const std::span shape = allocate_sizes(scratch, port.shape.size());
+  for (size_t axis = 0; axis < shape.size(); ++axis) shape[axis] = port.shape[axis](symbols);
+  tensor = {nullptr, port.dtype, shape, {}, kind == Kind::DeviceTensor};
+  try {
+    if (kind == Kind::Array) {
+      py::object array = NumPy::get().empty(port.dtype, to_tuple(shape));
+      tensor.data = NumPy::get().data(array);
+      return array;
+    }
+    const Torch& torch = *Torch::if_imported();
+    py::object& device = tensor.on_device ? gpu_device_ : host_device_;
+    if (!device) {
+      device = torch.device(tensor.on_device ? session_->program().device().info().name : "cpu");
+    }
+    py::object result = torch.empty(port.dtype, to_tuple(shape), device);
+    tensor.data = torch.data(result);
+    return result;
+  } catch (py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    fail("Cannot allocate output '", port.name, "', ", describe(port, symbols), ": ",
+         std::string(py::str(error.value())));
+  }
+}
+
+void Runner::run_host_step(const HostStep& step, const Call& call, Stream stream) const {
+  const py::gil_scoped_acquire acquired;
+  host_(step.position, to_tuple(call.symbols), addresses(step.inputs, call),
+        addresses(step.outputs, call), reinterpret_cast<uintptr_t>(stream));
+}
+
+}  // namespace fuseline::python

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "core/session.h"
+#include "python/frameworks.h"
+
+namespace fuseline::python {
+
+// Calls one method of a session on Python's tensors.
+class Runner {
+ public:
+  // `host` runs a host step: host(position, symbols, input addresses, output addresses, stream).
+  Runner(std::shared_ptr<Session> session, std::string_view method, py::object host);
+
+  // Returns a list of the outputs, followed by the values of the symbols. Returns None, having run
+  // nothing, if an input is a torch tensor that must first be copied to where the program is.
+  py::object call(const py::tuple& arguments);
+
+ private:
+  enum class Kind : uint8_t { Array, HostTensor, DeviceTensor };
+
+  py::object allocate(size_t output, Kind kind, Symbols symbols, Scratch& scratch, Tensor& tensor);
+  void run_host_step(const HostStep& step, const Call& call, Stream stream) const;
+
+  std::shared_ptr<Session> session_;
+  const Method& method_;
+  py::object host_;
+  int gpu_ = -1;
+  py::object host_device_, gpu_device_;  // Made when torch is first seen.
+};
+
+}  // namespace fuseline::python

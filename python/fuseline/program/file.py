@@ -1,0 +1,67 @@
+"""Writes a flat program as a .fuse file. docs/format.md specifies it, and the runtime reads it."""
+
+import json
+import os
+import secrets
+import struct
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from fuseline._native import crc32c
+from fuseline.errors import FuselineError
+from fuseline.program.flat import FlatProgram
+
+MAGIC = b"FUSELINE"
+VERSION = 1
+PREAMBLE = struct.Struct("<8sIIQQQ")
+SECTION_ALIGNMENT = 16 << 10
+BLOB_ALIGNMENT = 256
+CHUNK_BYTES = 4 << 20
+
+
+def write(flat: FlatProgram, path: str | os.PathLike[str]) -> None:
+    """Replaces the file in one step: a reader sees the old program or the new, never a part."""
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise FuselineError(f"Cannot save '{path}': it exists and is not a file.")
+    temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with temporary.open("xb") as file:
+            _write_to(file, flat)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(target)
+    except OSError as error:
+        raise FuselineError(f"Cannot save '{path}': {error.strerror}.") from error
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def _write_to(file: BinaryIO, flat: FlatProgram) -> None:
+    offsets, end = [], 0
+    for blob in flat.blobs:
+        offsets.append(_align(end, BLOB_ALIGNMENT))
+        end = offsets[-1] + blob.nbytes
+    table = [
+        {"offset": offset, "size": blob.nbytes, "crc32c": _checksums(blob)}
+        for offset, blob in zip(offsets, flat.blobs, strict=True)
+    ]
+    header = json.dumps({**flat.header, "blobs": table}, separators=(",", ":")).encode()
+    section = _align(PREAMBLE.size + len(header), SECTION_ALIGNMENT)
+
+    file.write(PREAMBLE.pack(MAGIC, VERSION, crc32c(header), len(header), section, end))
+    file.write(header)
+    for offset, blob in zip(offsets, flat.blobs, strict=True):
+        file.seek(section + offset)
+        file.write(blob)
+    file.truncate(section + end)
+
+
+def _checksums(blob: memoryview) -> list[int]:
+    return [crc32c(blob[at : at + CHUNK_BYTES]) for at in range(0, blob.nbytes, CHUNK_BYTES)]
+
+
+def _align(size: int, alignment: int) -> int:
+    return -(-size // alignment) * alignment

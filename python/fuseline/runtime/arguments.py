@@ -1,0 +1,113 @@
+"""From the arguments of a Python call to a method's flat inputs."""
+
+from collections.abc import Mapping
+from itertools import zip_longest
+from typing import Any
+
+from fuseline.errors import FuselineError
+from fuseline.program.flat import Json
+
+
+class Arguments:
+    """Holds each call against the example that the method was compiled with."""
+
+    def __init__(self, method: Json) -> None:
+        call = method["call"]
+        self._names: list[str] = [
+            name or f"args[{position}]"
+            for position, (_, name) in enumerate(zip_longest(call["args"], call["names"]))
+        ]
+        self._trees: dict[str, Json] = dict(zip(self._names, call["args"], strict=False))
+        self._trees |= call["kwargs"]
+        self._count = len(method["inputs"])
+        flat = [{"tensor": index} for index in range(self._count)]
+        # Most models take nothing but tensors, and then there is no tree to walk.
+        self._only_tensors = list(self._trees.values()) == flat
+        self._in_order = self._only_tensors and list(self._trees) == self._names
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        if self._in_order and not kwargs and len(args) == self._count:
+            return args
+        given = self._by_name(args, kwargs) if args else kwargs
+        if given.keys() != self._trees.keys():
+            missing = [f"'{name}' is missing" for name in self._trees if name not in given]
+            extra = [f"'{name}' is unexpected" for name in given if name not in self._trees]
+            raise self._refusal(", ".join(missing + extra))
+        if self._only_tensors:
+            return tuple(map(given.__getitem__, self._trees))
+        inputs = [None] * self._count
+        for name, tree in self._trees.items():
+            _collect(tree, given[name], name, inputs)
+        return tuple(inputs)
+
+    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if len(args) > len(self._names):
+            raise self._refusal(
+                f"expected at most {len(self._names)} positional arguments, got {len(args)}"
+            )
+        given = dict(zip(self._names, args, strict=False), **kwargs)
+        if len(given) < len(args) + len(kwargs):
+            twice = next(name for name in self._names if name in kwargs)
+            raise self._refusal(f"'{twice}' is given twice")
+        return given
+
+    def _refusal(self, problem: str) -> FuselineError:
+        usage = ", ".join(name if name in self._names else f"{name}=..." for name in self._trees)
+        return FuselineError(
+            f"Wrong arguments: {problem}.\nCall the program as it was compiled: program({usage})."
+        )
+
+
+def _collect(tree: Json, value: Any, path: str, inputs: list[Any]) -> None:
+    """Puts the tensors of `value` into `inputs`, and checks all the rest of it."""
+    if "tensor" in tree:
+        inputs[tree["tensor"]] = value
+    elif "value" in tree or "float" in tree:
+        _check_fixed(tree["value"] if "value" in tree else float(tree["float"]), value, path)
+    elif "dict" in tree:
+        keys = [key for key, _ in tree["dict"]]
+        if not isinstance(value, Mapping) or value.keys() != set(keys):
+            raise _mismatch(path, f"a dict with keys {keys}", value)
+        for key, item in tree["dict"]:
+            _collect(item, value[key], f"{path}[{key!r}]", inputs)
+    elif "record" in tree:
+        for name, item in tree["fields"]:
+            if not hasattr(value, name):
+                raise _mismatch(path, f"a {tree['record']} with a field '{name}'", value)
+            _collect(item, getattr(value, name), f"{path}.{name}", inputs)
+    else:
+        ((kind, items),) = tree.items()
+        if not isinstance(value, tuple | list) or len(value) != len(items):
+            raise _mismatch(path, f"a {kind} of {len(items)}", value)
+        for index, item in enumerate(items):
+            _collect(item, value[index], f"{path}[{index}]", inputs)
+
+
+def _check_fixed(fixed: object, value: object, path: str) -> None:
+    # Equality would take 1 for True and 0.0 for -0.0, and would refuse NaN.
+    if isinstance(fixed, float):
+        same = isinstance(value, float) and value.hex() == fixed.hex()
+    else:
+        same = value is fixed or (type(value) is type(fixed) and value == fixed)
+    if not same:
+        raise FuselineError(
+            f"argument '{path}': expected {fixed!r}, got {_describe(value)}.\n"
+            "Only tensors can change from call to call. Compile again with this value, or make "
+            "it a tensor."
+        )
+
+
+def _mismatch(path: str, expected: str, value: object) -> FuselineError:
+    return FuselineError(
+        f"argument '{path}': expected {expected}, got {_describe(value)}.\n"
+        "Give it the structure that it had when the model was compiled."
+    )
+
+
+def _describe(value: object) -> str:
+    if value is None or isinstance(value, int | float | str):
+        return repr(value)
+    if isinstance(value, Mapping):
+        return f"a dict with keys {list(value)}"
+    size = f" of {len(value)}" if isinstance(value, tuple | list) else ""
+    return f"a {type(value).__name__}{size}"

@@ -1,0 +1,68 @@
+"""Which devices this machine has, and building kernels for them."""
+
+import re
+import sys
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from fuseline import _native
+from fuseline.errors import FuselineError
+
+# Where NVIDIA's wheels keep their libraries, under site-packages.
+WHEEL_DIRECTORIES = ("nvidia/cu13/lib", "nvidia/cudnn/lib")
+
+
+@dataclass(frozen=True)
+class Device:
+    """A device that is present and works."""
+
+    name: str  # "cpu", "cuda:0"
+    target: str  # "cpu", "cuda"
+    arch: str  # "x86-64-v4", "sm_90"
+    units: int  # Threads, or streaming multiprocessors.
+    native: _native.Device = field(repr=False, compare=False)
+
+
+def devices() -> list[str]:
+    """The names of the devices that are present, best first."""
+    return [*(f"cuda:{ordinal}" for ordinal in range(_native.cuda_device_count())), "cpu"]
+
+
+def resolve_device(name: object = "auto") -> Device:
+    """Opens a device, given its name or a torch.device.
+
+    "auto" is the first that is present. If that one does not work, this raises: running on the CPU
+    instead would hide the fault.
+    """
+    text = devices()[0] if name == "auto" else str(name)
+    match = re.fullmatch(r"(cpu|metal)(?::0)?|cuda(?::([0-9]{1,4}))?", text)
+    if not match:
+        raise FuselineError(
+            f"Unknown device {name!r}. Use 'auto' or one of those present: {', '.join(devices())}."
+        )
+    return _open(match[1] or "cuda", int(match[2] or 0))
+
+
+def cpu_arch() -> str:
+    """The instruction set that kernels for this machine's CPU are built for."""
+    return _native.cpu_arch()
+
+
+def build_module(target: str, arch: str, source: str) -> bytes:
+    """Compiles a module, or finds it in the cache. It needs no device, and releases the GIL."""
+    _find_libraries()
+    return _native.build_module(target, arch, source)
+
+
+@cache
+def _open(target: str, ordinal: int) -> Device:
+    _find_libraries()
+    native = _native.Device(target, ordinal)
+    return Device(native.name, target, native.arch, native.units, native)
+
+
+@cache
+def _find_libraries() -> None:
+    folders = (Path(root, folder) for root in sys.path for folder in WHEEL_DIRECTORIES)
+    _native.add_library_directories([str(path.resolve()) for path in folders if path.is_dir()])

@@ -1,0 +1,75 @@
+"""From a method's flat outputs to the structure that the model returns."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+from fuseline.program.flat import Json
+from fuseline.runtime.sizes import evaluate
+
+# Takes the outputs, followed by the values of the symbols.
+Builder = Callable[[list[Any]], Any]
+Records = Mapping[str, Callable[[dict[str, Any]], Any]]
+
+
+class Record(Mapping[str, Any]):
+    """Stands in for the model's own class: its fields, by key, by attribute or by position."""
+
+    def __init__(self, kind: str, fields: dict[str, Any]) -> None:
+        self._kind = kind
+        self._fields = fields
+
+    def __getitem__(self, key: str | int | slice) -> Any:
+        return self._fields[key] if isinstance(key, str) else tuple(self._fields.values())[key]
+
+    def __getattr__(self, name: str) -> Any:
+        # Copying and unpickling look attributes up before there are any.
+        fields = self.__dict__.get("_fields", {})
+        if name not in fields:
+            raise AttributeError(f"The result has no field '{name}'. It has {list(fields)}.")
+        return fields[name]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._fields
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in self._fields.items())
+        return f"{self._kind.rpartition('.')[2]}({fields})"
+
+
+def result_builder(method: Json, records: Records) -> Builder:
+    """Walks the result's tree once, so that a call does not have to."""
+    names = [symbol["name"] for symbol in method["symbols"]]
+    count = len(method["outputs"])
+
+    def build_dict(pairs: list[tuple[Any, Json]]) -> Builder:
+        items = [(key, build(tree)) for key, tree in pairs]
+        return lambda values: {key: item(values) for key, item in items}
+
+    def build(tree: Json) -> Builder:
+        if "tensor" in tree:
+            return itemgetter(tree["tensor"])
+        if "value" in tree or "float" in tree:
+            fixed = tree["value"] if "value" in tree else float(tree["float"])
+            return lambda _: fixed
+        if "size" in tree:
+            size = tree["size"]
+            return lambda values: evaluate(size, dict(zip(names, values[count:], strict=True)))
+        if "dict" in tree:
+            return build_dict(tree["dict"])
+        if "record" in tree:
+            make = records.get(tree["record"]) or partial(Record, tree["record"])
+            fields = build_dict(tree["fields"])
+            return lambda values: make(fields(values))
+        sequence = tuple if "tuple" in tree else list
+        items = [build(item) for item in tree[sequence.__name__]]
+        return lambda values: sequence([item(values) for item in items])
+
+    return build(method["call"]["result"])
