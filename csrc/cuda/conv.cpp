@@ -68,9 +68,7 @@ class Conv {
                  .bias = step.bias.has_value(),
                  .residual = step.residual.has_value(),
                  .relu = step.activation == Activation::Relu,
-                 .alignment = alignment_of({x_, w_, out_, bias_, residual_}, max_alignment)} {
-    if (step.activation == Activation::GeluTanh) fail("a conv step's activation is none or relu");
-  }
+                 .alignment = alignment_of({x_, w_, out_, bias_, residual_}, max_alignment)} {}
 
   Enqueue plan() {
     if (pixels() * channels() == 0) return [](CUstream) {};
