@@ -57,6 +57,8 @@ std::string text_or_empty(const Json* json) { return json ? json->string() : "";
 class MethodParser {
  public:
   explicit MethodParser(const Plan& plan) : plan_(plan) {}
+  MethodParser(const MethodParser&) = delete;
+  MethodParser& operator=(const MethodParser&) = delete;
 
   Method parse(const Json& json) && {
     method_.name = json["name"].string();

@@ -15,9 +15,9 @@ std::string describe(const Tensor& tensor) {
 }
 
 [[noreturn]] void refuse(const Port& port, const Tensor& tensor, Symbols symbols,
-                         const std::string& advice) {
+                         const std::string& advice, const std::string& limit = "") {
   fail("input '", port.name, "': expected ", describe(port, symbols), ", got ", describe(tensor),
-       ".\n", advice);
+       limit, ".\n", advice);
 }
 
 void check_type(const Port& port, const Tensor& tensor) {
@@ -38,10 +38,9 @@ int64_t solve(const Symbol& symbol, const Port& port, const Tensor& tensor) {
   const int64_t size = tensor.shape[symbol.axis];
   const int64_t least = size_at(symbol.min), most = size_at(symbol.max);
   if (size < least || size > most || (size - least) % symbol.scale != 0) {
-    refuse(port, tensor, {},
-           concat("Axis ", symbol.axis, " must be from ", least, " to ", most,
-                  symbol.scale == 1 ? "" : concat(" in steps of ", symbol.scale),
-                  ". Compile with a wider Dim in dynamic_shapes to accept ", size, "."));
+    refuse(port, tensor, {}, "Compile with a wider Dim in dynamic_shapes to accept this size.",
+           concat(". Axis ", symbol.axis, " must be from ", least, " to ", most,
+                  symbol.scale == 1 ? "" : concat(" in steps of ", symbol.scale)));
   }
   return symbol.min + (size - least) / symbol.scale;
 }

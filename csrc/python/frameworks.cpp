@@ -2,6 +2,8 @@
 
 #include <pybind11/numpy.h>
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "core/signature.h"
 
@@ -31,7 +33,22 @@ Sizes read_sizes(const py::tuple& tuple, int64_t scale, Scratch& scratch) {
   return sizes;
 }
 
+// A private part of torch, or None where this build or version lacks it.
+py::object find_private(const py::module_& torch, std::initializer_list<const char*> path) {
+  py::object object = torch.attr("_C");
+  for (const char* name : path) object = py::getattr(object, name, py::none());
+  return object;
+}
+
 }  // namespace
+
+py::tuple to_tuple(Sizes values) {
+  py::tuple tuple(values.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    PyTuple_SET_ITEM(tuple.ptr(), i, py::int_(values[i]).release().ptr());
+  }
+  return tuple;
+}
 
 DTypeTable::DTypeTable(const std::function<py::object(const std::string&)>& named) {
   for (size_t i = 0; i < kDTypeCount; ++i) {
@@ -62,9 +79,10 @@ Torch::Torch(const py::module_& torch)
     : torch_(torch),
       dtypes_([&](const std::string& name) -> py::object { return torch.attr(name.c_str()); }),
       tensor_type_(torch.attr("Tensor")),
-      empty_(torch.attr("empty")),
-      // A build of torch with no CUDA has neither this nor CUDA tensors.
-      current_stream_(py::getattr(torch.attr("_C"), "_cuda_getCurrentRawStream", py::none())) {}
+      current_stream_(find_private(torch, {"_cuda_getCurrentRawStream"})),
+      current_device_(find_private(torch, {"_cuda_getDevice"})),
+      empty_on_cpu_(find_private(torch, {"_dynamo", "guards", "_empty_strided_cpu"})),
+      empty_on_gpu_(find_private(torch, {"_dynamo", "guards", "_empty_strided_cuda"})) {}
 
 bool Torch::owns(py::handle object) const { return is_instance(object, tensor_type_); }
 
@@ -93,11 +111,21 @@ std::optional<Tensor> Torch::read(py::handle object, const Port& port, int gpu,
   return tensor;
 }
 
-py::object Torch::device(const std::string& name) const { return torch_.attr("device")(name); }
-
-py::object Torch::empty(DType dtype, py::handle shape, py::handle device) const {
-  PyObject* const arguments[] = {shape.ptr(), dtypes_[dtype].ptr(), device.ptr()};
-  return own(PyObject_Vectorcall(empty_.ptr(), arguments, 1, empty_keywords_.ptr()));
+py::object Torch::empty(DType dtype, Sizes shape, int gpu) const {
+  // What torch.compile's own code calls. It takes a third of the time of torch.empty, which is a
+  // large part of a call, but allocates only on the current GPU.
+  const py::object& direct = gpu < 0 ? empty_on_cpu_ : empty_on_gpu_;
+  if (direct.is_none() || (gpu >= 0 && current_device_().cast<int>() != gpu)) {
+    return torch_.attr("empty")(to_tuple(shape), py::arg("dtype") = dtypes_[dtype],
+                                py::arg("device") = gpu < 0 ? "cpu" : concat("cuda:", gpu));
+  }
+  const py::tuple strides(shape.size());
+  int64_t stride = 1;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    PyTuple_SET_ITEM(strides.ptr(), axis, py::int_(stride).release().ptr());
+    stride = checked_multiply(stride, std::max<int64_t>(shape[axis], 1));
+  }
+  return direct(to_tuple(shape), strides, dtypes_[dtype]);
 }
 
 std::byte* Torch::data(py::handle tensor) const {
@@ -135,6 +163,10 @@ Tensor NumPy::read(py::handle object, const Port& port, Scratch& scratch) const 
   };
   return {data(array), dtypes_.find(array.dtype(), port), keep(array.shape()),
           keep(array.strides())};
+}
+
+py::object NumPy::empty(DType dtype, Sizes shape) const {
+  return empty_(to_tuple(shape), dtypes_[dtype]);
 }
 
 std::byte* NumPy::data(py::handle array) const {

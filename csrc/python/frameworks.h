@@ -5,6 +5,7 @@
 #include <pybind11/pybind11.h>
 
 #include <array>
+#include <functional>
 #include <memory_resource>
 #include <optional>
 
@@ -26,6 +27,8 @@ inline py::object own(PyObject* object) {
   if (!object) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(object);
 }
+
+py::tuple to_tuple(Sizes values);
 
 // A framework's object for each DType.
 class DTypeTable {
@@ -49,8 +52,8 @@ class Torch {
   // Nothing for a tensor that must first be copied: one that is neither on the CPU nor on `gpu`.
   std::optional<Tensor> read(py::handle object, const Port& port, int gpu, Scratch& scratch) const;
 
-  py::object device(const std::string& name) const;
-  py::object empty(DType dtype, py::handle shape, py::handle device) const;
+  // On the CPU if `gpu` is negative.
+  py::object empty(DType dtype, Sizes shape, int gpu) const;
   std::byte* data(py::handle tensor) const;
   Stream current_stream(int gpu) const;
 
@@ -62,12 +65,11 @@ class Torch {
 
   py::module_ torch_;
   DTypeTable dtypes_;
-  py::object tensor_type_, empty_, current_stream_;
+  py::object tensor_type_, current_stream_, current_device_, empty_on_cpu_, empty_on_gpu_;
   py::object dtype_ = intern("dtype"), shape_ = intern("shape"), stride_ = intern("stride"),
              is_cpu_ = intern("is_cpu"), is_cuda_ = intern("is_cuda"), is_neg_ = intern("is_neg"),
              get_device_ = intern("get_device"), data_ptr_ = intern("data_ptr"),
              is_contiguous_ = intern("is_contiguous");
-  py::tuple empty_keywords_ = py::make_tuple(dtype_, intern("device"));
 };
 
 class NumPy {
@@ -77,7 +79,7 @@ class NumPy {
   bool owns(py::handle object) const;
   Tensor read(py::handle object, const Port& port, Scratch& scratch) const;
 
-  py::object empty(DType dtype, py::handle shape) const { return empty_(shape, dtypes_[dtype]); }
+  py::object empty(DType dtype, Sizes shape) const;
   std::byte* data(py::handle array) const;
 
  private:

@@ -6,14 +6,6 @@
 namespace fuseline::python {
 namespace {
 
-py::tuple to_tuple(Sizes values) {
-  py::tuple tuple(values.size());
-  for (size_t i = 0; i < values.size(); ++i) {
-    PyTuple_SET_ITEM(tuple.ptr(), i, py::int_(values[i]).release().ptr());
-  }
-  return tuple;
-}
-
 py::list addresses(const std::vector<HostStep::Operand>& operands, const Call& call) {
   py::list list;
   for (const auto& operand : operands) {
@@ -32,7 +24,7 @@ Runner::Runner(std::shared_ptr<Session> session, std::string_view method, py::ob
   if (name.starts_with("cuda:")) gpu_ = std::stoi(name.substr(name.find(':') + 1));
 }
 
-py::object Runner::call(const py::tuple& arguments) {
+py::object Runner::call(const py::tuple& arguments) const {
   check_input_count(method_, arguments.size());
   std::array<std::byte, 4096> stack;
   Scratch scratch(stack.data(), stack.size());
@@ -80,28 +72,24 @@ py::object Runner::call(const py::tuple& arguments) {
 }
 
 py::object Runner::allocate(size_t output, Kind kind, Symbols symbols, Scratch& scratch,
-                            Tensor& tensor) {
+                            Tensor& tensor) const {
   const Port& port = method_.outputs[output];
   const std::span shape = allocate_sizes(scratch, port.shape.size());
   for (size_t axis = 0; axis < shape.size(); ++axis) shape[axis] = port.shape[axis](symbols);
   tensor = {nullptr, port.dtype, shape, {}, kind == Kind::DeviceTensor};
   try {
     if (kind == Kind::Array) {
-      py::object array = NumPy::get().empty(port.dtype, to_tuple(shape));
+      py::object array = NumPy::get().empty(port.dtype, shape);
       tensor.data = NumPy::get().data(array);
       return array;
     }
     const Torch& torch = *Torch::if_imported();
-    py::object& device = tensor.on_device ? gpu_device_ : host_device_;
-    if (!device) {
-      device = torch.device(tensor.on_device ? session_->program().device().info().name : "cpu");
-    }
-    py::object result = torch.empty(port.dtype, to_tuple(shape), device);
+    py::object result = torch.empty(port.dtype, shape, tensor.on_device ? gpu_ : -1);
     tensor.data = torch.data(result);
     return result;
   } catch (py::error_already_set& error) {
     if (!error.matches(PyExc_Exception)) throw;
-    fail("Cannot allocate output '", port.name, "', ", describe(port, symbols), ": ",
+    fail("Out of memory for output '", port.name, "', ", describe(port, symbols), ": ",
          std::string(py::str(error.value())));
   }
 }

@@ -13,19 +13,19 @@ class Runner {
 
   // Returns a list of the outputs, followed by the values of the symbols. Returns None, having run
   // nothing, if an input is a torch tensor that must first be copied to where the program is.
-  py::object call(const py::tuple& arguments);
+  py::object call(const py::tuple& arguments) const;
 
  private:
   enum class Kind : uint8_t { Array, HostTensor, DeviceTensor };
 
-  py::object allocate(size_t output, Kind kind, Symbols symbols, Scratch& scratch, Tensor& tensor);
+  py::object allocate(size_t output, Kind kind, Symbols symbols, Scratch& scratch,
+                      Tensor& tensor) const;
   void run_host_step(const HostStep& step, const Call& call, Stream stream) const;
 
   std::shared_ptr<Session> session_;
   const Method& method_;
   py::object host_;
   int gpu_ = -1;
-  py::object host_device_, gpu_device_;  // Made when torch is first seen.
 };
 
 }  // namespace fuseline::python

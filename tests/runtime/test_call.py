@@ -171,8 +171,10 @@ def test_an_index_out_of_range_raises_once():
 def test_exhausted_memory_is_an_error():
     with pytest.raises(FuselineError, match="Out of memory"):
         p.load(p.adder(arena_bytes=1 << 60))
-    with pytest.raises(FuselineError, match="Cannot allocate output 'y'"):
-        p.load(p.method([p.port("x", [3, 4])], [p.port("y", [1 << 58])], []))(ONES)
+    program = p.load(p.method([p.port("x", [3, 4])], [p.port("y", [1 << 58])], []))
+    for x in ONES, torch.ones(3, 4):
+        with pytest.raises(FuselineError, match="Out of memory for output 'y'"):
+            program(x)
 
 
 def test_weights_are_lent_for_as_long_as_the_program_lives():
