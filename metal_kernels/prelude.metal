@@ -1,0 +1,219 @@
+// What every generated kernel may call: loads and stores, mathematics, and reductions over a team
+// of threads. Arithmetic is float; half and bfloat exist only in memory. Fast math must be off.
+#pragma once
+
+#include <metal_stdlib>
+
+namespace fl {
+
+// N values that a thread works on at once.
+template <class T, int N>
+struct Lanes {
+  T lanes[N];
+
+  thread T& operator[](int l) { return lanes[l]; }
+  T operator[](int l) const { return lanes[l]; }
+};
+
+// The type that arithmetic on a stored S is done in.
+template <class S>
+struct ValueOf {
+  using Type = S;
+};
+template <>
+struct ValueOf<half> {
+  using Type = float;
+};
+template <>
+struct ValueOf<bfloat> {
+  using Type = float;
+};
+template <class S>
+using Value = typename ValueOf<S>::Type;
+
+template <class S>
+inline Value<S> load(device const S* p) {
+  return Value<S>(*p);
+}
+
+template <class S>
+inline void store(device S* p, Value<S> x) {
+  *p = S(x);
+}
+
+template <int N, class S>
+inline Lanes<Value<S>, N> load_lanes(device const S* p) {
+  Lanes<Value<S>, N> x;
+  for (int l = 0; l < N; ++l) x[l] = load(p + l);
+  return x;
+}
+
+template <int N, class S>
+inline void store_lanes(device S* p, Lanes<Value<S>, N> x) {
+  for (int l = 0; l < N; ++l) store(p + l, x[l]);
+}
+
+template <int N, class T>
+inline Lanes<T, N> splat(T value) {
+  Lanes<T, N> x;
+  for (int l = 0; l < N; ++l) x[l] = value;
+  return x;
+}
+
+inline float round_half(float x) { return float(half(x)); }
+inline float round_bfloat(float x) { return float(bfloat(x)); }
+
+template <class T>
+inline T infinity() {
+  return T(INFINITY);
+}
+
+template <class T>
+inline T nan() {
+  return T(NAN);
+}
+
+// Unlike fmax and fmin, these give NaN if either operand is NaN.
+template <class T>
+inline T maximum(T a, T b) {
+  return a > b || a != a ? a : b;
+}
+
+template <class T>
+inline T minimum(T a, T b) {
+  return a < b || a != a ? a : b;
+}
+
+template <class T>
+inline T abs(T x) {
+  return x < T(0) ? T(-x) : x;
+}
+inline float abs(float x) { return metal::fabs(x); }
+
+#define FL_UNARY(name) \
+  inline float name(float x) { return metal::name(x); }
+#define FL_BINARY(name) \
+  inline float name(float x, float y) { return metal::name(x, y); }
+
+FL_UNARY(exp)
+FL_UNARY(exp2)
+FL_UNARY(log)
+FL_UNARY(log2)
+FL_UNARY(sin)
+FL_UNARY(cos)
+FL_UNARY(tan)
+FL_UNARY(asin)
+FL_UNARY(acos)
+FL_UNARY(atan)
+FL_UNARY(sinh)
+FL_UNARY(cosh)
+FL_UNARY(tanh)
+FL_UNARY(sqrt)
+FL_UNARY(rsqrt)
+FL_UNARY(floor)
+FL_UNARY(ceil)
+FL_UNARY(trunc)
+FL_UNARY(rint)
+FL_BINARY(atan2)
+FL_BINARY(pow)
+FL_BINARY(fmod)
+
+#undef FL_UNARY
+#undef FL_BINARY
+
+// The language lacks the next four. In the first two, the quotient cancels the error of rounding u.
+inline float log1p(float x) {
+  const float u = 1.0f + x;
+  return u == 1.0f || u == INFINITY ? x : log(u) * (x / (u - 1.0f));
+}
+
+inline float expm1(float x) {
+  const float u = exp(x);
+  return u == 1.0f ? x : abs(x) > 1.0f ? u - 1.0f : (u - 1.0f) * (x / log(u));
+}
+
+// erf by its Taylor series, for |x| < 1.
+inline float erf_near_zero(float x) {
+  float sum = 0.0f;
+  for (int n = 11; n >= 0; --n) sum = 1.0f / float(2 * n + 1) - x * x * sum / float(n + 1);
+  return 1.12837917f * x * sum;
+}
+
+// erfc by its continued fraction, for x >= 1.
+inline float erfc_of_large(float x) {
+  const float square = 2.0f * x * x;
+  float tail = square + 97.0f;
+  for (int n = 24; n > 0; --n) tail = square + float(4 * n - 3) - float(2 * n * (2 * n - 1)) / tail;
+  return x > 11.0f ? 0.0f : 1.12837917f * x * exp(-x * x) / tail;
+}
+
+inline float erfc(float x) {
+  if (abs(x) < 1.0f) return 1.0f - erf_near_zero(x);
+  return x < 0.0f ? 2.0f - erfc_of_large(-x) : erfc_of_large(x);
+}
+
+inline float erf(float x) {
+  return abs(x) < 1.0f ? erf_near_zero(x) : metal::copysign(1.0f - erfc_of_large(abs(x)), x);
+}
+
+#define FL_COMBINER(Name, expression) \
+  struct Name {                       \
+    template <class T>                \
+    T operator()(T a, T b) const {    \
+      return T(expression);           \
+    }                                 \
+  };
+
+FL_COMBINER(Sum, a + b)
+FL_COMBINER(Product, (a * b))
+FL_COMBINER(Max, maximum(a, b))
+FL_COMBINER(Min, minimum(a, b))
+
+#undef FL_COMBINER
+
+// Combines the lanes as a tree, in the same order on every run.
+template <class T, int N, class Combine>
+inline T across(Lanes<T, N> x, Combine combine) {
+  for (int step = 1; step < N; step *= 2) {
+    for (int i = 0; i + step < N; i += 2 * step) x[i] = combine(x[i], x[i + step]);
+  }
+  return x[0];
+}
+
+// Shuffles take neither bool nor 64-bit integers.
+inline float exchange(float x, int mask) { return metal::simd_shuffle_xor(x, ushort(mask)); }
+
+template <class T>
+inline T exchange(T x, int mask) {
+  const uint64_t bits = uint64_t(x);
+  const uint64_t low = metal::simd_shuffle_xor(uint(bits), ushort(mask));
+  const uint64_t high = metal::simd_shuffle_xor(uint(bits >> 32), ushort(mask));
+  return T(high << 32 | low);
+}
+
+// Gives every thread of an aligned part of a SIMD group the part's total.
+template <int Threads, class T, class Combine>
+inline T team_reduce(T value, Combine combine) {
+  for (int step = Threads / 2; step > 0; step /= 2) value = combine(value, exchange(value, step));
+  return value;
+}
+
+// A whole threadgroup, with a word for each of its SIMD groups.
+struct Team {
+  threadgroup int64_t* words;
+  uint member;
+};
+
+template <int Threads, class T, class Combine>
+inline T team_reduce(T value, Combine combine, Team team) {
+  threadgroup T* totals = reinterpret_cast<threadgroup T*>(team.words);
+  value = team_reduce<32>(value, combine);
+  metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);  // An earlier call may be reading.
+  if (team.member % 32 == 0) totals[team.member / 32] = value;
+  metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+  Lanes<T, Threads / 32> all;
+  for (int i = 0; i < Threads / 32; ++i) all[i] = totals[i];
+  return across(all, combine);
+}
+
+}  // namespace fl

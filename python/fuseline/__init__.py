@@ -1,0 +1,11 @@
+"""Fuseline, an inference compiler for PyTorch.
+
+program = fuseline.compile(model, (pixels,), dtype=torch.float16)
+logits = program(pixels).logits
+"""
+
+from fuseline.api import build, compile  # noqa: A004
+from fuseline.errors import FuselineError, FuselineWarning
+from fuseline.runtime import Program, devices, load
+
+__all__ = ["FuselineError", "FuselineWarning", "Program", "build", "compile", "devices", "load"]

@@ -1,0 +1,113 @@
+"""What a target provides, and the way from a graph to its steps."""
+
+import warnings
+from collections import defaultdict
+
+from fuseline.backends.arguments import Arguments
+from fuseline.backends.operands import Layouts
+from fuseline.backends.sources import label, module_source
+from fuseline.errors import FuselineWarning
+from fuseline.fusion import fuse
+from fuseline.fusion.group import Group
+from fuseline.ir import index as ix
+from fuseline.ir.graph import Graph, HostCall, HostResult, Input, Template, Value
+from fuseline.ir.index import Index
+from fuseline.program.flat import Json
+from fuseline.program.steps import Kernel, host_step
+from fuseline.program.storage import Storage
+
+_NOTICEABLE = 1 << 26  # multiplications
+
+
+class Placed(Template):
+    """A template whose kernel a target has chosen."""
+
+
+class Backend:
+    target: str
+    folder: str  # of its hand-written sources
+
+    def __init__(self, arch: str) -> None:
+        self.arch = arch
+        self.layouts = Layouts()
+
+    def place(self, value: Value) -> Value:
+        """Choose a kernel for a template, and give its operands the form that the kernel reads.
+
+        The result may hold other templates, which are placed in their turn.
+        """
+        raise NotImplementedError
+
+    def accepts(self, group: Group, callers: set[Value]) -> bool:
+        """Whether a template can run this epilogue. `callers` live in the caller's memory."""
+        del group, callers
+        return True
+
+    def step(self, group: Group, storage: Storage) -> Json:
+        raise NotImplementedError
+
+    def bundle(self, kernels: list[Kernel]) -> dict[str, list[Kernel]]:
+        """The source of each module, and its kernels."""
+        return {module_source(self.folder, [kernel]): [kernel] for kernel in kernels}
+
+    def lower(self, graph: Graph) -> list[Json]:
+        """The steps of a method."""
+        while any(_awaits_place(value) for value in graph.nodes()):
+            graph.transform(lambda value: self.place(value) if _awaits_place(value) else None)
+        self.layouts.share(graph)
+
+        def accepts(group: Group) -> bool:
+            mutated = (new for old, new in graph.updates.items() if isinstance(old.op, Input))
+            return self.accepts(group, {*graph.inputs, *graph.outputs, *mutated})
+
+        storage = Storage(graph, fuse(graph, accepts))
+        results: dict[Value, dict[int, Value]] = defaultdict(dict)
+        for value in graph.nodes():
+            if isinstance(value.op, HostResult):
+                results[value.inputs[0]][value.op.position] = value
+        steps = []
+        for group in storage.groups:
+            on_host = isinstance(group.root.op, HostCall)
+            step = (
+                host_step(group, storage, results[group.root])
+                if on_host
+                else self.step(group, storage)
+            )
+            origin = group.root.origin
+            steps.append(
+                {**step, "label": label(group), "module": origin.module, "source": origin.source}
+            )
+        return steps
+
+
+def _awaits_place(value: Value) -> bool:
+    return isinstance(value.op, Template) and not isinstance(value.op, Placed)
+
+
+def as_loops(value: Value, lack: str = "") -> Value:
+    """A template's decomposition. If that is for `lack` of a kernel and will be felt, say so."""
+    assert isinstance(value.op, Template)
+    work = ix.upper(value.size * value.inputs[0].shape[-1])
+    if lack and work >= _NOTICEABLE:
+        message = f"{value.origin} runs on general kernels, which are slower: {lack}."
+        warnings.warn(message, FuselineWarning, stacklevel=2)
+    return value.op.decompose(value)
+
+
+def kernel_step(
+    kernel: Kernel,
+    arguments: Arguments,
+    grid: tuple[Index, ...],
+    threads: int = 1,
+    scratch: int = 0,
+) -> Json:
+    return {
+        "kind": "kernel",
+        "kernel": kernel,
+        "buffers": arguments.refs(),
+        "scalars": list(arguments.symbols),
+        "grid": [*grid, 1, 1][:3],
+        "block": [threads, 1, 1],
+        "scratch": scratch,
+        "dependent": False,
+    }

@@ -1,0 +1,172 @@
+"""The CPU's templates: when each is chosen, and the hooks that it is given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from fuseline.backends.backend import Placed, as_loops
+from fuseline.backends.cpu import tiling
+from fuseline.backends.hooks import Hooks
+from fuseline.backends.operands import Layouts, with_channels
+from fuseline.backends.syntax import lanes_type
+from fuseline.fusion.group import RESULT
+from fuseline.ir import index as ix
+from fuseline.ir.dtype import DType
+from fuseline.ir.graph import Value
+from fuseline.ir.index import Binary, Index, Var
+from fuseline.ir.operand import Operand, locate
+from fuseline.ir.scalar import Scalar
+from fuseline.kernels.attention import Attention
+from fuseline.kernels.constants import data_of
+from fuseline.kernels.convolution import Conv
+from fuseline.kernels.joining import pad_axis
+from fuseline.kernels.views import narrow, permute, reshape
+
+_SHORT_RUN = 16  # elements; the inner loop of a shorter run is mostly overhead
+_TYPICAL = 128
+_TYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
+_SUMS = f"{lanes_type(DType.FLOAT32, 'N')} {RESULT}"
+
+
+def _bounds(*sizes: Index) -> list[int]:
+    """Sizes to choose a tiling for. One chosen for a large bound starves threads on small calls."""
+    return [max(x if isinstance(x, int) else min(x.hi, _TYPICAL), 1) for x in sizes]
+
+
+def _by_width(hooks: Hooks, size: Index, lanes: int, body: Callable[[int], None]) -> None:
+    """A hook is called with a whole vector or with one element."""
+    if ix.upper(size) >= lanes:
+        with hooks.out.block(f"if constexpr (N == {lanes})"):
+            body(lanes)
+    with hooks.out.block("if constexpr (N == 1)"):
+        body(1)
+
+
+@dataclass(frozen=True)
+class PackedGemm(Placed):
+    """Its second operand is in panels: `[batch, panel, depth, column]`."""
+
+    run: Index
+    step: Index
+    tiles: tiling.GemmTiling
+
+    def write(self, hooks: Hooks, lanes: int) -> tuple[str, Index]:
+        batches, rows, columns = hooks.group.root.shape
+        depth = hooks.group.operands[0].value.shape[2]
+        hooks.sizes(batches=batches, rows=rows, columns=columns, depth=depth, run=self.run)
+        hooks.sizes(step=self.step)
+        hooks.address("a", 0, "batch m k", self.run)
+        hooks.address("b", 1, "batch panel")
+        sizes = {"batch": batches, "m": rows, "n": columns}
+        with hooks.method("template <int N> void store", sizes, _SUMS) as (b, m, n):
+
+            def store(width: int) -> None:
+                hooks.out.emit(hooks.epilogue((b, m, hooks.across(n, width, RESULT, RESULT))))
+
+            _by_width(hooks, columns, lanes, store)
+        return "gemm", self.tiles.tasks(batches, rows, columns)
+
+
+@dataclass(frozen=True)
+class BlockedAttention(Placed):
+    attention: Attention
+    tiles: tiling.AttentionTiling
+
+    @property
+    def hooks(self) -> tuple[Scalar, ...]:
+        return self.attention.hooks
+
+    def write(self, hooks: Hooks, lanes: int) -> tuple[str, Index]:
+        sizes, out = hooks.attention_operands(), hooks.out
+        scores = lanes_type(DType.FLOAT32, "N")
+        with hooks.method("template <int N> auto score", sizes, f"{scores} dot") as (b, h, i, j):
+
+            def score(width: int) -> None:
+                point = (b, h, i, hooks.across(j, width, "dot", "dot"))
+                result = hooks.of_scores(hooks.expressions[0], point)
+                out.hoist([result])
+                with out.each_lane():
+                    out.hoist([result])
+                    out.line(f"{out.in_lane('dot')} = {out.names[result].code};")
+
+            _by_width(hooks, sizes["key"], lanes, score)
+            out.line("return dot;")
+        del sizes["key"]
+        sizes["column"] = hooks.group.root.shape[3]
+        with hooks.method("template <int N> void store", sizes, _SUMS) as (b, h, i, d):
+
+            def store(width: int) -> None:
+                out.emit(hooks.epilogue((b, i, h, hooks.across(d, width, RESULT, RESULT))))
+
+            _by_width(hooks, sizes["column"], lanes, store)
+        return "attention", self.tiles.tasks(sizes["batch"], sizes["head"], sizes["query"])
+
+
+def _longest_run(operand: Operand) -> tuple[Index, Index]:
+    """How much of the depth is evenly spaced, and the spacing. In a window, that is some divisor."""
+    depth, axis = operand.value.shape[2], operand.value.axes[2]
+    step = ix.stride(operand.offset, axis) if isinstance(axis, Var) else 1
+    if step is not None and axis not in operand.valid.vars:
+        return depth, step
+    parts = (x for index in (operand.offset, *operand.load.indices) for x in ix.walk(index))
+    divisors = {x.parts[1] for x in parts if isinstance(x, Binary) and x.parts[0] == axis}
+    return max(filter(operand.has_runs, divisors), key=ix.upper, default=1), 1
+
+
+def place_matmul(value: Value, arch: str, layouts: Layouts) -> Value:
+    a, b, *bias = value.inputs
+    (batches, rows, columns), depth = value.shape, a.shape[2]
+    if value.dtype not in _TYPES:
+        return as_loops(value, f"there is no matrix kernel for {value.dtype}")
+    if 1 in (columns, depth) or (rows == 1 and data_of(b) is None):
+        return as_loops(value)  # packing would cost as much as the product
+    if ix.lower(depth) < 1:
+        return as_loops(value, "the depth of the product may be zero")
+    a = layouts.ensure(a, lambda x: _longest_run(x)[0] != 1)
+    run, step = _longest_run(locate(a))
+    tiles = tiling.gemm_tiling(
+        arch, value.dtype.itemsize, *_bounds(batches, rows, columns, depth, run)
+    )
+
+    def arrange(x: Value) -> Value:
+        panels = ix.ceil_div(columns, tiles.panel)
+        x = reshape(pad_axis(x, 1, tiles.panel), [batches, panels, tiles.panel, depth])
+        return permute(x, 0, 1, 3, 2)
+
+    def restore(x: Value) -> Value:
+        whole = reshape(permute(x, 0, 1, 3, 2), [batches, x.shape[1] * tiles.panel, depth])
+        return narrow(whole, 1, 0, columns)
+
+    panels = layouts.packed(b, tiles.panel, arrange, restore)
+    return replace(value, op=PackedGemm(run, step, tiles), inputs=(a, panels, *bias))
+
+
+def place_conv(value: Value, layouts: Layouts) -> Value:
+    op = value.op
+    assert isinstance(op, Conv)
+    filters, _, taps, channels = _bounds(*value.inputs[1].shape)
+    if value.dtype not in _TYPES:
+        return as_loops(value, f"there is no convolution kernel for {value.dtype}")
+    if op.groups > 1 and (channels == 1 or filters == op.groups):
+        return as_loops(value)
+    if op.groups == 1 and channels < _SHORT_RUN and taps > 1 and op.dilation[1] == 1:
+        value = with_channels(value, channels, margins=True)
+    x, *rest = value.inputs
+    x = layouts.ensure(x, lambda operand: operand.has_runs(x.shape[3]))
+    assert isinstance(value.op, Conv)
+    return value.op.as_matmul(replace(value, inputs=(x, *rest)))
+
+
+def place_attention(value: Value, arch: str, layouts: Layouts) -> Value:
+    assert isinstance(value.op, Attention)
+    q, k, v, *others = value.inputs
+    if value.dtype not in _TYPES or not isinstance(q.shape[3] + v.shape[3], int):
+        return as_loops(value, "attention needs a static head size and at most 32 bits")
+
+    def has_rows(x: Operand) -> bool:
+        return not x.is_padded and x.has_runs(x.value.shape[3])
+
+    sizes = _bounds(q.shape[3], v.shape[3], *q.shape[:3], k.shape[2])
+    op = BlockedAttention(value.op, tiling.attention_tiling(arch, *sizes))
+    return replace(
+        value, op=op, inputs=(*(layouts.ensure(x, has_rows) for x in (q, k, v)), *others)
+    )

@@ -1,0 +1,1 @@
+"""CUDA: generated kernels and templates through NVRTC, with cuBLASLt and cuDNN."""

@@ -1,0 +1,100 @@
+"""Kernels for CUDA. Every one waits for its predecessor by itself, so it can be launched early."""
+
+from fuseline.backends.arguments import Arguments, Pointer
+from fuseline.backends.backend import Backend, kernel_step
+from fuseline.backends.cuda.libraries import LibraryConv, LibraryGemm, library_step, match_epilogue
+from fuseline.backends.cuda.templates import Chooser, FlashAttention, TiledGemm
+from fuseline.backends.gpu_loops import write_loops
+from fuseline.backends.hooks import Hooks
+from fuseline.backends.nest import Nest
+from fuseline.backends.render import Dialect, Renderer
+from fuseline.backends.sources import named
+from fuseline.backends.syntax import c_type
+from fuseline.fusion.group import Group
+from fuseline.ir.graph import Value
+from fuseline.kernels.attention import Attention
+from fuseline.kernels.convolution import Conv
+from fuseline.program.flat import Json
+from fuseline.program.storage import Storage
+
+_DIALECT = Dialect(unroll="#pragma unroll", aligned=True)
+
+
+def _pointer_type(pointer: Pointer) -> str:
+    return f"{'const ' * (pointer.access == 'r')}{c_type(pointer.dtype)}*"
+
+
+def _function(arguments: Arguments, attributes: str, lines: list[str]) -> str:
+    # A const __restrict__ pointer is read through a cache whose loads may cross the wait.
+    pointers = (
+        f"{_pointer_type(x)}{' __restrict__' * (x.access == 'w')} {x.name}"
+        for x in arguments.pointers
+    )
+    parameters = ", ".join([*pointers, *(f"int64_t {x.name}_" for x in arguments.symbols)])
+    head = f'extern "C" __global__ void {attributes} NAME({parameters}) {{'
+    return "\n".join([head, *(f"  {line}" for line in lines), "}", ""])
+
+
+class CudaBackend(Backend):
+    target = "cuda"
+    folder = "cuda_kernels"
+
+    def __init__(self, arch: str, units: int) -> None:
+        super().__init__(arch)
+        self._chooser = Chooser(arch, units, self.layouts)
+
+    def place(self, value: Value) -> Value:
+        if isinstance(value.op, Attention):
+            return self._chooser.attention(value)
+        return (
+            self._chooser.conv(value) if isinstance(value.op, Conv) else self._chooser.matmul(value)
+        )
+
+    def accepts(self, group: Group, callers: set[Value]) -> bool:
+        if not isinstance(group.root.op, LibraryGemm | LibraryConv):
+            return True
+        epilogue = match_epilogue(group)
+        return epilogue is not None and callers.isdisjoint([epilogue.target, epilogue.residual])
+
+    def step(self, group: Group, storage: Storage) -> Json:
+        op, arguments = group.root.op, Arguments(storage)
+        if isinstance(op, LibraryGemm | LibraryConv):
+            return library_step(group, storage)
+        if isinstance(op, TiledGemm | FlashAttention):
+            return {**_template_step(group, op, arguments), "dependent": True}
+        return {**_loop_step(group, arguments), "dependent": True}
+
+
+def _loop_step(group: Group, arguments: Arguments) -> Json:
+    nest = Nest.of(group, arguments)
+    out = Renderer(_DIALECT, arguments)
+    launch = write_loops(out, nest, wait="fl::wait_for_producer();")
+    head = [
+        "fl::launch_dependents();",
+        *["__shared__ int64_t scratch[32];"] * launch.shares_block,
+        *(f"const {c_type(out.index_type)} {x.name} = {x.name}_;" for x in arguments.symbols),
+        "const int block = blockIdx.x, worker = threadIdx.x;",
+    ]
+    source = _function(arguments, f"__launch_bounds__({launch.threads})", head + out.lines)
+    return kernel_step(
+        named(group, source, "prelude.cuh"), arguments, (launch.blocks,), launch.threads
+    )
+
+
+def _template_step(group: Group, op: TiledGemm | FlashAttention, arguments: Arguments) -> Json:
+    hooks = Hooks(group, arguments, _DIALECT, biased=isinstance(op, TiledGemm))
+    template, grid = op.write(hooks)
+    index_type, tiles = c_type(hooks.out.index_type), op.tiles
+    members = {f"{_pointer_type(x)} {x.name}": x.name for x in arguments.pointers}
+    members |= {f"{index_type} {x.name}": f"{index_type}({x.name}_)" for x in arguments.symbols}
+    attributes = f"__launch_bounds__({tiles.threads})"
+    if isinstance(op, TiledGemm) and op.tiles.cluster:
+        attributes += f" __cluster_dims__{op.tiles.cluster}"
+    call = [
+        f"const NAME_op op{{{', '.join(members.values())}}};",
+        f"fl::{template}<NAME_op, {', '.join(map(str, tiles.arguments))}>(op);",
+    ]
+    source = hooks.struct(list(members)) + _function(arguments, attributes, call)
+    return kernel_step(
+        named(group, source, f"{template}.cuh"), arguments, grid, tiles.threads, tiles.scratch
+    )

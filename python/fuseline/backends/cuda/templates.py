@@ -1,0 +1,178 @@
+"""CUDA's templates: when each is chosen over a library or a loop, and the hooks it is given."""
+
+import math
+from dataclasses import dataclass, replace
+
+from fuseline.backends.backend import Placed, as_loops
+from fuseline.backends.cuda import libraries, tiling
+from fuseline.backends.hooks import Hooks
+from fuseline.backends.operands import Layouts, with_channels
+from fuseline.backends.syntax import Text, c_type, lanes_type
+from fuseline.fusion.group import RESULT
+from fuseline.ir import index as ix
+from fuseline.ir import scalar as sc
+from fuseline.ir.dtype import DType
+from fuseline.ir.graph import Constant, Value
+from fuseline.ir.index import Index
+from fuseline.ir.operand import Operand
+from fuseline.ir.scalar import Scalar
+from fuseline.kernels.attention import Attention
+from fuseline.kernels.convolution import Conv
+from fuseline.kernels.joining import pad_axis
+from fuseline.kernels.views import narrow
+
+CHUNK = 8  # the templates read runs of this many elements
+_TYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
+_LARGEST_HEAD = 256
+_TINY = 1 << 18  # multiplications; a loop does fewer than this before a library has started
+_MOST_FETCHES = 4
+
+
+def _bounds(*sizes: Index) -> list[int]:
+    return [max(ix.upper(size), 1) for size in sizes]
+
+
+@dataclass(frozen=True)
+class TiledGemm(Placed):
+    tiles: tiling.GemmTiling
+
+    def write(self, hooks: Hooks) -> tuple[str, tuple[Index, ...]]:
+        batches, rows, columns = hooks.group.root.shape
+        a, b = hooks.group.operands[:2]
+        lanes = next(n for n in (8, 4, 2, 1) if columns % n == 0)
+        hooks.constants(constant_b=isinstance(b.base.op, Constant), store_lanes=lanes)
+        hooks.sizes(batches=batches, rows=rows, columns=columns, depth=a.value.shape[2])
+        hooks.address("a", 0, "batch m k", CHUNK)
+        hooks.address("b", 1, "batch n k", CHUNK)
+        sizes = {"batch": batches, "m": rows, "n": columns}
+        fetched = _write_fetch(hooks, sizes, lanes)
+        more = f"{lanes_type(DType.FLOAT32, lanes)} {RESULT}, const Fetched& fetched"
+        with hooks.method("void store", sizes, more) as (i, m, n):
+            writes = hooks.epilogue((i, m, hooks.across(n, lanes, RESULT, RESULT)))
+            hooks.out.names.update({x: Text(f"fetched.{name}") for x, name in fetched.items()})
+            hooks.out.emit(writes)
+        return "gemm", self.tiles.grid(batches, rows, columns)
+
+
+def _write_fetch(hooks: Hooks, sizes: dict[str, Index], lanes: int) -> dict[Scalar, str]:
+    """The epilogue's reads as a hook of their own, so that they overlap the product."""
+    out, start = hooks.out, len(hooks.out.lines)
+    with hooks.method("Fetched fetch", sizes) as (i, m, n):
+        writes = hooks.epilogue((i, m, hooks.across(n, lanes, RESULT, RESULT)))
+        reads = [x for x in sc.walk(writes) if x.op == "read" and x.children == (sc.TRUE,)]
+        out.hoist(reads[:_MOST_FETCHES])
+        fetched = {x: out.names[x].code for x in reads if x in out.names}
+        names = [name.removesuffix("[l]") for name in fetched.values()]
+        out.line(f"return {{{', '.join(names)}}};")
+    kinds = (lanes_type(x.dtype, lanes) if out.lane in x.vars else c_type(x.dtype) for x in fetched)
+    fields = "".join(f" {kind} {name};" for kind, name in zip(kinds, names, strict=True))
+    out.lines.insert(start, f"struct Fetched {{{fields} }};")
+    return fetched
+
+
+@dataclass(frozen=True)
+class FlashAttention(Placed):
+    attention: Attention
+    tiles: tiling.AttentionTiling
+
+    @property
+    def hooks(self) -> tuple[Scalar, ...]:
+        return self.attention.hooks
+
+    def write(self, hooks: Hooks) -> tuple[str, tuple[Index, ...]]:
+        sizes = hooks.attention_operands()
+        with hooks.method("float score", sizes, "float dot") as point:
+            hooks.out.hooks["dot"] = "dot"
+            hooks.give(hooks.of_scores(hooks.expressions[0], point))
+        del sizes["key"]
+        sums = f"{lanes_type(DType.FLOAT32, 2)} {RESULT}"
+        with hooks.method(
+            "void store", {**sizes, "column": hooks.group.root.shape[3]}, sums
+        ) as point:
+            b, h, i, d = point
+            hooks.out.emit(hooks.epilogue((b, i, h, hooks.across(d, 2, RESULT, RESULT))))
+        return "attention", self.tiles.grid(*sizes.values())
+
+
+@dataclass(frozen=True)
+class Chooser:
+    arch: str
+    units: int
+    layouts: Layouts
+
+    def _tiles(self, dtype: DType, *sizes: Index) -> tiling.GemmTiling | None:
+        """Our own tiling of a product, if it has one and will beat a library's."""
+        if not dtype.is_narrow_float or tiling.generation(self.arch) < 80:
+            return None
+        *counts, depth = _bounds(*sizes)
+        return tiling.gemm_tiling(self.arch, self.units, *counts, ix.ceil_div(depth, CHUNK) * CHUNK)
+
+    def matmul(self, value: Value) -> Value:
+        a, b, *bias = value.inputs
+        (_, rows, columns), depth = value.shape, a.shape[2]
+        if value.dtype not in _TYPES:
+            return as_loops(value, f"there is no matrix kernel for {value.dtype}")
+        if 1 in (rows, columns, depth):  # bound by memory: a team of threads streams each row
+            return as_loops(value)
+        if ix.lower(depth) < 1:
+            return as_loops(value, "the depth of the product may be zero")
+        tiles = self._tiles(value.dtype, *value.shape, depth)
+        if tiles is None:
+            tiny = ix.upper(value.size * depth) <= _TINY
+            return as_loops(value) if tiny else libraries.place_gemm(value, self.layouts)
+        a = self.layouts.ensure(pad_axis(a, 2, CHUNK), lambda x: x.has_runs(CHUNK, CHUNK))
+        b = self.layouts.ensure(
+            pad_axis(b, 2, CHUNK), lambda x: not x.is_padded and x.has_runs(CHUNK, CHUNK)
+        )
+        return replace(value, op=TiledGemm(tiles), inputs=(a, b, *bias))
+
+    def conv(self, value: Value) -> Value:
+        op = value.op
+        assert isinstance(op, Conv)
+        filters, height, width, channels = _bounds(*value.inputs[1].shape)
+        if value.dtype not in _TYPES:
+            return as_loops(value, f"there is no convolution kernel for {value.dtype}")
+        if op.groups > 1 and (channels == 1 or filters == op.groups):
+            return as_loops(value)
+        # A run may span the taps of a row, if every window starts on one.
+        spans = math.gcd(op.stride[1], width, CHUNK) if op.dilation[1] == 1 else 1
+        padded = channels + -channels % (CHUNK // spans)
+        sizes = (
+            op.groups,
+            ix.product(value.shape[:3]),
+            filters // op.groups,
+            height * width * padded,
+        )
+        if self._tiles(value.dtype, *sizes) is None or (op.groups > 1 and channels % CHUNK):
+            return libraries.place_conv(value, self.layouts)
+        if channels % CHUNK:
+            whole = padded % CHUNK == 0
+            value = with_channels(
+                value, padded, margins=not whole, row_multiple=1 if whole else spans
+            )
+        x, *rest = value.inputs
+        x = self.layouts.ensure(x, lambda y: y.is_dense(CHUNK) or y.has_runs(CHUNK, CHUNK))
+        assert isinstance(value.op, Conv)
+        return value.op.as_matmul(replace(value, inputs=(x, *rest)))
+
+    def attention(self, value: Value) -> Value:
+        assert isinstance(value.op, Attention)
+        q, k, v = (pad_axis(x, 3, CHUNK) for x in value.inputs[:3])
+        head, width = q.shape[3], v.shape[3]
+        static = isinstance(head, int) and isinstance(width, int)
+        if value.dtype not in _TYPES or not static or max(_bounds(head, width)) > _LARGEST_HEAD:
+            return as_loops(value, f"attention needs a static head size of at most {_LARGEST_HEAD}")
+
+        def has_rows(x: Operand) -> bool:
+            return not x.is_padded and x.has_runs(x.value.shape[3], CHUNK)
+
+        sizes = _bounds(head, width, *q.shape[:3], k.shape[2])
+        tiles = tiling.attention_tiling(self.arch, self.units, value.dtype.itemsize, *sizes)
+        inputs = (*(self.layouts.ensure(x, has_rows) for x in (q, k, v)), *value.inputs[3:])
+        op = FlashAttention(value.op, tiles)
+        return narrow(
+            replace(value, op=op, inputs=inputs, shape=(*value.shape[:3], width)),
+            3,
+            0,
+            value.shape[3],
+        )

@@ -1,0 +1,124 @@
+"""The struct through which a hand-written template calls generated code."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from fuseline.backends.arguments import Arguments
+from fuseline.backends.render import Dialect, Renderer
+from fuseline.backends.syntax import c_type
+from fuseline.fusion.group import RESULT, Group
+from fuseline.ir import index as ix
+from fuseline.ir import scalar as sc
+from fuseline.ir.index import Index, Shape, Var
+from fuseline.ir.scalar import Scalar
+from fuseline.kernels.attention import score_axes
+
+
+class Hooks:
+    """Writes the members of the struct for one template group."""
+
+    def __init__(
+        self, group: Group, arguments: Arguments, dialect: Dialect, *, biased: bool
+    ) -> None:
+        """If `biased`, a third operand is added to each column before the epilogue."""
+        self.group = group
+        self._pointers = [arguments.pointer(operand.base, "r") for operand in group.operands]
+        arguments.note(operand.offset for operand in group.operands)
+        if biased and len(group.operands) > 2:
+            bias = group.operands[2]
+            load, valid = sc.rewrite(
+                [bias.load, bias.valid], ix.bind(bias.value.axes, group.root.axes[-1:])
+            )
+            result = sc.hook(RESULT, load.dtype, group.root.axes)
+            known = {result: result + sc.where(valid, load, 0)}
+            group = group.rewritten(lambda roots: sc.rewrite(roots, known=known))
+        self.writes = arguments.lower_stores(group.stores)
+        self.expressions = arguments.lower(group.hooks)
+        self.out = Renderer(dialect, arguments)
+        self.out.line(f"using T = {c_type(group.root.dtype)};")
+
+    def sizes(self, **sizes: Index) -> None:
+        kind = c_type(self.out.index_type) if self.out.dialect.wide_indices else "int"
+        for name, size in sizes.items():
+            self.out.line(
+                f"FL_INLINE {kind} {name}() const {{ return {self.out.index(size).code}; }}"
+            )
+
+    def constants(self, **constants: int) -> None:
+        for name, value in constants.items():
+            kind = "bool" if isinstance(value, bool) else "int"
+            self.out.line(f"static constexpr {kind} {name} = {str(value).lower()};")
+
+    @contextmanager
+    def method(self, head: str, sizes: Mapping[str, Index], more: str = "") -> Iterator[Shape]:
+        """A member whose parameters are indices below `sizes`."""
+        kind = c_type(self.out.index_type)
+        parameters = ", ".join([*(f"{kind} {name}" for name in sizes), *[more] * bool(more)])
+        prefix, _, head = head.rpartition("> ") if head.startswith("template") else ("", "", head)
+        self.out.use_lanes(1)
+        with self.out.block(f"{prefix}{'> ' * bool(prefix)}FL_INLINE {head}({parameters}) const"):
+            yield tuple(0 if n == 1 else self.out.declare(name, n) for name, n in sizes.items())
+
+    def aligned(self, name: str, index: Index, multiple: Index) -> Index:
+        """`index`, which the template promises is a multiple, in a form that shows it."""
+        if not isinstance(index, Var) or multiple == 1:
+            return index
+        count = index.extent // multiple
+        if count == 1:
+            return 0
+        return self.out.declare(name, count, self.out.index(index // multiple).code) * multiple
+
+    def give(self, result: Scalar) -> None:
+        self.out.hoist([result])
+        self.out.line(f"return {self.out.names[result].code};")
+
+    def address(self, name: str, number: int, parameters: str, run: Index = 1) -> None:
+        """Where an element of an operand is, or null if it is padding. Axes not named are 0."""
+        operand, names = self.group.operands[number], parameters.split()
+        sizes = dict(zip(names, operand.value.shape, strict=False))
+        with self.method(f"const T* {name}", sizes) as indices:
+            point = (
+                *indices[:-1],
+                self.aligned("run", indices[-1], run),
+                *[0] * operand.value.rank,
+            )
+            mapping = ix.bind(operand.value.axes, point[: operand.value.rank])
+            (valid,) = sc.rewrite([operand.valid], mapping)
+            self.out.hoist([valid])
+            found = self.out.address(self._pointers[number], ix.substitute(operand.offset, mapping))
+            guard = self.out.names[valid].code
+            self.out.line(
+                f"return {found};" if valid is sc.TRUE else f"return {guard} ? {found} : nullptr;"
+            )
+
+    def across(self, index: Index, lanes: int, hook: str, variable: str) -> Index:
+        """Spread the lanes of `variable`, which holds `hook`, from `index` on."""
+        first = self.aligned("strip", index, lanes)
+        lane = self.out.use_lanes(lanes)
+        self.out.hooks[hook] = self.out.in_lane(variable)
+        return first + lane
+
+    def epilogue(self, point: Shape) -> list[Scalar]:
+        return sc.rewrite(self.writes, ix.bind(self.group.root.axes, point))
+
+    def attention_operands(self) -> dict[str, Index]:
+        """The members that every attention template has. Returns the sizes of a score's axes."""
+        q, k, v = (operand.value for operand in self.group.operands)
+        batches, heads, queries, size = q.shape
+        self.constants(head_size=ix.upper(size), value_size=ix.upper(v.shape[3]))
+        self.sizes(batches=batches, heads=heads, queries=queries, keys=k.shape[2])
+        for number, name in enumerate("qkv"):
+            self.address(name, number, "batch head position")
+        kind = c_type(self.out.index_type) if self.out.dialect.wide_indices else "int"
+        with self.method(f"{kind} visible", {"batch": batches, "query": queries}) as (b, i):
+            self.give(self.of_scores(self.expressions[1], (b, 0, i, 0)))
+        return {"batch": batches, "head": heads, "query": queries, "key": k.shape[2]}
+
+    def of_scores(self, expression: Scalar, point: Shape) -> Scalar:
+        axes = score_axes(*(operand.value for operand in self.group.operands[:2]))
+        return sc.rewrite([expression], ix.bind(axes, point))[0]
+
+    def struct(self, members: list[str]) -> str:
+        """The whole struct, named `NAME_op`, with `members` as its data."""
+        lines = [*(f"{member};" for member in members), *self.out.lines]
+        return "\n".join(["struct NAME_op {", *(f"  {line}" for line in lines), "};", "", ""])

@@ -1,0 +1,1 @@
+"""Metal: generated loops in the Metal Shading Language."""

@@ -1,0 +1,55 @@
+"""Telling the in-place operators that are plain functions in disguise from those that are not."""
+
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+
+# Their schemas promise a new tensor, but they may return their input.
+_MAY_ALIAS = ("dropout", "type_as", "einsum", "atleast_", "_unsafe_view", "unsafe_", "meshgrid")
+
+
+def is_in_place(target: Any) -> bool:
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def out_of_place(target: OpOverload) -> OpOverload | None:
+    """`add` for `add_`, if there is one that takes the same arguments."""
+    name = target.overloadpacket.__name__
+    name = name.replace("__i", "__") if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(getattr(torch.ops, target.namespace), name, None)
+    found: OpOverload | None = getattr(packet, target._overloadname, None)
+    if found is None or found._schema.is_mutable:
+        return None
+    names = [[argument.name for argument in op._schema.arguments] for op in (found, target)]
+    return found if names[0] == names[1] else None
+
+
+def _is_fresh(node: Node) -> bool:
+    """Whether a node's result shares memory with nothing before it."""
+    target = node.target
+    if not isinstance(target, OpOverload) or any(part in str(target) for part in _MAY_ALIAS):
+        return False
+    return all(result.alias_info is None for result in target._schema.returns)
+
+
+def _is_private(mutation: Node) -> bool:
+    """Whether nothing but the mutation's own result can see what it writes."""
+    tensor = mutation.args[0]
+    if not isinstance(tensor, Node) or out_of_place(mutation.target) is None:  # type: ignore[arg-type]
+        return False
+    # An earlier mutation is judged on its own, so it counts as fresh here.
+    return (_is_fresh(tensor) or is_in_place(tensor.target)) and all(
+        user is mutation or (_is_fresh(user) and user < mutation) for user in tensor.users
+    )
+
+
+def mutates_shared_memory(module: GraphModule) -> bool:
+    """Whether the graph writes to an input, a buffer, a view or a tensor that has views."""
+    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
+    return any(
+        is_in_place(node.target) and not _is_private(node)
+        for graph in graphs
+        for node in graph.nodes
+    )

@@ -1,0 +1,130 @@
+"""The `dtype` option: running a float32 model in float16 or bfloat16."""
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fuseline.errors import FuselineError
+from fuseline.frontend.export import with_signature_of
+
+# These refuse operands of mixed types.
+PRODUCTS = frozenset(
+    {
+        *("linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"),
+        *("conv1d", "conv2d", "conv3d", "convolution", "scaled_dot_product_attention"),
+    }
+)
+# These put a Python number into their result as it is.
+_FILLS = ("masked_fill", "fill", "full", "full_like", "new_full", "where", "clamp", "setitem")
+
+
+def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast so that a finite number stays finite: a `finfo.min` mask must not become -inf."""
+    limit = torch.finfo(dtype).max
+    return torch.where(x.abs() == torch.inf, x, x.clamp(-limit, limit)).to(dtype)
+
+
+def _is_wide(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype in (torch.float32, torch.float64)
+
+
+class _MeetingPoint(TorchFunctionMode):
+    """Narrows buffers and constants where they meet a narrowed activation, and no earlier."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+        self.widened = WeakIdKeyDictionary()  # what the model itself took back up to float32
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        narrow = any(x.dtype is self.dtype for x in tensors)
+        if narrow or kwargs.get("dtype") is self.dtype:
+            args, kwargs = self._harmonise(name, args, kwargs)
+        result = func(*args, **kwargs)
+        if narrow or any(x in self.widened for x in tensors):
+            self.widened.update({x: True for x in tree_leaves(result) if _is_wide(x)})
+        return result
+
+    def _harmonise(self, name: str, args: Any, kwargs: Any) -> Any:
+        in_place = name == "__setitem__" or name.startswith("__i") or name[-2:].count("_") == 1
+        if name == "batch_norm" or (in_place and _is_wide(args[0])):
+            # Statistics and state keep their type, so the other operands join them.
+            wide = args[0].dtype if in_place else torch.float32
+            rest = tree_map_only(
+                Tensor, lambda x: x.to(wide) if x.is_floating_point() else x, (args[1:], kwargs)
+            )
+            return (args[0], *rest[0]), rest[1]
+
+        def meet(x: Tensor) -> Tensor:
+            if _is_wide(x) and x not in self.widened:
+                return saturate(x, self.dtype)
+            return x.to(self.dtype) if _is_wide(x) and name in PRODUCTS else x
+
+        def bounded(x: float) -> float:
+            limit = torch.finfo(self.dtype).max
+            return x if not limit < abs(x) < torch.inf else limit if x > 0 else -limit
+
+        if name.strip("_") in _FILLS:
+            args, kwargs = tree_map_only(float, bounded, (args, kwargs))
+        return tree_map_only(Tensor, meet, (args, kwargs))
+
+
+def _cast_floats(tree: Any, source: Iterable[torch.dtype], target: torch.dtype) -> Any:
+    return tree_map_only(Tensor, lambda x: x.to(target) if x.dtype in source else x, tree)
+
+
+def _kept_modules(module: nn.Module, paths: Sequence[str]) -> list[nn.Module]:
+    modules = dict(module.named_modules(remove_duplicate=False))
+    if missing := [path for path in paths if path not in modules]:
+        raise FuselineError(f"keep_float32 names {missing}, but the model has no such module.")
+    outermost = (p for p in paths if not any(p.startswith(f"{other}.") for other in paths))
+    return list(dict.fromkeys(modules[path] for path in outermost))
+
+
+def narrowed(module: nn.Module, dtype: torch.dtype, keep_float32: Sequence[str]) -> nn.Module:
+    """A copy that computes in `dtype`. Its float results come back in the model's own type."""
+    kept = {id(p) for part in _kept_modules(module, keep_float32) for p in part.parameters()}
+    memo: dict[int, Any] = {id(buffer): buffer for buffer in module.buffers()}
+    for p in module.parameters():
+        narrows = p.is_floating_point() and id(p) not in kept
+        memo[id(p)] = nn.Parameter(p.detach().to(dtype), requires_grad=False) if narrows else p
+    own_type = next((p.dtype for p in module.parameters() if p.is_floating_point()), None)
+    try:
+        clone = copy.deepcopy(module, memo)
+    except Exception as error:
+        raise FuselineError(f"dtype needs a copy of the model, which failed: {error}") from error
+
+    for part in _kept_modules(clone, keep_float32):
+        part.register_forward_pre_hook(
+            lambda _, *inputs: _cast_floats(inputs, [dtype], torch.float32), with_kwargs=True
+        )
+        part.register_forward_hook(lambda _, __, y: _cast_floats(y, [torch.float32], dtype))
+    inner = clone.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        floats = [x for x in given if x.is_floating_point()]
+        cast = {id(x): x if x.dtype is dtype else saturate(x, dtype) for x in floats}
+        versions = {key: x._version for key, x in cast.items()}
+        args, kwargs = tree_map_only(Tensor, lambda x: cast.get(id(x), x), (args, kwargs))
+        with _MeetingPoint(dtype):
+            result = inner(*args, **kwargs)
+        for x in floats:
+            if cast[id(x)] is not x and cast[id(x)]._version != versions[id(x)]:
+                x.copy_(cast[id(x)])
+        return _cast_floats(
+            result, [dtype], floats[0].dtype if floats else own_type or torch.float32
+        )
+
+    clone.forward = with_signature_of(inner, forward)
+    return clone

@@ -1,0 +1,80 @@
+"""Symbolic sizes, from PyTorch's SymPy expressions to indices."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from fuseline.errors import FuselineError
+from fuseline.ir import index as ix
+from fuseline.ir.index import Index, Shape, Symbol
+from fuseline.plugins.registry import UnsupportedError
+
+
+class Sizes:
+    """The symbols of one exported program."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        self._ranges = program.range_constraints
+        self._symbols: dict[Any, Symbol] = {}
+
+    def declare(self, name: str, shape: torch.Size) -> None:
+        """Take the symbols of an input's shape."""
+        for axis, size in enumerate(shape):
+            for symbol in () if isinstance(size, int) else size.node.expr.free_symbols:
+                bounds = self._ranges[symbol]
+                if not bounds.upper.is_Integer:
+                    raise FuselineError(
+                        f"axis {axis} of input '{name}' is dynamic but has no upper bound, which "
+                        'memory is planned for. Give it one: torch.export.Dim("size", max=512).'
+                    )
+                # Export reports a least size of 2 by default, yet its graphs hold for 1.
+                least = 1 if bounds.lower <= 2 else int(bounds.lower)
+                new = Symbol(f"s{len(self._symbols)}", least, int(bounds.upper))
+                self._symbols.setdefault(symbol, new)
+
+    def shape(self, tensor: torch.Tensor) -> Shape:
+        return tuple(map(self.index, tensor.shape))
+
+    def index(self, size: int | torch.SymInt) -> Index:
+        return size if isinstance(size, int) else self._convert(size.node.expr)
+
+    def condition(self, truth: torch.SymBool) -> Index:
+        """An index that is positive exactly when `truth` holds."""
+        return self._convert(truth.node.expr)
+
+    def _convert(self, expr: Any) -> Index:
+        if expr.is_Integer:
+            return int(expr)
+        if expr in self._symbols:
+            return self._symbols[expr]
+        if expr.is_Symbol:
+            raise UnsupportedError("a size depends on the data")
+        args = [self._convert(arg) for arg in expr.args]
+        match type(expr).__name__, args:
+            case "Add", _:
+                return ix.total(args)
+            case "Mul", _:
+                return ix.product(args)
+            case "Pow" | "PowByNatural", [base, int(exponent)] if exponent >= 0:
+                return ix.product([base] * exponent)
+            case "FloorDiv" | "CleanDiv", [a, b] if ix.lower(b) >= 0:
+                return a // b
+            case "Mod" | "PythonMod", [a, b] if ix.lower(b) >= 0:
+                return a % b
+            case "Max" | "Or", _:
+                return functools.reduce(ix.maximum, args)
+            case "Min" | "And", _:
+                return functools.reduce(ix.minimum, args)
+            case "Equality", [a, b]:
+                return 1 - ix.maximum(a - b, b - a)
+            case "Unequality", [a, b]:
+                return ix.maximum(a - b, b - a)
+            case ("LessThan", [a, b]) | ("GreaterThan", [b, a]):
+                return b - a + 1
+            case ("StrictLessThan", [a, b]) | ("StrictGreaterThan", [b, a]):
+                return b - a
+            case "BooleanTrue", _:
+                return 1
+        raise UnsupportedError(f"the size {expr} is not an integer expression")

@@ -1,0 +1,1 @@
+"""The graph, and the two expression languages that say what its nodes compute."""

@@ -1,0 +1,204 @@
+"""The graph: tensors without aliasing or mutation, each defined by one operation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from fuseline.ir import index as ix
+from fuseline.ir.dtype import DType
+from fuseline.ir.index import Index, Shape
+from fuseline.ir.scalar import Scalar
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in the user's model a value comes from."""
+
+    operator: str = ""
+    module: str = ""
+    source: str = ""
+
+    def __str__(self) -> str:
+        places = [f"in {self.module}" * bool(self.module), f"at {self.source}" * bool(self.source)]
+        return " ".join(filter(None, [self.operator, *places]))
+
+
+_origin = ContextVar("origin", default=Origin())  # noqa: B039 (it is frozen)
+
+
+@contextmanager
+def originating(origin: Origin) -> Iterator[None]:
+    """Credit the values made inside to `origin`."""
+    token = _origin.set(origin)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+class Op:
+    """What defines a value. Two values with equal operations, inputs and types are equal."""
+
+
+@dataclass(eq=False)
+class Input(Op):
+    name: str
+
+
+@dataclass(eq=False)
+class State(Op):
+    """Memory that outlives a call. Methods share the states of one name."""
+
+    name: str
+    initial: torch.Tensor | None  # None is zeros
+
+
+@dataclass(eq=False)
+class Constant(Op):
+    data: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Loop(Op):
+    """Each element is `body` at the value's `axes`. A body that only loads is a view."""
+
+    body: Scalar
+    stored: bool = False  # it must be in memory, in its own order
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """The first input, with `element` put at `position` for each `valid` point of `domain`."""
+
+    domain: Shape
+    position: tuple[Scalar, ...]  # `index` expressions
+    element: Scalar
+    valid: Scalar
+
+
+class Template(Op):
+    """An operation with hand-written kernels, which read its first three inputs in place."""
+
+    @property
+    def hooks(self) -> tuple[Scalar, ...]:
+        """Expressions over the inputs that the kernel calls."""
+        return ()
+
+    def decompose(self, value: Value) -> Value:
+        """The same result from simpler operations."""
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class HostCall(Op):
+    """An operator that PyTorch runs. Its arguments are as docs/format.md has them."""
+
+    operator: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    results: list[tuple[Shape, DType]]
+
+
+@dataclass(frozen=True)
+class HostResult(Op):
+    position: int
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A tensor, and the node that computes it."""
+
+    op: Op
+    inputs: tuple[Value, ...]
+    shape: Shape
+    dtype: DType
+    order: tuple[int, ...] = ()  # its axes in memory, outermost first, should it be stored
+    origin: Origin = field(default_factory=_origin.get)
+
+    def __post_init__(self) -> None:
+        self.order = self.order or tuple(range(self.rank))
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Index:
+        return ix.product(self.shape)
+
+    @property
+    def axes(self) -> Shape:
+        return ix.axes(self.shape)
+
+    @property
+    def is_view(self) -> bool:
+        op = self.op
+        if not isinstance(op, Loop) or op.stored or op.body.op != "load" or op.body.children:
+            return False
+        return self.inputs[0].dtype is self.dtype
+
+    def offset(self, indices: Shape) -> Index:
+        """Where an element is in memory, in elements."""
+        return ix.flatten([indices[d] for d in self.order], [self.shape[d] for d in self.order])
+
+
+@dataclass
+class Graph:
+    """One method. Its nodes are whatever its results depend on, so none is dead."""
+
+    inputs: list[Value]
+    outputs: list[Value]
+    updates: dict[Value, Value] = field(default_factory=dict)  # a state or an input: its new value
+    requires: list[tuple[Index, str]] = field(default_factory=list)  # must be positive, and why
+
+    def nodes(self) -> list[Value]:
+        """Every value, after its inputs."""
+        order: dict[Value, None] = {}
+        stack = [(value, False) for value in reversed([*self.outputs, *self.updates.values()])]
+        while stack:
+            value, expanded = stack.pop()
+            if expanded:
+                order[value] = None
+            elif value not in order:
+                stack.append((value, True))
+                stack.extend((operand, False) for operand in reversed(value.inputs))
+        return list(order)
+
+    def users(self) -> dict[Value, list[Value | None]]:
+        """What reads each value. None stands for the caller."""
+        users: dict[Value, list[Value | None]] = {value: [] for value in self.nodes()}
+        for value in users:
+            for operand in value.inputs:
+                users[operand].append(value)
+        for value in [*self.outputs, *self.updates.values()]:
+            users[value].append(None)
+        return users
+
+    def transform(self, change: Callable[[Value], Value | None]) -> None:
+        """Visit each value after its inputs. What `change` returns takes its place."""
+        new: dict[Value, Value] = {}
+        for value in self.nodes():
+            value.inputs = tuple(new[operand] for operand in value.inputs)
+            with originating(value.origin):
+                new[value] = change(value) or value
+        self.outputs = [new[value] for value in self.outputs]
+        self.updates = {target: new[value] for target, value in self.updates.items()}
+
+    def clone(self) -> Graph:
+        """A graph that can be changed without changing this one."""
+        new: dict[Value, Value] = {}
+        for value in self.nodes():
+            inputs = tuple(new[operand] for operand in value.inputs)
+            new[value] = replace(value, inputs=inputs) if inputs else value
+        updates = {target: new[value] for target, value in self.updates.items()}
+        return Graph(self.inputs, [new[value] for value in self.outputs], updates, self.requires)

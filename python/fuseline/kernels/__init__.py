@@ -1,0 +1,1 @@
+"""The operators, a file a family: how each reads from ATen and what it computes."""

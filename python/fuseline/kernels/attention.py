@@ -1,0 +1,130 @@
+"""Attention."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from fuseline.ir import index as ix
+from fuseline.ir import scalar as sc
+from fuseline.ir.build import at, attach, detach, loop
+from fuseline.ir.dtype import DType
+from fuseline.ir.graph import Template, Value
+from fuseline.ir.index import Index, Shape
+from fuseline.ir.scalar import Scalar
+from fuseline.kernels.constants import data_of, filled
+from fuseline.kernels.matmul import matmul
+from fuseline.kernels.norms import dropout
+from fuseline.kernels.pointwise import convert
+from fuseline.kernels.reductions import softmax
+from fuseline.kernels.views import expand, permute, reshape, transpose
+from fuseline.plugins.registry import Result, UnsupportedError, reads
+
+
+def score_axes(q: Value, k: Value) -> Shape:
+    """Batch, head, query and key."""
+    return ix.axes((*q.shape[:3], k.shape[2]))
+
+
+@dataclass(frozen=True)
+class Attention(Template):
+    """q, k and v of `[batch, head, position, size]` give `[batch, query, head, size]`.
+
+    Further inputs serve the two expressions, which are over `score_axes`. A query that sees
+    nothing gives zeros.
+    """
+
+    score: Scalar  # scales and masks the hook "dot"
+    visible: Scalar  # how many keys a query sees, from the first
+
+    @property
+    def hooks(self) -> tuple[Scalar, ...]:
+        return self.score, self.visible
+
+    def decompose(self, value: Value) -> Value:
+        q, k, v = (convert(x, x.dtype.compute) for x in value.inputs[:3])
+        shape = (*q.shape[:3], k.shape[2])
+        dots = matmul(Result(shape, q.dtype), q, transpose(k))
+
+        def body(*i: Index) -> Scalar:
+            score, visible = attach(self.hooks, value.inputs)
+            (score,) = sc.rewrite([score], change=lambda x: at(dots, *i) if x.op == "hook" else x)
+            return sc.where(sc.of_index(i[3]) < visible, score, -math.inf)
+
+        weights = softmax(loop(shape, q.dtype, body), -1, safe=True)
+        mixed = matmul(Result((*q.shape[:3], v.shape[3]), q.dtype), weights, v)
+        return convert(permute(mixed, 0, 2, 1, 3), value.dtype)
+
+
+def attention(
+    q: Value, k: Value, v: Value, score: Callable[..., Scalar], visible: Callable[..., Scalar]
+) -> Value:
+    """`score(dot, b, h, i, j)` and `visible(b, i)` shape it. Keys may have fewer heads."""
+
+    def per_head(x: Value) -> Value:
+        group = q.shape[1] // x.shape[1]
+        shape = (*q.shape[:2], *x.shape[2:])
+        return loop(shape, x.dtype, lambda b, h, j, d: at(x, b, h // group, j, d))
+
+    b, h, i, j = axes = score_axes(q, k)
+    dot = sc.hook("dot", q.dtype.compute, axes)
+    hooks, inputs = detach([score(dot, b, h, i, j), visible(b, i)], q, per_head(k), per_head(v))
+    shape = (q.shape[0], q.shape[2], q.shape[1], v.shape[3])
+    return permute(Value(Attention(*hooks), inputs, shape, q.dtype), 0, 2, 1, 3)
+
+
+def _known_pattern(mask: Value) -> str | None:
+    """Whether a constant mask hides "nothing" or "the future". Either spares reading it."""
+    data = data_of(mask)
+    if data is None:
+        return None
+    shown = data if data.dtype is torch.bool else data == 0
+    if shown.all():
+        return "nothing"
+    causal = torch.ones(data.shape[-2:], dtype=torch.bool).tril()
+    hidden = True if data.dtype is torch.bool else (shown | (data == -math.inf)).all()
+    return "the future" if hidden and (shown == causal).all() else None
+
+
+@reads("scaled_dot_product_attention")
+def scaled_dot_product_attention(
+    out: Result,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    probability: float,
+    causal: bool,
+    *,
+    scale: float | None = None,
+) -> Value:
+    dropout(out, q, probability, True)
+    if 0 in (*out.shape, k.shape[-2]):
+        return filled(out, 0)
+    if scale is None and not isinstance(q.shape[-1], int):
+        raise UnsupportedError("the head size must be static")
+    factor = max(ix.upper(q.shape[-1]), 1) ** -0.5 if scale is None else scale
+    *batch, heads = (1, *out.shape[:-2])
+
+    def four_axes(x: Value, sizes: Shape) -> Value:
+        return reshape(expand(x, (*batch, *sizes)), [ix.product(batch), *sizes])
+
+    q = four_axes(convert(q, out.dtype), (heads, *q.shape[-2:]))
+    k, v = (four_axes(convert(x, out.dtype), (1, *x.shape)[-3:]) for x in (k, v))
+    if mask is not None:
+        mask = four_axes(mask, (heads, q.shape[2], k.shape[2]))
+        pattern = _known_pattern(mask)
+        mask, causal = (None if pattern else mask), causal or pattern == "the future"
+
+    def score(dot: Scalar, *i: Index) -> Scalar:
+        if mask is None:
+            return dot * factor
+        if mask.dtype is DType.BOOL:  # added, as in PyTorch, so that a masked NaN still shows
+            return dot * factor + sc.where(at(mask, *i), sc.const(0, dot.dtype), -math.inf)
+        return dot * factor + sc.cast(at(mask, *i), dot.dtype)
+
+    def visible(_batch: Index, query: Index) -> Scalar:
+        return sc.of_index(ix.minimum(query + 1, k.shape[2]) if causal else k.shape[2])
+
+    return reshape(attention(q, k, v, score, visible), out.shape)

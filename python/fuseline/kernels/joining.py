@@ -1,0 +1,96 @@
+"""Tensors pieced together from others: concatenation, padding and replaced slices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fuseline.ir import index as ix
+from fuseline.ir import scalar as sc
+from fuseline.ir.build import at, loop
+from fuseline.ir.graph import Value
+from fuseline.ir.index import Index
+from fuseline.ir.scalar import Scalar
+from fuseline.kernels.constants import constant, data_of, number
+from fuseline.kernels.pointwise import convert
+from fuseline.kernels.views import axis, from_end, replaced, reshape, slice_start
+from fuseline.plugins.registry import Result, reads
+
+
+def pad(x: Value, shape: Sequence[Index], before: Sequence[Index] = (), fill: float = 0) -> Value:
+    """`x` within a tensor of `shape`, starting at `before`. A constant stays one."""
+    starts = before or [0] * x.rank
+    if tuple(shape) == x.shape and not any(starts):
+        return x
+    data = data_of(x)
+    edges = [
+        n for d in reversed(range(x.rank)) for n in (starts[d], shape[d] - x.shape[d] - starts[d])
+    ]
+    widths = [n for n in edges if isinstance(n, int)]
+    if data is not None and widths == edges:
+        return constant(torch.nn.functional.pad(data, widths, value=fill))
+
+    def body(*i: Index) -> Scalar:
+        point = [index - start for index, start in zip(i, starts, strict=True)]
+        outside = sc.rounded(number(fill, x.dtype), x.dtype)
+        return sc.where(sc.inside(point, x.shape), at(x, *point), outside)
+
+    return loop(shape, x.dtype, body)
+
+
+def pad_axis(x: Value, dim: int, multiple: int) -> Value:
+    """`x` with zeros after it, so that one size is a multiple of `multiple`."""
+    dim = axis(dim, x.rank)
+    return pad(x, replaced(x.shape, dim, ix.ceil_div(x.shape[dim], multiple) * multiple))
+
+
+@reads("constant_pad_nd")
+def _constant_pad(out: Result, x: Value, widths: list[Index], fill: float) -> Value:
+    before = widths[-2::-2]
+    return pad(x, out.shape, [*[0] * (x.rank - len(before)), *before], fill)
+
+
+@reads("cat.default", "concat.default", "concatenate.default")
+def cat(out: Result, tensors: list[Value], dim: int) -> Value:
+    dim = axis(dim, len(out.shape))
+    parts = [convert(x, out.dtype) for x in tensors if 0 not in x.shape]
+
+    def body(*i: Index) -> Scalar:
+        def piece(among: list[Value], start: Index) -> Scalar:
+            if len(among) == 1:
+                return at(among[0], *replaced(i, dim, i[dim] - start))
+            left, right = among[: len(among) // 2], among[len(among) // 2 :]
+            middle = start + ix.total(x.shape[dim] for x in left)
+            return sc.where(sc.below(i[dim], middle), piece(left, start), piece(right, middle))
+
+        return piece(parts, 0)
+
+    return loop(out.shape, out.dtype, body)
+
+
+@reads("stack")
+def stack(out: Result, tensors: list[Value], dim: int) -> Value:
+    dim = axis(dim, len(out.shape))
+    return cat(out, [reshape(x, replaced(out.shape, dim, 1)) for x in tensors], dim)
+
+
+@reads("slice_scatter")
+def slice_scatter(
+    out: Result, x: Value, new: Value, dim: int, start: Index | None, _end: Any, step: Index
+) -> Value:
+    dim, new = axis(dim, x.rank), convert(new, x.dtype)
+    first = slice_start(start, x.shape[dim])
+
+    def body(*i: Index) -> Scalar:
+        position = (i[dim] - first) // step
+        taken = sc.inside([position], [new.shape[dim]]) & sc.below((i[dim] - first) % step, 1)
+        return sc.where(taken, at(new, *replaced(i, dim, position)), at(x, *i))
+
+    return x if 0 in new.shape else loop(out.shape, out.dtype, body)
+
+
+@reads("select_scatter")
+def select_scatter(out: Result, x: Value, new: Value, dim: int, position: Index) -> Value:
+    dim = axis(dim, x.rank)
+    new = reshape(new, replaced(x.shape, dim, 1))
+    return slice_scatter(out, x, new, dim, from_end(position, x.shape[dim]), None, 1)

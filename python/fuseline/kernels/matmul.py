@@ -1,0 +1,77 @@
+"""Matrix products."""
+
+from dataclasses import dataclass
+
+from fuseline.ir import index as ix
+from fuseline.ir import scalar as sc
+from fuseline.ir.build import at, loop
+from fuseline.ir.graph import Template, Value
+from fuseline.ir.index import Index
+from fuseline.ir.scalar import Scalar
+from fuseline.kernels.constants import filled
+from fuseline.kernels.pointwise import convert, elementwise
+from fuseline.kernels.views import expand, reshape, transpose
+from fuseline.plugins.registry import Result, reads
+
+
+@dataclass(frozen=True)
+class Matmul(Template):
+    """`out[i, m, n] = sum(a[i, m, k] * b[i, n, k]) + bias[n]`, the bias being optional."""
+
+    def decompose(self, value: Value) -> Value:
+        a, b, *bias = value.inputs
+
+        def body(i: Index, m: Index, n: Index) -> Scalar:
+            return sc.combine(
+                "reduce", "add", a.shape[2:], lambda k: at(a, i, m, k) * at(b, i, n, k)
+            )
+
+        return with_bias(value, loop(value.shape, value.dtype.compute, body), *bias)
+
+
+def with_bias(value: Value, sums: Value, bias: Value | None = None) -> Value:
+    """Finish a decomposition of `value`."""
+    out = Result(value.shape, value.dtype)
+    return elementwise(out, lambda x, b: x if b is None else x + b, sums, bias)
+
+
+def batched_matmul(a: Value, b: Value, bias: Value | None = None) -> Value:
+    shape = (a.shape[0], a.shape[1], b.shape[1])
+    if 0 in (*shape, a.shape[2]):
+        value = filled(Result(shape, a.dtype), 0)
+        return with_bias(value, value, bias)
+    return Value(Matmul(), (a, b) if bias is None else (a, b, bias), shape, a.dtype)
+
+
+@reads("linear")
+def linear(out: Result, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    if bias is not None and (weight.rank == 1 or bias.shape != weight.shape[:1]):
+        return elementwise(out, lambda y, b: y + b, linear(out, x, weight), bias)
+    x, weight = convert(x, out.dtype), convert(weight, out.dtype)
+    a, b = (reshape(y, [1, ix.product(y.shape[:-1]), y.shape[-1]]) for y in (x, weight))
+    return reshape(batched_matmul(a, b, bias and convert(bias, out.dtype)), out.shape)
+
+
+@reads("matmul", "mm.default", "bmm.default", "mv", "dot")
+def matmul(out: Result, a: Value, b: Value) -> Value:
+    if b.rank == 1:
+        return linear(out, a, b)
+    if all(size == 1 for size in b.shape[:-2]):
+        return linear(out, a, transpose(reshape(b, b.shape[-2:])))
+    batch = out.shape[: -min(a.rank, 2)]
+
+    def stacked(x: Value) -> Value:
+        matrix = (1, *x.shape)[-2:]
+        return reshape(expand(convert(x, out.dtype), batch + matrix), [ix.product(batch), *matrix])
+
+    return reshape(batched_matmul(stacked(a), transpose(stacked(b))), out.shape)
+
+
+@reads("addmm.default", "baddbmm.default")
+def addmm(out: Result, c: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1) -> Value:
+    if alpha == beta == 1 and b.rank == 2:
+        return linear(out, a, transpose(b), c)
+    product = matmul(out, a, b)
+    if beta == 0:  # so that a NaN in c stays out
+        return elementwise(out, lambda x, k: x * k, product, alpha)
+    return elementwise(out, lambda x, k, y, j: x * k + y * j, product, alpha, c, beta)

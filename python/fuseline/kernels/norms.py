@@ -1,0 +1,119 @@
+"""Normalisation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fuseline.errors import FuselineError
+from fuseline.ir import scalar as sc
+from fuseline.ir.build import at, loop
+from fuseline.ir.dtype import DType
+from fuseline.ir.graph import Value
+from fuseline.ir.index import Index
+from fuseline.ir.scalar import Scalar, apply
+from fuseline.kernels.constants import constant, data_of, torch_dtype
+from fuseline.kernels.pointwise import elementwise
+from fuseline.kernels.reductions import mean, widened
+from fuseline.kernels.views import reshape
+from fuseline.plugins.registry import Result, UnsupportedError, reads
+
+
+def _training(layer: str) -> FuselineError:
+    return FuselineError(
+        f"the model is in training mode, where {layer}. Call model.eval() before compiling."
+    )
+
+
+@reads("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "native_dropout")
+def dropout(_out: Result, x: Value, probability: float, training: bool | None) -> list[Value]:
+    if probability > 0 and training is not False:
+        raise _training("dropout is random")
+    return [x]
+
+
+def _affine(x: Scalar, weight: Scalar | None, bias: Scalar | None = None) -> Scalar:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _unit_square(x: Value, dims: Sequence[int], eps: float) -> Value:
+    """`x` over its root mean square."""
+    square = mean(widened(x, lambda a: a * a), dims)
+    return widened(x, lambda a, k: a * k, widened(square, lambda a: apply("rsqrt", a + eps)))
+
+
+def _standardise(x: Value, dims: Sequence[int], eps: float) -> Value:
+    # Two passes: the mean of squares minus the squared mean cancels badly.
+    return _unit_square(widened(x, lambda a, centre: a - centre, mean(x, dims)), dims, eps)
+
+
+@reads("layer_norm", "native_layer_norm")
+def layer_norm(
+    out: Result, x: Value, shape: list[Index], weight: Any, bias: Any, eps: float, *_: Any
+) -> list[Value]:
+    return [elementwise(out, _affine, _standardise(x, range(-len(shape), 0), eps), weight, bias)]
+
+
+@reads("rms_norm")
+def rms_norm(out: Result, x: Value, shape: list[Index], weight: Any, eps: float | None) -> Value:
+    eps = torch.finfo(torch_dtype(x.dtype.compute)).eps if eps is None else eps
+    return elementwise(out, _affine, _unit_square(x, range(-len(shape), 0), eps), weight)
+
+
+def _per_channel(x: Value, *parameters: Value | None) -> list[Value | None]:
+    return [p and reshape(p, [p.size, *[1] * (x.rank - 2)]) for p in parameters]
+
+
+@reads("group_norm")
+def group_norm(
+    out: Result, x: Value, groups: int, weight: Any, bias: Any, eps: float, *_: Any
+) -> Value:
+    grouped = reshape(x, [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
+    unit = reshape(_standardise(grouped, range(2, grouped.rank), eps), x.shape)
+    return elementwise(out, _affine, unit, *_per_channel(x, weight, bias))
+
+
+def _scale_and_shift(parameters: Sequence[Any], eps: float, dtype: DType) -> tuple[Value, Value]:
+    """Batch norm as `x * scale + shift`, which a step can fold into a convolution."""
+    weight, bias, centre, variance = (p if p is None else data_of(p) for p in parameters)
+    if [p is None for p in parameters] != [p is None for p in (weight, bias, centre, variance)]:
+        weight, bias, centre, variance = parameters
+        out = Result(parameters[-1].shape, dtype)
+        scale = elementwise(out, lambda v, w: _affine(apply("rsqrt", v + eps), w), variance, weight)
+        return scale, elementwise(out, lambda m, k, b: _affine(-m, k, b), centre, scale, bias)
+    assert centre is not None
+    assert variance is not None
+    factor = (variance.double() + eps).rsqrt() * (1 if weight is None else weight)
+    shift = (0 if bias is None else bias) - centre * factor
+    return constant(factor.to(torch_dtype(dtype))), constant(shift.to(torch_dtype(dtype)))
+
+
+@reads("_native_batch_norm_legit_no_training")
+def _frozen_batch_norm(out: Result, x: Value, *args: Any) -> list[Value]:
+    *parameters, _momentum, eps = args
+    scale, shift = _scale_and_shift(parameters, eps, out.dtype.compute)
+
+    def body(*i: Index) -> Scalar:
+        return sc.cast(at(x, *i), out.dtype) * at(scale, i[1]) + at(shift, i[1])
+
+    return [loop(out.shape, out.dtype, body)]
+
+
+@reads("batch_norm", "native_batch_norm", "_native_batch_norm_legit_functional")
+def batch_norm(out: Result, x: Value, *args: Any) -> list[Value]:
+    weight, bias, centre, variance, training, momentum, eps = args[:7]
+    if not training:
+        return _frozen_batch_norm(out, x, weight, bias, centre, variance, momentum, eps)
+    if centre is not None:
+        raise _training("batch norm changes its statistics")
+    return _batch_statistics(out, x, weight, bias, training, momentum, eps)
+
+
+@reads("_native_batch_norm_legit.no_stats")
+def _batch_statistics(out: Result, x: Value, weight: Any, bias: Any, *args: Any) -> list[Value]:
+    training, _momentum, eps = args
+    if not training:
+        raise UnsupportedError("batch norm needs statistics")
+    unit = _standardise(x, [0, *range(2, x.rank)], eps)
+    return [elementwise(out, _affine, unit, *_per_channel(x, weight, bias))]

@@ -1,0 +1,59 @@
+"""The way through the compiler, from a model to a flat program."""
+
+import os
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+
+from fuseline.backends.backend import Backend
+from fuseline.errors import FuselineError, FuselineWarning
+from fuseline.frontend.capture import Captured
+from fuseline.ir.graph import Graph, HostCall
+from fuseline.ir.text import format_graph
+from fuseline.ir.verify import verify
+from fuseline.program.assemble import Assembler, Method
+from fuseline.program.blobs import Blobs
+from fuseline.program.flat import FlatProgram
+from fuseline.steps import STEPS
+
+
+def compile_methods(methods: Mapping[str, Captured], backends: Sequence[Backend]) -> FlatProgram:
+    """One program whose methods share weights and state, with a variant for each backend."""
+    for method in methods.values():
+        optimise(method.graph)
+    blobs, variants = Blobs(), []
+    for backend in backends:
+        assembler = Assembler(blobs)
+        for name, method in methods.items():
+            graph = method.graph.clone()
+            assembler.add(Method(name, graph, backend.lower(graph), method.call))
+        variants.append(assembler.finish(backend.target, backend.arch, backend.bundle))
+    records = {name: build for method in methods.values() for name, build in method.records.items()}
+    return FlatProgram({"variants": variants}, blobs.all, records)
+
+
+def optimise(graph: Graph) -> None:
+    _checkpoint(graph, "capture")
+    for step in STEPS:
+        step(graph)
+        _checkpoint(graph, step.__name__)
+
+
+def _checkpoint(graph: Graph, stage: str) -> None:
+    verify(graph, stage)
+    if os.environ.get("FUSELINE_DEBUG", "0") != "0":
+        sys.stderr.write(f"== after {stage}\n{format_graph(graph)}\n")
+
+
+def review_fallbacks(graph: Graph, *, allowed: bool) -> None:
+    """Refuse, or warn of, the operators that PyTorch would have to run."""
+    calls = [value for value in graph.nodes() if isinstance(value.op, HostCall)]
+    if calls and not allowed:
+        listed = "".join(f"\n  {origin}" for origin in dict.fromkeys(x.origin for x in calls))
+        raise FuselineError(
+            f'these operators have no kernel:{listed}\nWith fallback="torch" PyTorch runs them.'
+        )
+    if calls:
+        names = ", ".join(dict.fromkeys(value.origin.operator for value in calls))
+        message = f"PyTorch will run these operators, which have no kernel: {names}"
+        warnings.warn(message, FuselineWarning, stacklevel=4)

@@ -1,0 +1,38 @@
+"""The memory plan: buffers whose lives do not overlap share the arena."""
+
+from collections.abc import Iterable, Sequence
+
+from fuseline.program.storage import Buffer
+
+ALIGNMENT = 256
+
+
+def _aligned(buffer: Buffer) -> int:
+    return -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def plan_arena(steps: Sequence[Iterable[Buffer]]) -> tuple[dict[Buffer, int], int]:
+    """The offset of each buffer that the steps use, and the size of the arena.
+
+    The largest go first, each into the lowest gap that is free for its whole life.
+    """
+    first: dict[Buffer, int] = {}
+    last: dict[Buffer, int] = {}
+    for time, buffers in enumerate(steps):
+        for buffer in buffers:
+            first.setdefault(buffer, time)
+            last[buffer] = time
+    taken: list[list[tuple[int, int]]] = [[] for _ in steps]
+    offsets: dict[Buffer, int] = {}
+    for buffer in sorted(first, key=_aligned, reverse=True):
+        life, size, offset = taken[first[buffer] : last[buffer] + 1], _aligned(buffer), 0
+        for start, end in sorted({span for spans in life for span in spans}):
+            if offset + size <= start:
+                break
+            offset = max(offset, end)
+        offsets[buffer] = offset
+        for spans in life:
+            spans.append((offset, offset + size))
+    return offsets, max(
+        (offset + _aligned(buffer) for buffer, offset in offsets.items()), default=0
+    )
