@@ -10,7 +10,8 @@
 // Op has:
 //   T                              the storage of both operands: float, half or bfloat
 //   batches, rows, columns, depth  the sizes; depth is positive
-//   run()                          how many k are contiguous in A; it divides depth()
+//   run()                          how many k are evenly spaced in A; it divides depth()
+//   step()                         that spacing: 1, unless A is transposed and must be gathered
 //   a(batch, m, k)                 the run that starts at k, or nullptr for zeros
 //   b(batch, panel)                [depth][NV * float_lanes], zero past columns()
 //   store<N>(batch, m, n, sums)    the epilogue, once for each element; N is float_lanes or 1
@@ -78,6 +79,11 @@ FL_INLINE void find_rows(const Op& op, int64_t batch, int64_t row, int64_t heigh
       const auto* run = op.a(batch, row + least(m, height - 1), chunk.start + r * op.run());
       if (run == nullptr) {
         a[r][m] = zeros<Chunk>;
+      } else if (op.step() != 1) {
+        float* to = widened + m * Chunk + r * chunk.length;
+        for (int64_t k = 0; k < chunk.length; ++k)
+          to[k] = load(run + (chunk.offset + k) * op.step());
+        a[r][m] = to;
       } else if constexpr (same<typename Op::T, float>) {
         a[r][m] = run + chunk.offset;
       } else {

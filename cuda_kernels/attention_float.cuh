@@ -21,8 +21,8 @@ FL_INLINE void add_dots(Accumulator (&dots)[N], Tile<float, Queries, Size>& q, i
       const Lanes<float, 4> right = load_lanes<4>(k.at(key + j / 2 * 8 + j % 2, d));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        dots[j / 2][j % 2] += upper[i] * right[i];
-        dots[j / 2][j % 2 + 2] += lower[i] * right[i];
+        dots[j / 2][j % 2] = fmaf(upper[i], right[i], dots[j / 2][j % 2]);
+        dots[j / 2][j % 2 + 2] = fmaf(lower[i], right[i], dots[j / 2][j % 2 + 2]);
       }
     }
   }
@@ -44,7 +44,8 @@ FL_INLINE void add_values(Accumulator (&sums)[D], const Accumulator (&weights)[N
       for (int d = 0; d < D; ++d) {
         const Lanes<float, 2> right = load_lanes<2>(row + 8 * d);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) sums[d][i] += (i < 2 ? upper : lower) * right[i % 2];
+        for (int i = 0; i < 4; ++i)
+          sums[d][i] = fmaf(i < 2 ? upper : lower, right[i % 2], sums[d][i]);
       }
     }
   }

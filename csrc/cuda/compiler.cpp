@@ -7,6 +7,8 @@ namespace fuseline::cuda {
 namespace {
 
 constexpr const char* standard = "--std=c++20";
+// A product must round the same wherever it is used, or `x * s - max(x * s)` can be far from zero.
+constexpr const char* no_contraction = "--fmad=false";
 
 std::string log_of(nvrtcProgram program) {
   size_t size = 0;
@@ -23,7 +25,7 @@ std::string compile(const std::string& source, const std::string& target) {
   const std::unique_ptr<nvrtcProgram, decltype(api.nvrtcDestroyProgram.unchecked)> owner(
       &program, api.nvrtcDestroyProgram.unchecked);
 
-  const std::array options{standard, target.c_str()};
+  const std::array options{standard, no_contraction, target.c_str()};
   const auto status = api.nvrtcCompileProgram.unchecked(program, options.size(), options.data());
   if (status != nvrtcResult{}) {
     fail("NVRTC ", api.version, " failed with ", api.nvrtcGetErrorString(status), " for ", target,
@@ -44,7 +46,7 @@ std::string build(std::string_view source, std::string_view arch) {
   }
   // The suffix unlocks wgmma, and costs nothing: no other card runs sm_90 binaries.
   const std::string target = concat("--gpu-architecture=", arch, arch == "sm_90" ? "a" : "");
-  return cached({"nvrtc", nvrtc().version, standard, target, source},
+  return cached({"nvrtc", nvrtc().version, standard, no_contraction, target, source},
                 [&] { return compile(std::string(source), target); });
 }
 

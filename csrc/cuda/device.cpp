@@ -31,6 +31,9 @@ class CudaExecutable final : public Executable {
       explaining(concat("kernel '", kernel.entry, "'"), [&] {
         driver().cuModuleGetFunction(&function, modules_[kernel.module].get(),
                                      kernel.entry.c_str());
+        // Kernels overlap on a multiprocessor only if they agree on how its memory is split.
+        driver().cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                                    100);
       });
     }
     std::vector<int64_t> allowed_scratch(plan.kernels.size());

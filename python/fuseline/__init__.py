@@ -4,7 +4,7 @@ program = fuseline.compile(model, (pixels,), dtype=torch.float16)
 logits = program(pixels).logits
 """
 
-from fuseline.api import build, compile  # noqa: A004
+from fuseline.api import build, compile
 from fuseline.errors import FuselineError, FuselineWarning
 from fuseline.runtime import Program, devices, load
 

@@ -22,7 +22,7 @@ _MULTIPROCESSORS = {"sm_80": 108, "sm_86": 84, "sm_89": 142, "sm_90": 132}
 _OLDEST_CUDA = 80
 
 
-def compile(  # noqa: A001
+def compile(
     model: Any,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,

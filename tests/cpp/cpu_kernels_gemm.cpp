@@ -23,6 +23,7 @@ struct Convolution {
   int64_t columns() const { return shape.columns; }
   int64_t depth() const { return shape.taps * shape.channels; }
   int64_t run() const { return shape.channels; }
+  int64_t step() const { return 1; }
   int64_t panels() const { return fl::ceil_div(columns(), width); }
 
   const T* a(int64_t batch, int64_t m, int64_t k) const {

@@ -73,7 +73,7 @@ class Backend:
                 if on_host
                 else self.step(group, storage)
             )
-            origin = group.root.origin
+            origin = group.origin
             steps.append(
                 {**step, "label": label(group), "module": origin.module, "source": origin.source}
             )

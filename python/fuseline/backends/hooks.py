@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from fuseline.backends.arguments import Arguments
 from fuseline.backends.render import Dialect, Renderer
-from fuseline.backends.syntax import c_type
+from fuseline.backends.syntax import c_type, infix
 from fuseline.fusion.group import RESULT, Group
 from fuseline.ir import index as ix
 from fuseline.ir import scalar as sc
@@ -66,7 +66,8 @@ class Hooks:
         count = index.extent // multiple
         if count == 1:
             return 0
-        return self.out.declare(name, count, self.out.index(index // multiple).code) * multiple
+        quotient = infix("div", self.out.index(index), self.out.index(multiple))
+        return self.out.declare(name, count, quotient.code) * multiple
 
     def give(self, result: Scalar) -> None:
         self.out.hoist([result])
@@ -77,6 +78,10 @@ class Hooks:
         operand, names = self.group.operands[number], parameters.split()
         sizes = dict(zip(names, operand.value.shape, strict=False))
         with self.method(f"const T* {name}", sizes) as indices:
+            if operand.strides() is not None:
+                run = 1
+            elif self.out.dialect.assume:  # dividing is cheaper with no sign to mind
+                self.out.line(" ".join(f"{self.out.dialect.assume}({x} >= 0);" for x in names[1:]))
             point = (
                 *indices[:-1],
                 self.aligned("run", indices[-1], run),

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from fuseline.ir import index as ix
 from fuseline.ir.build import at, copy, loop
-from fuseline.ir.graph import Graph, Loop, Value
+from fuseline.ir.graph import Constant, Graph, Loop, Value
 from fuseline.ir.index import Index
-from fuseline.ir.operand import Operand, locate
-from fuseline.kernels.constants import constant, data_of
+from fuseline.ir.operand import Operand, is_zero_padding, locate
+from fuseline.kernels.constants import constant, data_of, is_known
 from fuseline.kernels.convolution import Conv
-from fuseline.kernels.joining import pad
+from fuseline.kernels.joining import pad, pad_axis
+from fuseline.kernels.views import narrow
 
 
 def dense(value: Value) -> Value:
@@ -25,12 +27,21 @@ class Layouts:
     def __init__(self) -> None:
         self._made: dict[tuple[Value, object], Value] = {}
         self._moved: dict[Value, Value] = {}
+        self._movers: set[Value] = set()
 
     def ensure(self, value: Value, suits: Callable[[Operand], bool]) -> Value:
         """`value` where it lies if that suits, and dense if not."""
-        return (
-            value if suits(locate(value)) else self.packed(value, "dense", lambda x: x, lambda x: x)
-        )
+        if suits(locate(value)):
+            return value
+        return self.packed(value, "dense", lambda x: x, lambda x: x)
+
+    def padded(self, value: Value, axis: int, multiple: int) -> Value:
+        """`value` with zeros after it, so that a size is a multiple of `multiple`."""
+        size = value.shape[axis]
+        if size % multiple == 0:
+            return value
+        arrange = partial(pad_axis, dim=axis, multiple=multiple)
+        return self.packed(value, (axis, multiple), arrange, lambda x: narrow(x, axis, 0, size))
 
     def packed(
         self,
@@ -41,38 +52,62 @@ class Layouts:
     ) -> Value:
         """`arrange(value)`, dense. `restore` views it as `value` again."""
         if (value, kind) not in self._made:
-            result = self._made[value, kind] = dense(arrange(value))
-            if data_of(value) is not None:
+            arranged = arrange(value)
+            result = self._made[value, kind] = dense(arranged)
+            self._movers |= {result, arranged}
+            if is_known(value) or result.rank == value.rank:
                 self._move(locate(value), restore(result))
         return self._made[value, kind]
 
     def _move(self, operand: Operand, restored: Value) -> None:
         base, axes = operand.base, operand.value.axes
         mapping = ix.invert(operand.offset, ix.only_vars(axes), base.offset(base.axes))
-        if mapping is not None and base.size == restored.size:
+        movable = isinstance(base.op, Constant | Loop) and not operand.is_padded
+        if movable and mapping is not None and base.size == restored.size:
             point = [ix.substitute(axis, mapping) for axis in axes]
-            self._moved.setdefault(
-                base, loop(base.shape, base.dtype, lambda *_: at(restored, *point))
-            )
+            view = loop(base.shape, base.dtype, lambda *_: at(restored, *point))
+            self._moved.setdefault(base, view)
 
     def share(self, graph: Graph) -> None:
-        """Let loops read a weight where it has moved to, so that a tied one is stored once."""
+        """Let loops read a value where it has moved to, so that it is stored only there.
+
+        That keeps a tied weight single, and padded channels padded from one layer to the next.
+        """
         for value in graph.nodes():
-            if isinstance(value.op, Loop) and not value.is_view:
+            in_place = value.is_view or is_zero_padding(value)  # a template may rely on its layout
+            if isinstance(value.op, Loop) and not in_place and value not in self._movers:
                 value.inputs = tuple(self._moved.get(x, x) for x in value.inputs)
 
+    def with_aligned_columns(self, value: Value, axis: int, multiple: int) -> Value:
+        """A product or convolution whose known weight has zeros added, cut off its result again."""
+        x, weight, *bias = value.inputs
+        columns = weight.shape[axis]
+        if columns % multiple == 0 or not is_known(weight):
+            return value
+        weight = self.padded(weight, axis, multiple)
+        inputs = (x, weight, *(pad_axis(b, 0, multiple) for b in bias))
+        shape = (*value.shape[:-1], weight.shape[axis])
+        return narrow(replace(value, inputs=inputs, shape=shape), -1, 0, columns)
 
-def with_channels(value: Value, channels: Index, *, margins: bool, row_multiple: int = 1) -> Value:
-    """A convolution whose input has zero channels added, and its padding too if `margins`.
+    def with_aligned_channels(self, value: Value, multiple: int) -> Value:
+        """A convolution whose input and weight have zero channels added."""
+        x, w, *bias = value.inputs
+        return replace(value, inputs=(self.padded(x, 3, multiple), pad_axis(w, 3, multiple), *bias))
 
-    With its margins in memory, a whole row of a window is contiguous, which suits few channels.
+
+def is_channels_last(x: Value) -> bool:
+    return x.shape[3] != 1 and locate(x).has_runs(x.shape[3])
+
+
+def with_margins(value: Value, channels: Index, row_multiple: int = 1) -> Value:
+    """A convolution that has its padding in memory, so that a row of a window is contiguous.
+
+    That suits an image of few channels, which has to be copied to channels-last anyway.
     """
     assert isinstance(value.op, Conv)
     x, w, *bias = value.inputs
-    n, height, width, _ = x.shape
-    top, left = value.op.padding if margins else (0, 0)
+    (n, height, width, _), (top, left) = x.shape, value.op.padding
     width = ix.ceil_div(width + 2 * left, row_multiple) * row_multiple
-    padded = pad(x, [n, height + 2 * top, width, channels], [0, top, left, 0])
-    op = replace(value.op, padding=(0, 0)) if margins else value.op
-    inputs = (x if padded is x else copy(padded), pad(w, [*w.shape[:3], channels]), *bias)
-    return replace(value, op=op, inputs=inputs)
+    padded = copy(pad(x, [n, height + 2 * top, width, channels], [0, top, left, 0]))
+    inputs = (padded, pad(w, [*w.shape[:3], channels]), *bias)
+    return replace(value, op=replace(value.op, padding=(0, 0)), inputs=inputs)

@@ -29,6 +29,7 @@ _INT32_SAFE = 1 << 30  # leaves room for rounding a size up
 class Dialect:
     unroll: str  # the line before a loop that must be unrolled
     aligned: bool  # whether a wide access must start at a multiple of its width
+    assume: str = ""  # tells the compiler that a condition holds
     wide_indices: bool = False  # whether 64-bit indices cost nothing
 
 

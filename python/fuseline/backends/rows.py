@@ -1,4 +1,4 @@
-"""The work on one row of a nest, which is the same on every target but for who takes which strip."""
+"""The work on one row of a nest. Targets differ only in who takes which strip of it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext

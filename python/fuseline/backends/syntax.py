@@ -16,10 +16,20 @@ COMBINERS = {
     "minimum": "fl::Min{}",
 }
 _INFIX = {
-    **{"mul": ("*", PRODUCT), "div": ("/", PRODUCT), "rem": ("%", PRODUCT)},
-    **{"add": ("+", SUM), "sub": ("-", SUM)},
-    **{"lt": ("<", OTHER), "le": ("<=", OTHER), "eq": ("==", OTHER), "ne": ("!=", OTHER)},
-    **{"and": ("&", OTHER), "or": ("|", OTHER), "xor": ("^", OTHER)},
+    "mul": ("*", PRODUCT),
+    "div": ("/", PRODUCT),
+    "rem": ("%", PRODUCT),
+    "add": ("+", SUM),
+    "sub": ("-", SUM),
+    "lt": ("<", OTHER),
+    "le": ("<=", OTHER),
+    "eq": ("==", OTHER),
+    "ne": ("!=", OTHER),
+    "and": ("&", OTHER),
+    "or": ("|", OTHER),
+    "xor": ("^", OTHER),
+    "logical_and": ("&&", OTHER),
+    "logical_or": ("||", OTHER),
 }
 _TYPES = {"float16": "half", "bfloat16": "bfloat", "float32": "float", "float64": "double"}
 
@@ -67,6 +77,8 @@ def operation(op: str, dtype: DType, *args: Text) -> Text:
     if op == "where":
         condition, a, b = (arg.within(SUM) for arg in args)
         return Text(f"{condition} ? {a} : {b}", OTHER)
+    if dtype is DType.BOOL and op in ("and", "or"):
+        op = f"logical_{op}"
     if op in _INFIX:
         result = infix(op, *args)
     elif op in ("neg", "not"):
@@ -74,5 +86,5 @@ def operation(op: str, dtype: DType, *args: Text) -> Text:
         result = Text(sign + args[0].within(ATOM), UNARY)
     else:
         return Text(f"fl::{op}({', '.join(arg.code for arg in args)})")
-    promoted = dtype.itemsize < 4 and (dtype is not DType.BOOL or op in ("and", "or", "xor"))
+    promoted = dtype.itemsize < 4 and (dtype is not DType.BOOL or op == "xor")
     return operation("cast", dtype, result) if promoted else result

@@ -26,17 +26,19 @@ def as_module(model: Any) -> nn.Module:
             f".pt2 file, not {type(model).__name__}."
         )
     module = nn.Module()
-    module.forward = with_signature_of(model, lambda *args, **kwargs: model(*args, **kwargs))
+    module.forward = with_signature_of(model, model)
     return module
 
 
-def with_signature_of(original: Callable[..., Any], wrapper: Any) -> Any:
+def with_signature_of(original: Callable[..., Any], function: Callable[..., Any]) -> Any:
     """Export names inputs, and finds their dynamic shapes, by the signature."""
-    try:
-        wrapper.__signature__ = inspect.signature(original)
-    except ValueError:  # a built-in has none
-        return lambda *args: wrapper(*args)  # noqa: PLW0108
-    return wrapper
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    with suppress(ValueError):  # a built-in has none
+        forward.__dict__["__signature__"] = inspect.signature(original)
+    return forward
 
 
 def already_exported(model: Any) -> ExportedProgram | None:

@@ -104,11 +104,11 @@ def narrowed(module: nn.Module, dtype: torch.dtype, keep_float32: Sequence[str])
     except Exception as error:
         raise FuselineError(f"dtype needs a copy of the model, which failed: {error}") from error
 
+    # What a kept module returns stays float32 until a product with narrow weights takes it.
     for part in _kept_modules(clone, keep_float32):
         part.register_forward_pre_hook(
             lambda _, *inputs: _cast_floats(inputs, [dtype], torch.float32), with_kwargs=True
         )
-        part.register_forward_hook(lambda _, __, y: _cast_floats(y, [torch.float32], dtype))
     inner = clone.forward
 
     def forward(*args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from fuseline.ir import index as ix
 from fuseline.ir import scalar as sc
 from fuseline.ir.build import at
-from fuseline.ir.graph import HostCall, Template, Value
+from fuseline.ir.graph import HostCall, Origin, Template, Value
 from fuseline.ir.index import Binary, Index, Var
 from fuseline.ir.operand import Operand
 from fuseline.ir.scalar import Scalar
@@ -55,6 +55,12 @@ class Group:
     @property
     def axes(self) -> tuple[Var, ...]:
         return self.outer + self.inner
+
+    @property
+    def origin(self) -> Origin:
+        """The place in the model to credit: the root's, or that of the last member with one."""
+        origins = (value.origin for value in (self.root, *reversed(self.members)))
+        return next((origin for origin in origins if origin.module), self.root.origin)
 
     def expressions(self) -> list[Scalar]:
         return [x for s in self.stores for x in (s.place, s.value, s.valid)] + self.hooks

@@ -73,6 +73,8 @@ class _Inliner:
             if reason:
                 self._start(value, [], reason=reason)
             else:
+                if value in self.reused:
+                    self.reused.update(value.inputs)
                 for draft in self.readers[value]:
                     draft.group.members.append(value)
                     for load in draft.pending.pop(value, ()):
@@ -179,9 +181,7 @@ class _Inliner:
             result = _checking_only(result, sc.inside(load.indices, value.shape), load)
         windows = (x.attr[1] for x in sc.walk([body]) if x.op in ("fold", "reduce"))
         reads = ix.upper(value.size * ix.product(var.extent for over in windows for var in over))
-        if value in self.reused:
-            self.reused.update(value.inputs)
-        elif _has(value, "fold", "reduce"):
+        if _has(value, "fold", "reduce"):
             self.reused.update(x for x in value.inputs if reads > 2 * ix.upper(x.size))
         self._note(draft, [x for x in sc.loads([result]) if x.attr in value.inputs])
         return result
@@ -209,6 +209,7 @@ def form_groups(graph: Graph) -> list[Group]:
     for value in reversed(nodes):
         inliner.visit(value)
     for draft in inliner.drafts:
+        draft.group.members.reverse()
         if draft.settle().is_loop:
             draft.split_for(None)
     return [draft.group for draft in reversed(inliner.drafts)]

@@ -314,7 +314,7 @@ def _divmod(x: Index, divisor: Index) -> tuple[Index, Index]:
 
 
 def _recombine(x: Index) -> Index:
-    """Join digits again: `y / d * d + y % d` is `y`, and `y / d % e * d + y % d` is `y % (d * e)`."""
+    """Join digits again: `y/d*d + y%d` is `y`, and `y/d%e*d + y%d` is `y%(d*e)`."""
     remainders = [
         (atom, coefficient * product(other for other in monomial if other is not atom))
         for monomial, coefficient in terms(x).items()
@@ -345,6 +345,18 @@ def substitute(x: Index, mapping: Mapping[Any, Index]) -> Index:
             return _divmod(a, b)[x.op == "%"]
         return minimum(a, b) if x.op == "min" else maximum(a, b)
     return mapping.get(x, x)
+
+
+def evaluate(x: Index, values: Mapping[Any, Any]) -> Any:
+    """`x` at given values of its variables and symbols, which may be ints or arrays of them."""
+    if isinstance(x, Sum):
+        return sum(c * math.prod(evaluate(a, values) for a in m) for m, c in x.terms.items())
+    if isinstance(x, Binary):
+        a, b = (evaluate(part, values) for part in x.parts)
+        if x.op in "/%":
+            return a // b if x.op == "/" else a % b
+        return (a + b + abs(a - b) * (1 if x.op == "max" else -1)) // 2
+    return x if isinstance(x, int) else values[x]
 
 
 def stride(x: Index, var: Var) -> Index | None:

@@ -58,7 +58,7 @@ class Operand:
         return not self.is_padded and not ix.variables(first) and first % alignment == 0
 
 
-def _is_zero_padding(value: Value) -> bool:
+def is_zero_padding(value: Value) -> bool:
     if not isinstance(value.op, Loop) or value.op.stored or value.op.body.op != "where":
         return False
     _, inside, outside = value.op.body.args
@@ -69,7 +69,7 @@ def _is_zero_padding(value: Value) -> bool:
 def locate(value: Value) -> Operand:
     """Look through views and zero padding."""
     load, valid = through_views(at(value, *value.axes)), sc.TRUE
-    while _is_zero_padding(load.attr):
+    while is_zero_padding(load.attr):
         body = element(load.attr, load.indices)
         if body.op == "const":
             break

@@ -288,7 +288,7 @@ def rewrite(
     change: Callable[[Scalar], Scalar] = lambda node: node,
     known: Mapping[Scalar, Scalar] | None = None,
 ) -> list[Scalar]:
-    """Substitute variables, and pass each rebuilt node through `change`. `known` are replaced whole."""
+    """Substitute variables and the `known` expressions, and pass each new node to `change`."""
     new = dict(known or {})
     for node in walk(roots, stop=new):
         new[node] = change(rebuild(node, new, mapping or {}))

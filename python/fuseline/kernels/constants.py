@@ -9,7 +9,7 @@ from fuseline.ir import scalar as sc
 from fuseline.ir.build import at, loop, through_views
 from fuseline.ir.dtype import DType
 from fuseline.ir.graph import Constant, Value
-from fuseline.ir.index import Index, Symbolic
+from fuseline.ir.index import Index, Symbol, Symbolic
 from fuseline.ir.scalar import Scalar
 from fuseline.plugins.registry import Result, UnsupportedError, reads
 
@@ -30,22 +30,33 @@ def constant(data: torch.Tensor) -> Value:
     return Value(Constant(data), (), tuple(data.shape), dtype_of(data.dtype))
 
 
-def data_of(value: Value) -> torch.Tensor | None:
-    """The contents of a constant or of a strided view of one, without a copy."""
+def is_known(value: Value) -> bool:
+    """Whether `value` is a constant, or a view of one that is the same at every call."""
     load = through_views(at(value, *value.axes))
-    sizes = [size for size in value.shape if isinstance(size, int)]
-    if not isinstance(load.attr.op, Constant) or len(sizes) < value.rank:
+    parts = (part for index in (*value.shape, *load.indices) for part in ix.walk(index))
+    return isinstance(load.attr.op, Constant) and not any(isinstance(x, Symbol) for x in parts)
+
+
+def data_of(value: Value) -> torch.Tensor | None:
+    """The contents of a known value. They are copied only if no strides describe them."""
+    if not is_known(value):
         return None
+    load = through_views(at(value, *value.axes))
     data: torch.Tensor = load.attr.op.data
-    if load.attr is value:
-        return data
+    sizes, axes = [ix.upper(size) for size in value.shape], value.axes
     offset = ix.total(index * step for index, step in zip(load.indices, data.stride(), strict=True))
-    strides = [ix.stride(offset, axis) if isinstance(axis, ix.Var) else 0 for axis in value.axes]
-    start = ix.substitute(offset, ix.bind(value.axes, [0] * value.rank))
+    strides = [ix.stride(offset, axis) if isinstance(axis, ix.Var) else 0 for axis in axes]
     steps = [step for step in strides if isinstance(step, int) and step >= 0]
-    if len(steps) < value.rank or not isinstance(start, int):
-        return None
-    return data.as_strided(sizes, steps, int(data.storage_offset()) + start)
+    if len(steps) == value.rank:
+        start = ix.evaluate(offset, dict.fromkeys(axes, 0))
+        return data.as_strided(sizes, steps, data.storage_offset() + start)
+    grid = {
+        axis: torch.arange(sizes[d]).view(-1, *[1] * (value.rank - d - 1))
+        for d, axis in enumerate(axes)
+    }
+    return data[tuple(torch.as_tensor(ix.evaluate(index, grid)) for index in load.indices)].expand(
+        sizes
+    )
 
 
 def number(x: Index | float, dtype: DType) -> Scalar:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fuseline.ir import index as ix
 from fuseline.ir import scalar as sc
 from fuseline.ir.build import at, loop
-from fuseline.ir.graph import Template, Value
+from fuseline.ir.graph import Constant, Template, Value
 from fuseline.ir.index import Index
 from fuseline.ir.scalar import Scalar
 from fuseline.kernels.constants import constant, data_of, filled
@@ -15,6 +15,12 @@ from fuseline.kernels.pointwise import convert
 from fuseline.kernels.pooling import pair
 from fuseline.kernels.views import permute, reshape
 from fuseline.plugins.registry import Result, UnsupportedError, reads
+
+
+def _rearranged(weight: Value) -> Value:
+    """A known weight, stored in the order of this view of it."""
+    data = data_of(weight)
+    return weight if data is None or isinstance(weight.op, Constant) else constant(data)
 
 
 @dataclass(frozen=True)
@@ -38,9 +44,7 @@ class Conv(Template):
     def decompose(self, value: Value) -> Value:
         """A loop across output channels, which is the fast form for a depthwise convolution."""
         x, w, *bias = value.inputs
-        taps = permute(w, 1, 2, 3, 0)
-        if (data := data_of(taps)) is not None:
-            taps = constant(data)
+        taps = _rearranged(permute(w, 1, 2, 3, 0))
         per_group = w.shape[0] // self.groups
 
         def body(n: Index, p: Index, q: Index, k: Index) -> Scalar:
@@ -63,7 +67,9 @@ class Conv(Template):
             return self.tap(x, n, p, q, r, s, group * window[2] + c)
 
         windows = loop([self.groups, ix.product(points), ix.product(window)], x.dtype, body)
-        weights = reshape(w, [self.groups, w.shape[0] // self.groups, ix.product(window)])
+        weights = reshape(
+            _rearranged(w), [self.groups, w.shape[0] // self.groups, ix.product(window)]
+        )
         if self.groups == 1:
             return reshape(batched_matmul(windows, weights, *bias), value.shape)
         sums = reshape(permute(batched_matmul(windows, weights), 1, 0, 2), value.shape)

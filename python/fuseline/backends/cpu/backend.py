@@ -65,9 +65,10 @@ class CpuBackend(Backend):
         hooks = Hooks(group, arguments, _DIALECT, biased=isinstance(op, templates.PackedGemm))
         template, tasks = op.write(hooks, lanes)
         parameters = _parameters(arguments)
+        tiles = ", ".join(map(str, op.tiles.arguments))
         call = [
             f"const NAME_op op{{{', '.join(parameters.values())}}};",
-            f"fl::{template}<NAME_op, {', '.join(map(str, op.tiles.arguments))}>(op, begin, end, scratch);",
+            f"fl::{template}<NAME_op, {tiles}>(op, begin, end, scratch);",
         ]
         kernel = named(group, hooks.struct(list(parameters)) + _function(call), f"{template}.hpp")
         return kernel_step(kernel, arguments, (tasks,), scratch=op.tiles.scratch)

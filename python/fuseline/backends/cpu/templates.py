@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fuseline.backends.backend import Placed, as_loops
 from fuseline.backends.cpu import tiling
 from fuseline.backends.hooks import Hooks
-from fuseline.backends.operands import Layouts, with_channels
+from fuseline.backends.operands import Layouts, is_channels_last, with_margins
 from fuseline.backends.syntax import lanes_type
 from fuseline.fusion.group import RESULT
 from fuseline.ir import index as ix
@@ -16,7 +16,7 @@ from fuseline.ir.index import Binary, Index, Var
 from fuseline.ir.operand import Operand, locate
 from fuseline.ir.scalar import Scalar
 from fuseline.kernels.attention import Attention
-from fuseline.kernels.constants import data_of
+from fuseline.kernels.constants import is_known
 from fuseline.kernels.convolution import Conv
 from fuseline.kernels.joining import pad_axis
 from fuseline.kernels.views import narrow, permute, reshape
@@ -102,7 +102,7 @@ class BlockedAttention(Placed):
 
 
 def _longest_run(operand: Operand) -> tuple[Index, Index]:
-    """How much of the depth is evenly spaced, and the spacing. In a window, that is some divisor."""
+    """How much of the depth is evenly spaced, and the spacing. In a window, it is a divisor."""
     depth, axis = operand.value.shape[2], operand.value.axes[2]
     step = ix.stride(operand.offset, axis) if isinstance(axis, Var) else 1
     if step is not None and axis not in operand.valid.vars:
@@ -117,7 +117,7 @@ def place_matmul(value: Value, arch: str, layouts: Layouts) -> Value:
     (batches, rows, columns), depth = value.shape, a.shape[2]
     if value.dtype not in _TYPES:
         return as_loops(value, f"there is no matrix kernel for {value.dtype}")
-    if 1 in (columns, depth) or (rows == 1 and data_of(b) is None):
+    if 1 in (columns, depth) or (rows == 1 and not is_known(b)):
         return as_loops(value)  # packing would cost as much as the product
     if ix.lower(depth) < 1:
         return as_loops(value, "the depth of the product may be zero")
@@ -148,8 +148,9 @@ def place_conv(value: Value, layouts: Layouts) -> Value:
         return as_loops(value, f"there is no convolution kernel for {value.dtype}")
     if op.groups > 1 and (channels == 1 or filters == op.groups):
         return as_loops(value)
-    if op.groups == 1 and channels < _SHORT_RUN and taps > 1 and op.dilation[1] == 1:
-        value = with_channels(value, channels, margins=True)
+    short = op.groups == 1 and channels < _SHORT_RUN and taps > 1 and op.dilation[1] == 1
+    if short and not is_channels_last(value.inputs[0]):
+        value = with_margins(value, channels)
     x, *rest = value.inputs
     x = layouts.ensure(x, lambda operand: operand.has_runs(x.shape[3]))
     assert isinstance(value.op, Conv)

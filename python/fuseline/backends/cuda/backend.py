@@ -17,7 +17,7 @@ from fuseline.kernels.convolution import Conv
 from fuseline.program.flat import Json
 from fuseline.program.storage import Storage
 
-_DIALECT = Dialect(unroll="#pragma unroll", aligned=True)
+_DIALECT = Dialect(unroll="#pragma unroll", aligned=True, assume="__builtin_assume")
 
 
 def _pointer_type(pointer: Pointer) -> str:

@@ -3,18 +3,15 @@
 from dataclasses import dataclass, replace
 
 from fuseline.backends.backend import Placed
-from fuseline.backends.operands import Layouts, with_channels
+from fuseline.backends.operands import Layouts
 from fuseline.fusion.group import RESULT, Group
 from fuseline.ir import index as ix
 from fuseline.ir import scalar as sc
 from fuseline.ir.graph import Input, Value
 from fuseline.ir.operand import Operand
 from fuseline.ir.scalar import Scalar
-from fuseline.kernels.constants import data_of
 from fuseline.kernels.convolution import Conv
-from fuseline.kernels.joining import pad_axis
 from fuseline.kernels.pointwise import gelu_tanh, relu
-from fuseline.kernels.views import narrow
 from fuseline.program.flat import Json
 from fuseline.program.storage import Ref, Storage
 
@@ -67,26 +64,9 @@ def _matrix(operand: Operand) -> tuple[bool, ix.Index, ix.Index] | None:
     return None
 
 
-def _with_aligned_columns(value: Value, layouts: Layouts, axis: int) -> Value:
-    """Add zero columns to a known weight, and cut them off the result."""
-    x, weight, *bias = value.inputs
-    columns, multiple = weight.shape[axis], _alignment(value)
-    if columns % multiple == 0 or data_of(weight) is None:
-        return value
-    weight = layouts.packed(
-        weight,
-        multiple,
-        lambda w: pad_axis(w, axis, multiple),
-        lambda w: narrow(w, axis, 0, columns),
-    )
-    inputs = (x, weight, *(pad_axis(b, 0, multiple) for b in bias))
-    return narrow(
-        replace(value, inputs=inputs, shape=(*value.shape[:-1], weight.shape[axis])), -1, 0, columns
-    )
-
-
 def place_gemm(value: Value, layouts: Layouts) -> Value:
-    if (aligned := _with_aligned_columns(value, layouts, 1)) is not value:
+    multiple = _alignment(value) if value.dtype.is_narrow_float else 1
+    if (aligned := layouts.with_aligned_columns(value, 1, multiple)) is not value:
         return aligned
     a, b, *bias = value.inputs
     matrices = (layouts.ensure(x, lambda x: _is_fixed(x) and bool(_matrix(x))) for x in (a, b))
@@ -96,14 +76,8 @@ def place_gemm(value: Value, layouts: Layouts) -> Value:
 
 def place_conv(value: Value, layouts: Layouts) -> Value:
     assert isinstance(value.op, Conv)
-    op, multiple = value.op, _alignment(value)
-    if op.groups == 1:
-        if (aligned := _with_aligned_columns(value, layouts, 0)) is not value:
-            return aligned
-        channels = ix.ceil_div(value.inputs[0].shape[3], multiple) * multiple
-        value = with_channels(value, channels, margins=False)
     inputs = tuple(layouts.ensure(x, _is_dense) for x in value.inputs)
-    return replace(value, op=LibraryConv(op), inputs=inputs)
+    return replace(value, op=LibraryConv(value.op), inputs=inputs)
 
 
 def match_epilogue(group: Group) -> Epilogue | None:
@@ -159,7 +133,12 @@ def library_step(group: Group, storage: Storage) -> Json:
     assert a is not None
     assert b is not None
     return {
-        **{"kind": "gemm", **step, "batch": batch, "m": m, "n": n, "k": x.value.shape[2]},
+        "kind": "gemm",
+        **step,
+        "batch": batch,
+        "m": m,
+        "n": n,
+        "k": x.value.shape[2],
         "a": matrix(first, *a),
         "b": matrix(second, not b[0], *b[1:]),  # the step takes it as [k, n]
         "out": matrix(out, False, n, m * n),

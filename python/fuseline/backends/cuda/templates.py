@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fuseline.backends.backend import Placed, as_loops
 from fuseline.backends.cuda import libraries, tiling
 from fuseline.backends.hooks import Hooks
-from fuseline.backends.operands import Layouts, with_channels
+from fuseline.backends.operands import Layouts, is_channels_last, with_margins
 from fuseline.backends.syntax import Text, c_type, lanes_type
 from fuseline.fusion.group import RESULT
 from fuseline.ir import index as ix
@@ -17,6 +17,7 @@ from fuseline.ir.index import Index
 from fuseline.ir.operand import Operand
 from fuseline.ir.scalar import Scalar
 from fuseline.kernels.attention import Attention
+from fuseline.kernels.constants import is_known
 from fuseline.kernels.convolution import Conv
 from fuseline.kernels.joining import pad_axis
 from fuseline.kernels.views import narrow
@@ -102,7 +103,7 @@ class Chooser:
 
     def _tiles(self, dtype: DType, *sizes: Index) -> tiling.GemmTiling | None:
         """Our own tiling of a product, if it has one and will beat a library's."""
-        if not dtype.is_narrow_float or tiling.generation(self.arch) < 80:
+        if not dtype.is_narrow_float:
             return None
         *counts, depth = _bounds(*sizes)
         return tiling.gemm_tiling(self.arch, self.units, *counts, ix.ceil_div(depth, CHUNK) * CHUNK)
@@ -134,22 +135,22 @@ class Chooser:
             return as_loops(value, f"there is no convolution kernel for {value.dtype}")
         if op.groups > 1 and (channels == 1 or filters == op.groups):
             return as_loops(value)
-        # A run may span the taps of a row, if every window starts on one.
-        spans = math.gcd(op.stride[1], width, CHUNK) if op.dilation[1] == 1 else 1
-        padded = channels + -channels % (CHUNK // spans)
-        sizes = (
-            op.groups,
-            ix.product(value.shape[:3]),
-            filters // op.groups,
-            height * width * padded,
-        )
-        if self._tiles(value.dtype, *sizes) is None or (op.groups > 1 and channels % CHUNK):
+        if not value.dtype.is_narrow_float or (op.groups > 1 and channels % CHUNK):
             return libraries.place_conv(value, self.layouts)
-        if channels % CHUNK:
-            whole = padded % CHUNK == 0
-            value = with_channels(
-                value, padded, margins=not whole, row_multiple=1 if whole else spans
-            )
+        if op.groups == 1 and filters % CHUNK and is_known(value.inputs[1]):
+            return self.layouts.with_aligned_columns(value, 0, CHUNK)
+        # In an image with margins, a run may span the taps of a row, if each window starts on one.
+        image = op.dilation[1] == 1 and not is_channels_last(value.inputs[0])
+        spans = math.gcd(op.stride[1], width, CHUNK) if image else 1
+        padded = channels + -channels % (CHUNK // spans)
+        points, depth = ix.product(value.shape[:3]), height * width * padded
+        if self._tiles(value.dtype, op.groups, points, filters // op.groups, depth) is None:
+            aligned = self.layouts.with_aligned_channels(value, CHUNK)
+            return libraries.place_conv(aligned, self.layouts)
+        if padded % CHUNK:
+            value = with_margins(value, padded, row_multiple=spans)
+        else:
+            value = self.layouts.with_aligned_channels(value, CHUNK)
         x, *rest = value.inputs
         x = self.layouts.ensure(x, lambda y: y.is_dense(CHUNK) or y.has_runs(CHUNK, CHUNK))
         assert isinstance(value.op, Conv)
