@@ -21,7 +21,7 @@ def reduce_row(
 ) -> None:
     """`run_pass` loops over the row, and `share` combines a total among the threads on it."""
     for statements in phases.passes:
-        totals = [(*x.attr, x.dtype) for x in statements if x.op == "accumulate"]
+        totals = [(x.attr[0], x.attr[1], x.dtype) for x in statements if x.op == "accumulate"]
         for name, combiner, dtype in totals:
             out.accumulator(name, combiner, dtype, lanes)
         run_pass(statements)

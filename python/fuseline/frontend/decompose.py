@@ -46,5 +46,6 @@ def decompose(node: Node, target: OpOverload) -> GraphModule:
     parts.graph.eliminate_dead_code()
     if mutates_shared_memory(parts) or any(part.target is target for part in parts.graph.nodes):
         raise UnsupportedError("it has no decomposition")
-    parts.meta["decomposes"] = target
+    for part in parts.graph.nodes:
+        part.meta["decomposed"] = True
     return parts

@@ -122,4 +122,5 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     if not mutates_shared_memory(program.graph_module):
         return program
     with _exporting():
-        return program.run_decompositions({})
+        explicit: ExportedProgram = program.run_decompositions({})
+    return explicit

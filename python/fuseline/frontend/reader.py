@@ -71,7 +71,8 @@ class GraphReader:
             raise FuselineError(f"cannot compile {origin}: {error}") from error
 
     def _node(self, node: Node, results: dict[Node, Any], origin: Origin) -> Any:
-        args, kwargs = map_arg((node.args, node.kwargs), results.__getitem__)
+        args: Any = map_arg(node.args, results.__getitem__)
+        kwargs = map_arg(node.kwargs, results.__getitem__)
         target, example = node.target, node.meta.get("val")
         name = getattr(target, "__name__", str(target))
         if node.op == "call_module" or name.startswith(_NO_EFFECT):
@@ -110,7 +111,7 @@ class GraphReader:
             reason = str(error)
         with suppress(UnsupportedError):
             return self.run(decompose(node, call.target), operands, origin)
-        if node.graph.owning_module.meta.get("decomposes"):  # let the whole operator fall back
+        if node.meta.get("decomposed"):  # let the whole operator fall back
             raise UnsupportedError(reason)
         try:
             call.args, call.kwargs = self.values((call.args, call.kwargs))

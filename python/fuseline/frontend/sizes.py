@@ -1,6 +1,7 @@
 """Symbolic sizes, from PyTorch's SymPy expressions to indices."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ class Sizes:
         self._ranges = program.range_constraints
         self._symbols: dict[Any, Symbol] = {}
 
-    def declare(self, name: str, shape: torch.Size) -> None:
+    def declare(self, name: str, shape: Sequence[int | torch.SymInt]) -> None:
         """Take the symbols of an input's shape."""
         for axis, size in enumerate(shape):
             for symbol in () if isinstance(size, int) else size.node.expr.free_symbols:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, overload
 from weakref import WeakValueDictionary
 
 _interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
@@ -240,6 +240,10 @@ def maximum(a: Index, b: Index) -> Index:
     return b if at_most(a, b) else a if at_most(b, a) else Binary("max", a, b)
 
 
+@overload
+def ceil_div(a: int, b: int) -> int: ...
+@overload
+def ceil_div(a: Index, b: Index) -> Index: ...
 def ceil_div(a: Index, b: Index) -> Index:
     return (a + b - 1) // b
 

@@ -6,7 +6,8 @@ counts of tasks take the actual sizes, which may be symbolic, and mirror `gemm.h
 """
 
 from dataclasses import dataclass
-from typing import Protocol, Self, TypeVar
+
+from fuseline.ir.index import Index, ceil_div
 
 # A program does not know its machine, so a tiling has to suit all of these.
 _THREADS = (2, 4, 8, 16)
@@ -16,19 +17,6 @@ _BYTES_PER_CYCLE = 32
 _TASK_SIDE = 256
 _CHUNK = 384
 _FLOAT_BYTES = 4
-
-
-class _Arithmetic(Protocol):
-    def __add__(self, other: int, /) -> Self: ...
-    def __floordiv__(self, other: int, /) -> Self: ...
-    def __mul__(self, other: Self, /) -> Self: ...
-
-
-_Size = TypeVar("_Size", bound=_Arithmetic)
-
-
-def _ceil_div(size: _Size, divisor: int) -> _Size:
-    return (size + (divisor - 1)) // divisor
 
 
 def float_lanes(arch: str) -> int:
@@ -64,14 +52,14 @@ class GemmTiling:
     def scratch(self) -> int:
         return _FLOAT_BYTES * self.height * (self.tiles * self.panels * self.panel + self.chunk)
 
-    def tasks(self, batches: _Size, rows: _Size, columns: _Size) -> _Size:
-        down = _ceil_div(rows, self.tiles * self.height)
-        return batches * down * _ceil_div(columns, self.panels * self.panel)
+    def tasks(self, batches: Index, rows: Index, columns: Index) -> Index:
+        down = ceil_div(rows, self.tiles * self.height)
+        return batches * down * ceil_div(columns, self.panels * self.panel)
 
 
 def _panel_vectors(arch: str, columns: int) -> int:
     """The widest panel that pads the columns by at most an eighth."""
-    needed = _ceil_div(columns, float_lanes(arch))
+    needed = ceil_div(columns, float_lanes(arch))
     return max(v for v in _tile_heights(arch) if -needed % v * 8 <= needed)
 
 
@@ -80,16 +68,16 @@ def gemm_tiling(
 ) -> GemmTiling:
     """The tiling of `fl::gemm`. Its panel depends on `arch` and `columns` alone."""
     lanes, vectors = float_lanes(arch), _panel_vectors(arch, columns)
-    height = _ceil_div(rows, _ceil_div(rows, _tile_heights(arch)[vectors]))
-    all_tiles, all_panels = _ceil_div(rows, height), _ceil_div(columns, lanes * vectors)
+    height = ceil_div(rows, ceil_div(rows, _tile_heights(arch)[vectors]))
+    all_tiles, all_panels = ceil_div(rows, height), ceil_div(columns, lanes * vectors)
 
     def cycles(shape: tuple[int, int]) -> float:
         """The time that threads spend, working or idle: small tasks fetch more, large ones wait."""
         tiles, panels = shape
-        tasks = batches * _ceil_div(all_tiles, tiles) * _ceil_div(all_panels, panels)
+        tasks = batches * ceil_div(all_tiles, tiles) * ceil_div(all_panels, panels)
         fetched = dtype_bytes * (tiles * height * run + panels * vectors * lanes * depth)
         each = tiles * height * panels * vectors * depth / 2 + fetched / _BYTES_PER_CYCLE
-        return each * sum(_ceil_div(tasks, threads) * threads for threads in _THREADS)
+        return each * sum(ceil_div(tasks, threads) * threads for threads in _THREADS)
 
     # A single tile reuses no weight, and streams them fastest in the order that they are stored.
     most_panels = 1 if all_tiles == 1 else min(all_panels, _TASK_SIDE // (lanes * vectors))
@@ -114,8 +102,8 @@ class AttentionTiling:
     def arguments(self) -> tuple[int, ...]:
         return (self.height, self.vectors, self.queries, self.keys, self.scratch)
 
-    def tasks(self, batches: _Size, heads: _Size, queries: _Size) -> _Size:
-        return batches * heads * _ceil_div(queries, self.queries)
+    def tasks(self, batches: Index, heads: Index, queries: Index) -> Index:
+        return batches * heads * ceil_div(queries, self.queries)
 
 
 def attention_tiling(
@@ -129,13 +117,13 @@ def attention_tiling(
         height, task_queries, block = 1, queries, 64
     else:
         # Every task packs the keys and values for itself, which 48 queries repay.
-        wanted = min(_ceil_div(2 * max(_THREADS), batches * heads), _ceil_div(queries, 48))
-        parts = max(wanted, _ceil_div(queries, _TASK_SIDE))
-        task_queries = _ceil_div(queries, parts * height) * height
-        block = min(_ceil_div(keys, width) * width, _TASK_SIDE)
+        wanted = min(ceil_div(2 * max(_THREADS), batches * heads), ceil_div(queries, 48))
+        parts = max(wanted, ceil_div(queries, _TASK_SIDE))
+        task_queries = ceil_div(queries, parts * height) * height
+        block = min(ceil_div(keys, width) * width, _TASK_SIDE)
 
     # An upper bound on the workspace; the kernel asserts that it fits.
-    head, value = head_size + lanes, _ceil_div(value_size, width) * width
+    head, value = head_size + lanes, ceil_div(value_size, width) * width
     per_query, per_key = head + value + lanes + 1, head + value + height
     floats = task_queries * per_query + (block + lanes) * per_key
     return AttentionTiling(height, vectors, task_queries, block, _FLOAT_BYTES * floats)

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-# Sizes are ints or symbolic expressions. Both templates take a one-dimensional grid.
-Size = Any
-Grid = tuple[Size, int, int]
+from fuseline.ir.index import Index, ceil_div, upper
+
+Grid = tuple[Index, int, int]  # both templates take a one-dimensional one
 
 
 class GemmCost(NamedTuple):
@@ -46,10 +46,6 @@ GEMM_PRICES = GemmCost(1.2, 0.04, 0.009, 0.004, 0.001, 0.08, 0.005, 0.06, 0.6, 0
 ATTENTION_PRICES = AttentionCost(1.5, 0.2, 0.012, 2.0, 0.3, 0.01)
 RING_BYTES = 112 * 1024  # leaves half of an H100's shared memory to the next kernel's weights
 FLOAT_SLOWDOWN = 10  # of plain FMAs against the matrix units
-
-
-def ceil_div(a: Size, b: int) -> Size:
-    return (a + (b - 1)) // b
 
 
 def generation(arch: str) -> int:
@@ -103,14 +99,14 @@ class GemmTiling:
     def cluster(self) -> tuple[int, int, int] | None:
         return (self.split, 1, 1) if self.split > 1 else None
 
-    def grid(self, batches: Size, rows: Size, columns: Size) -> Grid:
+    def grid(self, batches: Index, rows: Index, columns: Index) -> Grid:
         tiles = ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
         return batches * tiles * self.split, 1, 1
 
     def cost(
         self, arch: str, units: int, batches: int, rows: int, columns: int, depth: int
     ) -> GemmCost:
-        blocks = self.grid(batches, rows, columns)[0]
+        blocks = upper(self.grid(batches, rows, columns)[0])
         # A cluster lies within one group of about 16 multiprocessors, which strands a few.
         load = ceil_div(blocks, units if self.split <= 2 else max(1, units * 10 // 11))
         area = self.rows * self.columns
@@ -201,13 +197,13 @@ class AttentionTiling:
 
     @property
     def partial_bytes(self) -> int:
-        columns: int = ceil_div(self.value_size, 16) * 16
+        columns = ceil_div(self.value_size, 16) * 16
         return 4 * 16 * self.query_warps * self.key_warps * (columns | 8)
 
     @property
     def scratch(self) -> int:
         def row_bytes(size: int) -> int:
-            columns: int = ceil_div(size, 16) * 16
+            columns = ceil_div(size, 16) * 16
             swizzled = self.dtype_bytes == 2 and columns % 64 == 0
             return columns * self.dtype_bytes + (0 if swizzled else 16)
 
@@ -215,13 +211,13 @@ class AttentionTiling:
         tiles = (queries + keys) * row_bytes(self.head_size) + keys * row_bytes(self.value_size)
         return 8 * queries * self.key_warps + max(tiles, self.partial_bytes)
 
-    def grid(self, batches: Size, heads: Size, queries: Size) -> Grid:
+    def grid(self, batches: Index, heads: Index, queries: Index) -> Grid:
         return batches * heads * ceil_div(queries, 16 * self.query_warps), 1, 1
 
     def cost(
         self, arch: str, units: int, batches: int, heads: int, queries: int, keys: int
     ) -> AttentionCost:
-        load = ceil_div(self.grid(batches, heads, queries)[0], units)
+        load = ceil_div(upper(self.grid(batches, heads, queries)[0]), units)
         registers = 64 + (self.value_size + self.warp_keys) // 2
         waves = ceil_div(load, resident_blocks(arch, self.scratch, self.threads, registers))
         steps = ceil_div(keys, self.key_warps * self.warp_keys)
