@@ -30,6 +30,22 @@ def bert(batch: int) -> Workload:
     return architecture("BertModel"), torch.randint(0, 30_000, (batch, 128))
 
 
+class Logits(nn.Module):
+    """A classifier that returns a plain tensor."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.model(x).logits
+
+
+def resnet_logits() -> Workload:
+    model, x = classifier("ResNetForImageClassification", 1)
+    return Logits(model), x
+
+
 class ReluInModelOutput(nn.Module):
     def __init__(self) -> None:
         from transformers.modeling_outputs import ImageClassifierOutput
@@ -48,6 +64,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "resnet50-b32": partial(classifier, "ResNetForImageClassification", 32),
     "bert-b32": partial(bert, 32),
     "vit-b32": partial(classifier, "ViTForImageClassification", 32),
+    "resnet50-tensor": resnet_logits,
     # Next to no arithmetic, so that what remains is the cost of a call.
     "call-tensor": lambda: (nn.ReLU(), torch.randn(1, 64)),
     "call-model-output": lambda: (ReluInModelOutput(), torch.randn(1, 64)),

@@ -1,5 +1,6 @@
 """How Python values map onto a method's inputs and outputs: the `call` of docs/format.md."""
 
+import dataclasses
 from collections import OrderedDict, namedtuple
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -35,6 +36,24 @@ def _field_names(spec: TreeSpec) -> list[str]:
     return [f"field{n}" for n in range(spec.num_children)]
 
 
+def _builder(spec: TreeSpec) -> Callable[[dict[str, Any]], Any]:
+    unflatten, kind, context = SUPPORTED_NODES[spec.type].unflatten_fn, spec.type, spec.context
+    initialiser = getattr(getattr(kind, "__post_init__", None), "__qualname__", "")
+    if initialiser != "ModelOutput.__post_init__" or not issubclass(kind, OrderedDict):
+        return lambda fields: unflatten(list(fields.values()), context)
+    unset = {field.name: None for field in dataclasses.fields(kind)}
+
+    def model_output(fields: dict[str, Any]) -> Any:
+        """What its constructor leaves, without the checks that cost more than the rest of a call."""
+        output = kind.__new__(kind)
+        vars(output).update(unset, **fields)
+        for name, value in fields.items():
+            OrderedDict.__setitem__(output, name, value)
+        return output
+
+    return model_output
+
+
 def tree(spec: TreeSpec, leaves: Iterator[Json], records: Records) -> Json:
     """Describe `spec`, and note in `records` how to build the classes in it."""
     if spec.is_leaf():
@@ -47,7 +66,6 @@ def tree(spec: TreeSpec, leaves: Iterator[Json], records: Records) -> Json:
     kind = spec.context if spec.type is namedtuple else spec.type
     name = f"{kind.__module__}.{kind.__qualname__}"
     name += f"#{len(records)}" if name in records else ""
-    build, context = SUPPORTED_NODES[spec.type].unflatten_fn, spec.context
-    records[name] = lambda fields: build(list(fields.values()), context)
+    records[name] = _builder(spec)
     fields = zip(_field_names(spec), children, strict=True)
     return {"record": name, "fields": [list(field) for field in fields]}
