@@ -16,6 +16,14 @@ CXX_FILES := $(shell find csrc tests/cpp $(wildcard *_kernels) -type f \
 	\( -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.cuh' -o -name '*.metal' \))
 BUILD := build/check
 
+# Two ctests hold our declarations of NVIDIA's entry points against NVIDIA's own headers.
+# The `dev` extra has the driver's and NVRTC's, and these wheels the rest. All are for Linux only.
+NVIDIA_WHEELS := nvidia-cuda-crt==13.0.88 nvidia-cuda-cccl==13.0.85 \
+	nvidia-cudnn-jit-cu13==9.27.0.42 nvidia-cublas==13.1.0.3
+NVIDIA_HEADERS := $(if $(filter Linux,$(shell uname)),build/nvidia/include)
+SITE_PACKAGES = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('platlib'))")
+NVIDIA_INCLUDE_PATH = $(SITE_PACKAGES)/nvidia/cu13/include:$(abspath $(NVIDIA_HEADERS))
+
 .PHONY: test demo ruff mypy clang-format clang-tidy ctest pytest configure format clean
 
 test: ruff mypy clang-format clang-tidy ctest pytest
@@ -23,7 +31,8 @@ test: ruff mypy clang-format clang-tidy ctest pytest
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/classify.py
 
-# torch goes in first, so that nothing else picks its version.
+# torch goes in first, so that nothing else picks its version. Where the system has no cmake or
+# ninja, pip fetches them for its own build, and the `dev` extra brings them for `configure`.
 .venv-demo/installed: REQUIREMENTS = -e ".[llm$(CUDA_EXTRA)]" pillow scikit-image
 .venv-test/installed: REQUIREMENTS = -e ".[dev$(CUDA_EXTRA)]"
 .venv-demo/installed .venv-test/installed: $(NATIVE)
@@ -31,6 +40,14 @@ demo: .venv-demo/installed
 	$(@D)/bin/pip install --quiet $(TORCH)
 	$(@D)/bin/pip install --quiet $(REQUIREMENTS)
 	touch $@
+
+build/nvidia/include: Makefile | $(READY)
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D)/wheels $(NVIDIA_WHEELS)
+	mkdir $(@D)/headers
+	cp -R $(@D)/wheels/nvidia/*/include/* $(@D)/headers
+	rm -rf $(@D)/wheels
+	mv $(@D)/headers $@
 
 ruff: $(READY)
 	$(BIN)/ruff check .
@@ -42,20 +59,23 @@ mypy: $(READY)
 clang-format: $(READY)
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
-configure: $(READY)
-	$(RUN) cmake -S . -B $(BUILD) -G Ninja -DFUSELINE_TESTS=ON -DFUSELINE_PYTHON=ON \
-		-DPython_EXECUTABLE="$(BIN)/python" \
+configure: $(READY) $(NVIDIA_HEADERS)
+	$(BIN)/cmake -S . -B $(BUILD) -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" \
+		-DFUSELINE_TESTS=ON -DFUSELINE_PYTHON=ON -DPython_EXECUTABLE="$(BIN)/python" \
+		$(if $(NVIDIA_HEADERS),-DFUSELINE_NVIDIA_INCLUDE_PATH="$(NVIDIA_INCLUDE_PATH)") \
 		-Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
 
 clang-tidy: configure
 	find csrc -name '*.cpp' | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
 
+# ctest lets a test skip. The last line does not, where the headers should be there.
 ctest: configure
-	$(RUN) cmake --build $(BUILD) --parallel $(JOBS)
-	$(RUN) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(BIN)/cmake --build $(BUILD) --parallel $(JOBS)
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(if $(NVIDIA_HEADERS),$(BUILD)/cuda_api_driver && $(BUILD)/cuda_api_libraries)
 
 pytest: $(READY)
-	$(RUN) pytest -n $(JOBS) $(PYTEST_FLAGS)
+	$(RUN) pytest -n $(JOBS) --dist loadgroup $(PYTEST_FLAGS)
 
 format: $(READY)
 	$(BIN)/ruff check --fix-only .

@@ -144,7 +144,9 @@ inline float erfc_of_large(float x) {
   const float square = 2.0f * x * x;
   float tail = square + 97.0f;
   for (int n = 24; n > 0; --n) tail = square + float(4 * n - 3) - float(2 * n * (2 * n - 1)) / tail;
-  return x > 11.0f ? 0.0f : 1.12837917f * x * exp(-x * x) / tail;
+  // exp would magnify the error of rounding x² by x², so the part that was lost is put back.
+  const float rounded = x * x, lost = metal::fma(x, x, -rounded);
+  return x > 11.0f ? 0.0f : 1.12837917f * x * exp(-rounded) * (1.0f - lost) / tail;
 }
 
 inline float erfc(float x) {

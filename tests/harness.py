@@ -10,12 +10,15 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import fuseline
+from fuseline import pipeline
+from tests.metal.syntax import check_for_metal
 
 CUDA_TARGET = "cuda:sm_90"
 
@@ -160,19 +163,22 @@ def check_on_device(case, device):
 
 
 def check_without_device(case):
-    """Every kernel of the case builds for a GPU that need not be there."""
+    """Every kernel of the case builds for GPUs that need not be there."""
     inputs, options = prepare(case, case.example(), "cpu")
-    variant = built_variant(CUDA_TARGET, *inputs, **options)
+    with mock.patch.object(pipeline, "optimise", wraps=pipeline.optimise) as optimise:
+        variant = built_variant(CUDA_TARGET, *inputs, **options)
     assert all(module["binary"] is not None for module in variant["modules"])
     if case.dispatches is not None:
         assert len(variant["methods"][0]["steps"]) == case.dispatches
+    # `build` refuses Metal until there is a device for it, so its graph is lowered again here.
+    check_for_metal(optimise.call_args.args[0])
 
 
-def built_variant(target, *inputs, **options):
+def built_variant(target, *inputs, build=fuseline.build, **options):
     """What a saved file's header says of a model built for `target`; see docs/format.md."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.fuse")
-        fuseline.build(*inputs, targets=[target], **options).save(path)
+        build(*inputs, targets=[target], **options).save(path)
         with path.open("rb") as file:
             (length,) = struct.unpack_from("<Q", file.read(40), 16)
             (variant,) = json.loads(file.read(length))["variants"]
