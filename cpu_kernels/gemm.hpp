@@ -15,15 +15,17 @@
 //   a(batch, m, k)                 the run that starts at k, or nullptr for zeros
 //   b(batch, panel)                [depth][NV * float_lanes], zero past columns()
 //   store<N>(batch, m, n, sums)    the epilogue, once for each element; N is float_lanes or 1
+// With quantised weights, depth() is a multiple of 64 and one run, b() gives codes, and Op has:
+//   bits, scales(batch, panel)     8 or 4, and the panel's scales, as codes.hpp lays them out
 #pragma once
 
+#include "codes.hpp"
 #include "tile.hpp"
 
 namespace fl {
 namespace detail {
 
-inline constexpr int most_runs = 32;    // in one chunk
-inline constexpr int lookahead = 2048;  // bytes of weights on their way to L1
+inline constexpr int most_runs = 32;  // in one chunk
 
 template <int N>
 inline constexpr float zeros[N] = {};
@@ -35,12 +37,13 @@ struct Stretch {
   FL_INLINE int64_t size() const { return runs * length; }
 };
 
-// The chunk that starts at k: several short runs, or an even part of a long one.
-template <int Chunk>
+// The chunk that starts at k: several short runs, or an even part of a long one, in `Unit`s.
+template <int Chunk, int Unit>
 FL_INLINE Stretch chunk_at(int64_t k, int64_t depth, int64_t run) {
   if (run <= Chunk) return {k, 0, least(least(Chunk / run, most_runs), (depth - k) / run), run};
-  const int64_t offset = k % run;
-  return {k - offset, offset, 1, least(ceil_div(run, ceil_div(run, Chunk)), run - offset)};
+  static_assert(Chunk % Unit == 0);
+  const int64_t offset = k % run, part = ceil_div(run, ceil_div(run, Chunk) * Unit) * Unit;
+  return {k - offset, offset, 1, least(part, run - offset)};
 }
 
 // Memory to fetch into L2 during a product, `step` bytes for each k.
@@ -130,17 +133,69 @@ FL_INLINE Block block_of(const Op& op, int64_t task) {
           j * Panels, least(Panels, panels - j * Panels)};
 }
 
+// How a task reads its weights: plain ones where they lie, and codes either so or, if the task has
+// enough tiles to repay it, from `floats`, into which each chunk is dequantised.
+template <class Op, int MR, int NV, int Tiles, int Chunk>
+struct Weights {
+  using T = typename Op::T;
+  static constexpr bool quantized = requires { Op::bits; };
+  static constexpr bool dequantizes = quantized && Tiles > 2;
+  static constexpr int width = NV * float_lanes, unit = quantized ? 64 : 1;
+
+  const Op& op;
+  float* floats;
+
+  static constexpr int64_t row_bytes() {
+    if constexpr (quantized) return width * Op::bits / 8;
+    return width * sizeof(T);
+  }
+
+  FL_INLINE const char* address(int64_t batch, int64_t panel, int64_t k) const {
+    return reinterpret_cast<const char*>(op.b(batch, panel)) + k * row_bytes();
+  }
+
+  FL_INLINE auto codes(int64_t batch, int64_t panel, int64_t k) const {
+    const auto* bytes = reinterpret_cast<const uint8_t*>(op.b(batch, panel));
+    return Codes<Op::bits, NV, T>{bytes, op.scales(batch, panel)}.after(k);
+  }
+
+  FL_INLINE void prepare(const Block& block, int64_t k, Stretch chunk) const {
+    if constexpr (dequantizes) {
+      for (int64_t p = 0; p < block.panels; ++p) {
+        codes(block.batch, block.panel + p, k).dequantize(chunk.length, floats + p * Chunk * width);
+      }
+    }
+  }
+
+  // Multiplies by the chunk at k of the block's panel p.
+  template <int Height>
+  FL_INLINE void apply(const float* const (*a)[MR], const Block& block, int64_t p, int64_t k,
+                       Stretch chunk, Prefetch next, float* sums) const {
+    if constexpr (dequantizes) {
+      multiply<Height, MR, NV>(a, 1, chunk.length, floats + p * Chunk * width, next, sums, k == 0);
+    } else if constexpr (quantized) {
+      codes(block.batch, block.panel + p, k)
+          .template multiply<Height>(a[0], chunk.length, sums, k == 0);
+    } else {
+      const T* b = op.b(block.batch, block.panel + p) + k * width;
+      multiply<Height, MR, NV>(a, chunk.runs, chunk.length, b, next, sums, k == 0);
+    }
+  }
+};
+
 }  // namespace detail
 
-// `scratch` holds MR * (Tiles * Panels * NV * float_lanes + Chunk) floats.
+// `scratch` holds MR * (Tiles * Panels * NV * float_lanes + Chunk) floats, and for quantised
+// weights with more than two Tiles another Panels * NV * float_lanes * Chunk.
 template <class Op, int MR, int NV, int Tiles, int Panels, int Chunk>
 FL_INLINE void gemm(const Op& op, int64_t begin, int64_t end, void* scratch) {
-  using T = typename Op::T;
+  using Weights = detail::Weights<Op, MR, NV, Tiles, Chunk>;
   constexpr int width = NV * float_lanes;
-  constexpr int64_t row_bytes = width * sizeof(T);
+  constexpr int64_t row_bytes = Weights::row_bytes();
   constexpr int tile_size = Panels * MR * width;
   float* const totals = static_cast<float*>(scratch);
   float* const widened = totals + Tiles * tile_size;
+  const Weights weights{op, widened + MR * Chunk};
   const float* a[detail::most_runs][MR];
   if (begin >= end) return;
 
@@ -155,10 +210,11 @@ FL_INLINE void gemm(const Op& op, int64_t begin, int64_t end, void* scratch) {
     const int64_t step = least(cache_line, ceil_div(row_bytes, block.last_tile - block.first_tile));
 
     for (int64_t k = 0; k < op.depth();) {
-      const auto chunk = detail::chunk_at<Chunk>(k, op.depth(), op.run());
+      const auto chunk = detail::chunk_at<Chunk, Weights::unit>(k, op.depth(), op.run());
       const int64_t next_k = k + chunk.size();
       const bool first = k == 0, last = next_k == op.depth();
       const auto& next = last ? following : block;
+      weights.prepare(block, k, chunk);
 
       for (int64_t t = block.first_tile; t < block.last_tile; ++t) {
         const int64_t row = t * shortest + least(t, taller), height = shortest + (t < taller);
@@ -167,12 +223,15 @@ FL_INLINE void gemm(const Op& op, int64_t begin, int64_t end, void* scratch) {
         detail::find_rows<MR, Chunk>(op, block.batch, row, height, chunk, a, widened);
 
         for (int64_t p = 0; p < block.panels; ++p) {
-          const T* ahead = op.b(next.batch, next.panel + least(p, next.panels - 1));
-          const auto* from = reinterpret_cast<const char*>(ahead + (last ? 0 : next_k * width));
-          const auto multiply = height == MR ? detail::multiply<MR, MR, NV, T>
-                                             : detail::multiply<MR - (MR > 1), MR, NV, T>;
-          multiply(a, chunk.runs, chunk.length, op.b(block.batch, block.panel + p) + k * width,
-                   {from + index * step * chunk.size(), step}, sums + p * MR * width, first);
+          const int64_t panel = next.panel + least(p, next.panels - 1);
+          const char* from = weights.address(next.batch, panel, last ? 0 : next_k);
+          const detail::Prefetch ahead{from + index * step * chunk.size(), step};
+          float* const to = sums + p * MR * width;
+          if (height == MR) {
+            weights.template apply<MR>(a, block, p, k, chunk, ahead, to);
+          } else {
+            weights.template apply<MR - (MR > 1)>(a, block, p, k, chunk, ahead, to);
+          }
         }
         if (last) {
           const int64_t column = block.panel * width;

@@ -9,6 +9,7 @@ namespace fl {
 using Floats = Vector<float, float_lanes>;
 
 inline constexpr int cache_line = 64;
+inline constexpr int lookahead = 2048;  // bytes of weights on their way to L1
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -113,15 +114,21 @@ struct Tile {
     }
   }
 
-  // Adds a[m][k] * b[n] to the sum of each row m and column n.
+  // Adds column(m) * row[n] to the sum of each row m and column n.
+  template <class Column>
+  FL_INLINE void add(Column column, const Floats (&row)[NV]) {
+    FL_UNROLL for (int m = 0; m < MR; ++m) {
+      const Floats x = broadcast(column(m));
+      FL_UNROLL for (int v = 0; v < NV; ++v) sums[m][v] = multiply_add(x, row[v], sums[m][v]);
+    }
+  }
+
+  // The same for a[m][k] * b[n].
   template <class S>
   FL_INLINE void add(const float* const* a, int64_t k, const S* b) {
     Floats row[NV];
     FL_UNROLL for (int v = 0; v < NV; ++v) row[v] = load_floats(b + v * float_lanes);
-    FL_UNROLL for (int m = 0; m < MR; ++m) {
-      const Floats x = broadcast(a[m][k]);
-      FL_UNROLL for (int v = 0; v < NV; ++v) sums[m][v] = multiply_add(x, row[v], sums[m][v]);
-    }
+    add([&](int m) { return a[m][k]; }, row);
   }
 };
 

@@ -1,4 +1,6 @@
 // fl::gemm against plain loops, as a convolution along one axis so that runs and padding count.
+#include <type_traits>
+
 #include "../../cpu_kernels/gemm.hpp"
 #include "cpu_kernels.h"
 
@@ -45,18 +47,48 @@ struct Convolution {
     for (int l = 0; l < N; ++l) ++stores[at + l];
   }
 
-  double expected(int64_t batch, int64_t m, int64_t n) const {
-    double sum = 0;
-    for (int64_t k = 0; k < depth(); ++k) {
-      const T* from = a(batch, m, k - k % run());
-      const double weight = fl::load(b(batch, n / width) + k * width + n % width);
-      if (from != nullptr) sum += fl::load(from + k % run()) * weight;
-    }
-    return sum;
+  double weight(int64_t batch, int64_t n, int64_t k) const {
+    return fl::load(b(batch, n / width) + k * width + n % width);
   }
 };
 
-template <class T, int MR, int NV, int Tiles, int Panels, int Chunk>
+// Its scales are the first of the plain weights.
+template <class T, int Bits>
+struct Quantized : Convolution<T> {
+  using Code = std::conditional_t<Bits == 8, int8_t, uint8_t>;
+  static constexpr int bits = Bits;
+  std::vector<Code> codes;
+
+  explicit Quantized(const Convolution<T>& plain) : Convolution<T>(plain) {
+    const int64_t count = plain.batches() * plain.panels() * plain.width * plain.depth() * bits / 8;
+    for (const float x : random_values<float>(count)) codes.push_back(Code(std::lround(x * 128)));
+  }
+
+  const Code* b(int64_t batch, int64_t panel) const {
+    return codes.data() + (scales(batch, panel) - this->packed) * bits / 8;
+  }
+
+  const T* scales(int64_t batch, int64_t panel) const { return Convolution<T>::b(batch, panel); }
+
+  double weight(int64_t batch, int64_t n, int64_t k) const {
+    const int code = b(batch, n / this->width)[k * bits / 8 * this->width + n % this->width];
+    const auto scale = [&](int64_t row) { return Convolution<T>::weight(batch, n, row); };
+    if (bits == 8) return code * scale(k / 64);
+    return (k % 2 ? code / 16 : code % 16) * scale(k / 32 * 2) + scale(k / 32 * 2 + 1);
+  }
+};
+
+template <class Op>
+double product(const Op& op, int64_t batch, int64_t m, int64_t n) {
+  double sum = 0;
+  for (int64_t k = 0; k < op.depth(); ++k) {
+    const auto* from = op.a(batch, m, k - k % op.run());
+    if (from != nullptr) sum += fl::load(from + k % op.run()) * op.weight(batch, n, k);
+  }
+  return sum;
+}
+
+template <class T, int MR, int NV, int Tiles, int Panels, int Chunk, int Bits = 0>
 void check(Shape shape) {
   constexpr int64_t width = int64_t{NV} * fl::float_lanes;
   const auto [batches, rows, columns, taps, channels] = shape;
@@ -64,19 +96,25 @@ void check(Shape shape) {
   const auto packed = random_values<T>(batches * fl::round_up(columns, width) * taps * channels);
   std::vector<float> output(batches * rows * columns);
   std::vector<int> stores(output.size());
-  const Convolution<T> op{shape, width, input.data(), packed.data(), output.data(), stores.data()};
+  using Op = std::conditional_t<Bits == 0, Convolution<T>, Quantized<T, Bits>>;
+  const Op op(
+      Convolution<T>{shape, width, input.data(), packed.data(), output.data(), stores.data()});
+  constexpr int largest_weight = Bits == 8 ? 128 : 1 << Bits;
+  constexpr int64_t dequantized = Bits != 0 && Tiles > 2 ? width * Panels * Chunk : 0;
   const int64_t tasks =
       batches * fl::ceil_div(rows, int64_t{Tiles} * MR) * fl::ceil_div(columns, Panels * width);
   const auto run = [&](int64_t begin, int64_t end) {
-    auto scratch = dirty_scratch(sizeof(float) * MR * (width * Tiles * Panels + Chunk));
-    fl::gemm<Convolution<T>, MR, NV, Tiles, Panels, Chunk>(op, begin, end, scratch.data());
+    auto scratch =
+        dirty_scratch(sizeof(float) * (MR * (width * Tiles * Panels + Chunk) + dequantized));
+    fl::gemm<Op, MR, NV, Tiles, Panels, Chunk>(op, begin, end, scratch.data());
   };
 
   run(0, tasks);
   for (int64_t i = 0; i < std::ssize(output); ++i) {
-    const double expected = op.expected(i / columns / rows, i / columns % rows, i % columns);
+    const double expected = product(op, i / columns / rows, i / columns % rows, i % columns);
     REQUIRE(stores[i] == 1, "stored %d times", stores[i]);
-    REQUIRE(std::abs(output[i] - expected) < 2e-5, "%g is not %g", output[i], expected);
+    REQUIRE(std::abs(output[i] - expected) < 2e-5 * largest_weight, "%g is not %g", output[i],
+            expected);
   }
   const auto together = output;
   for (int64_t task = tasks; task-- > 0;) run(task, task + 1);
@@ -93,6 +131,15 @@ int main() {
       check<float, 6, 4, 3, 2, 64>(shape);
       check<half, 8, 3, 2, 1, 64>(shape);
       check<bfloat, 1, 2, 1, 3, 32>(shape);
+    }
+    for (const Shape shape :
+         {Shape{1, rows, 1, 1, 64}, Shape{2, rows, 67, 1, 320}, Shape{1, rows, 200, 1, 128}}) {
+      check<float, 6, 4, 3, 2, 128, 8>(shape);
+      check<half, 5, 1, 2, 2, 192, 8>(shape);
+      check<bfloat, 1, 3, 1, 1, 128, 8>(shape);
+      check<bfloat, 8, 3, 4, 2, 192, 4>(shape);
+      check<half, 3, 2, 2, 3, 64, 4>(shape);
+      check<float, 1, 4, 1, 1, 128, 4>(shape);
     }
   }
 }

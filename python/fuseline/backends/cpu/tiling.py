@@ -17,6 +17,7 @@ _BYTES_PER_CYCLE = 32
 _TASK_SIDE = 256
 _CHUNK = 384
 _FLOAT_BYTES = 4
+_DEQUANTIZE_CYCLES = 2  # for a vector of weights
 
 
 def float_lanes(arch: str) -> int:
@@ -38,6 +39,7 @@ class GemmTiling:
     tiles: int  # register tiles down a task
     panels: int  # panels across a task
     chunk: int  # depth that is summed in registers
+    bits: int = 0  # of a quantised weight
 
     @property
     def panel(self) -> int:
@@ -50,7 +52,9 @@ class GemmTiling:
 
     @property
     def scratch(self) -> int:
-        return _FLOAT_BYTES * self.height * (self.tiles * self.panels * self.panel + self.chunk)
+        columns = self.panels * self.panel
+        dequantized = columns * self.chunk if self.bits and self.tiles > 2 else 0
+        return _FLOAT_BYTES * (self.height * (self.tiles * columns + self.chunk) + dequantized)
 
     def tasks(self, batches: Index, rows: Index, columns: Index) -> Index:
         down = ceil_div(rows, self.tiles * self.height)
@@ -60,11 +64,21 @@ class GemmTiling:
 def _panel_vectors(arch: str, columns: int) -> int:
     """The widest panel that pads the columns by at most an eighth."""
     needed = ceil_div(columns, float_lanes(arch))
-    return max(v for v in _tile_heights(arch) if -needed % v * 8 <= needed)
+    widest = max(v for v in _tile_heights(arch) if -needed % v * 8 <= needed)
+    # One row has a task for each panel. Tiles of 3 vectors are as fast, so take an even count.
+    return 3 if widest == 4 and needed % 8 and needed % 6 == 0 else widest
 
 
 def gemm_tiling(
-    arch: str, dtype_bytes: int, batches: int, rows: int, columns: int, depth: int, run: int
+    arch: str,
+    dtype_bytes: int,
+    batches: int,
+    rows: int,
+    columns: int,
+    depth: int,
+    run: int,
+    *,
+    bits: int = 0,
 ) -> GemmTiling:
     """The tiling of `fl::gemm`. Its panel depends on `arch` and `columns` alone."""
     lanes, vectors = float_lanes(arch), _panel_vectors(arch, columns)
@@ -75,8 +89,10 @@ def gemm_tiling(
         """The time that threads spend, working or idle: small tasks fetch more, large ones wait."""
         tiles, panels = shape
         tasks = batches * ceil_div(all_tiles, tiles) * ceil_div(all_panels, panels)
-        fetched = dtype_bytes * (tiles * height * run + panels * vectors * lanes * depth)
-        each = tiles * height * panels * vectors * depth / 2 + fetched / _BYTES_PER_CYCLE
+        weights = panels * vectors * depth  # in vectors
+        fetched = dtype_bytes * tiles * height * run + (bits / 8 or dtype_bytes) * weights * lanes
+        per_weight = tiles * height / 2 + (_DEQUANTIZE_CYCLES if bits else 0)
+        each = weights * per_weight + fetched / _BYTES_PER_CYCLE
         return each * sum(ceil_div(tasks, threads) * threads for threads in _THREADS)
 
     # A single tile reuses no weight, and streams them fastest in the order that they are stored.
@@ -87,7 +103,7 @@ def gemm_tiling(
         for panels in range(1, most_panels + 1)
     ]
     tiles, panels = min(shapes, key=cycles)
-    return GemmTiling(lanes, height, vectors, tiles, panels, _CHUNK)
+    return GemmTiling(lanes, height, vectors, tiles, panels, _CHUNK, bits)
 
 
 @dataclass(frozen=True)
