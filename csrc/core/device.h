@@ -55,6 +55,8 @@ class Executor {
   virtual void end() noexcept = 0;
   // Blocks until all that was enqueued is done. It is called after `end`, or before any `begin`.
   virtual void wait() = 0;
+  // Whether `wait` would return at once. Like it, this throws if the device has failed.
+  virtual bool idle() = 0;
 
   // Sizes are never zero. After `upload` returns, `host` may be overwritten. After `download`
   // returns, `host` holds the data.
@@ -104,8 +106,8 @@ class Device {
 
   // Aligned to 256 bytes; `bytes` is never zero. Throws an Error when memory is exhausted.
   virtual Memory allocate(size_t bytes) = 0;
-  // One int32 that the host and kernels both reach at this address.
-  virtual Memory allocate_flag() = 0;
+  // The same, but the host reaches it too, at the same address and while kernels run.
+  virtual Memory allocate_visible(size_t bytes) = 0;
 
   // Whether a binary that was built for `arch` runs here.
   virtual bool accepts(std::string_view arch) const = 0;

@@ -242,6 +242,16 @@ class MethodParser {
   std::function<Expr(const Json&)> expr_ = [this](const Json& json) { return Expr(json, names_); };
 };
 
+Generation generation(const Json& json) {
+  const auto size = [&](const char* name) { return at_least(1, json[name], name); };
+  return {size("max_length"),
+          size("max_batch"),
+          size("chunk"),
+          size("vocabulary"),
+          list(json["end_tokens"], [](const Json& item) { return item.integer(); }),
+          json["pad_token"].integer()};
+}
+
 }  // namespace
 
 Plan parse_plan(const Json& variant, Sizes blob_sizes) {
@@ -258,8 +268,9 @@ Plan parse_plan(const Json& variant, Sizes blob_sizes) {
     return Plan::Weight{json["name"].string(), blob(json["blob"]), blob_sizes[blob(json["blob"])]};
   });
   plan.states = list(variant["states"], [&](const Json& json) {
+    const Json* visible = json.find("visible");
     Plan::State state{json["name"].string(), optional(json.find("blob"), blob),
-                      at_least(0, json["bytes"], "a state's size")};
+                      at_least(0, json["bytes"], "a state's size"), visible && visible->boolean()};
     if (state.blob && blob_sizes[*state.blob] != state.bytes) {
       fail("state '", state.name, "' has ", state.bytes, " bytes, and its initial value has ",
            blob_sizes[*state.blob]);
@@ -271,6 +282,7 @@ Plan parse_plan(const Json& variant, Sizes blob_sizes) {
     plan.arena_bytes = std::max(plan.arena_bytes, plan.methods.back().arena_bytes);
   }
   if (plan.methods.empty()) fail("it has no method");
+  plan.generation = optional(variant.find("generation"), generation);
   return plan;
 }
 

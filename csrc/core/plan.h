@@ -118,6 +118,13 @@ struct Method {
   std::vector<Step> steps;
 };
 
+// What makes a program a language model.
+struct Generation {
+  int64_t max_length = 0, max_batch = 0, chunk = 0, vocabulary = 0;
+  std::vector<int64_t> end_tokens;
+  int64_t pad_token = 0;
+};
+
 struct Plan {
   struct Module {
     size_t source = 0;
@@ -136,6 +143,7 @@ struct Plan {
     std::string name;
     std::optional<size_t> blob;
     int64_t bytes = 0;
+    bool visible = false;
   };
 
   std::string target, arch;
@@ -145,6 +153,7 @@ struct Plan {
   std::vector<State> states;
   std::vector<Method> methods;
   int64_t arena_bytes = 0;  // What the largest method needs.
+  std::optional<Generation> generation;
 };
 
 // Throws unless every index, offset and extent is in range.

@@ -1,6 +1,7 @@
 #include "core/session.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/error.h"
 #include "core/layout.h"
@@ -24,13 +25,18 @@ bool overlaps_mutated(const Method& method, std::span<const Tensor> inputs, size
 Session::Session(std::shared_ptr<const Program> program) : program_(std::move(program)) {
   const Plan& plan = program_->plan();
   Device& device = program_->device();
-  const auto allocate = [&](int64_t bytes) {
-    return bytes > 0 ? memory_.emplace_back(device.allocate(bytes)).get() : nullptr;
+  const auto allocate = [&](int64_t bytes, bool visible) -> std::byte* {
+    if (bytes == 0) return nullptr;
+    memory_.push_back(visible ? device.allocate_visible(bytes) : device.allocate(bytes));
+    return memory_.back().get();
   };
-  storage_.arena = allocate(plan.arena_bytes);
-  storage_.flag = memory_.emplace_back(device.allocate_flag()).get();
+  storage_.arena = allocate(plan.arena_bytes, false);
+  storage_.flag = allocate(sizeof(int32_t), true);
+  std::memset(storage_.flag, 0, sizeof(int32_t));
   for (size_t i = 0; i < plan.weights.size(); ++i) storage_.weights.push_back(program_->weight(i));
-  for (const Plan::State& state : plan.states) storage_.states.push_back(allocate(state.bytes));
+  for (const Plan::State& state : plan.states) {
+    storage_.states.push_back(allocate(state.bytes, state.visible));
+  }
   executor_ = program_->executable().executor();
   reset();
 }
@@ -93,14 +99,21 @@ void Session::stage(const Method& method, std::span<const Tensor> inputs,
 void Session::reset() {
   const std::lock_guard lock(mutex_);
   const auto& states = program_->plan().states;
+  executor_->wait();  // The host writes a visible state by itself, out of the stream's order.
   enqueue(*executor_, nullptr, [&] {
     for (size_t i = 0; i < states.size(); ++i) {
       const Plan::State& state = states[i];
       if (state.bytes == 0) continue;
-      if (state.blob) {
-        executor_->upload(storage_.states[i], program_->blob(*state.blob).data.get(), state.bytes);
+      std::byte* const memory = storage_.states[i];
+      const Blob initial = state.blob ? program_->blob(*state.blob) : Blob{};
+      if (state.visible && state.blob) {
+        std::memcpy(memory, initial.data.get(), state.bytes);
+      } else if (state.visible) {
+        std::memset(memory, 0, state.bytes);
+      } else if (state.blob) {
+        executor_->upload(memory, initial.data.get(), state.bytes);
       } else {
-        executor_->zero(storage_.states[i], state.bytes);
+        executor_->zero(memory, state.bytes);
       }
     }
   });
@@ -112,6 +125,21 @@ void Session::synchronize() {
   const std::lock_guard lock(mutex_);
   executor_->wait();
   raise_flag("an earlier call");
+}
+
+bool Session::idle() {
+  const std::lock_guard lock(mutex_);
+  return executor_->idle();
+}
+
+void Session::upload(std::byte* device, std::span<const std::byte> host) {
+  const std::lock_guard lock(mutex_);
+  enqueue(*executor_, nullptr, [&] { executor_->upload(device, host.data(), host.size()); });
+}
+
+void Session::download(std::span<std::byte> host, const std::byte* device) {
+  const std::lock_guard lock(mutex_);
+  enqueue(*executor_, nullptr, [&] { executor_->download(host.data(), device, host.size()); });
 }
 
 bool Session::take_flag() {

@@ -26,6 +26,14 @@ class Session {
 
   // Waits for all calls, and throws if one of them met an index out of range.
   void synchronize();
+  // Whether all calls have finished. Throws if the device has failed.
+  bool idle();
+
+  // The address of one of the plan's states. The host may touch it only if it is visible.
+  std::byte* state(size_t index) const { return storage_.states[index]; }
+  // Copies to or from the device's memory after all calls so far, and waits.
+  void upload(std::byte* device, std::span<const std::byte> host);
+  void download(std::span<std::byte> host, const std::byte* device);
 
  private:
   static void refuse_host_step(const HostStep& step, const Call& call);

@@ -1,7 +1,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <cstring>
 
 #include "core/error.h"
 #include "core/shared_library.h"
@@ -84,12 +83,7 @@ class CpuDevice final : public Device {
   const Info& info() const override { return info_; }
 
   Memory allocate(size_t bytes) override { return allocate_on_host(bytes); }
-
-  Memory allocate_flag() override {
-    Memory flag = allocate(sizeof(int32_t));
-    std::memset(flag.get(), 0, sizeof(int32_t));
-    return flag;
-  }
+  Memory allocate_visible(size_t bytes) override { return allocate(bytes); }
 
   bool accepts(std::string_view arch) const override { return runs_on(arch, info_.arch); }
 

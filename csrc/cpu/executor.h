@@ -20,6 +20,7 @@ class CpuExecutor final : public Executor {
   void begin(Stream /*stream*/) override {}
   void end() noexcept override {}
   void wait() override {}
+  bool idle() override { return true; }
 
   void upload(std::byte* device, const std::byte* host, size_t bytes) override;
   void download(std::byte* host, const std::byte* device, size_t bytes) override;

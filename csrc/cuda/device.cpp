@@ -74,12 +74,11 @@ class CudaDevice final : public Device {
   Memory allocate(size_t bytes) override { return gpu_.allocate(bytes); }
 
   // With unified addressing, mapped memory has one address on the host and on the card.
-  Memory allocate_flag() override {
+  Memory allocate_visible(size_t bytes) override {
     const Gpu::Current current(gpu_);
-    void* flag = nullptr;
-    driver().cuMemHostAlloc(&flag, sizeof(int32_t), CU_MEMHOSTALLOC_DEVICEMAP);
-    *static_cast<int32_t*>(flag) = 0;
-    return std::static_pointer_cast<std::byte>(gpu_.own(flag, driver().cuMemFreeHost));
+    void* memory = nullptr;
+    driver().cuMemHostAlloc(&memory, bytes, CU_MEMHOSTALLOC_DEVICEMAP);
+    return std::static_pointer_cast<std::byte>(gpu_.own(memory, driver().cuMemFreeHost));
   }
 
   // A cubin runs on later cards of the same major version.

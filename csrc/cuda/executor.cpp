@@ -52,6 +52,15 @@ class CudaExecutor final : public Executor {
     }
   }
 
+  bool idle() override {
+    const Gpu::Current current(gpu_);
+    const CUresult status = stream_ ? driver().cuEventQuery.unchecked(done_.get())
+                                    : driver().cuStreamQuery.unchecked(nullptr);
+    if (status == CUDA_ERROR_NOT_READY) return false;
+    if (status != CUDA_SUCCESS) throw_status(status, "waiting for the GPU");
+    return true;
+  }
+
   void upload(std::byte* device, const std::byte* host, size_t bytes) override {
     const Gpu::Current current(gpu_);
     driver().cuMemcpyHtoDAsync_v2(device_pointer(device), host, bytes, stream_);

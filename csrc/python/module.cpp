@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
+#include "python/generation.h"
 #include "python/runner.h"
 
 namespace fuseline::python {
@@ -120,6 +121,7 @@ PYBIND11_MODULE(_native, module) {
   define_devices(module);
   define_bundles(module);
   define_programs(module);
+  define_generator(module);
 }
 
 }  // namespace fuseline::python

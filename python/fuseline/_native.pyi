@@ -60,6 +60,36 @@ class Runner:
     def call(self, inputs: tuple[Any, ...], /) -> list[Any] | None:
         """The outputs, then the symbols' values; or None if an input must first be copied."""
 
+class Generator:
+    """The token loop of a language model, for one thread at a time."""
+
+    def __init__(self, session: Session, /) -> None: ...
+    @property
+    def epoch(self) -> int:
+        """Changes whenever a generation is stopped or replaced."""
+
+    def start(
+        self,
+        prompts: list[list[int]],
+        max_new_tokens: int,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        seed: int,
+        end_tokens: list[int] | None,
+        /,
+    ) -> None: ...
+    def next(self) -> list[int]:
+        """A token for each row, or none once all rows have ended."""
+
+    def rest(self) -> list[int]:
+        """What `next` would give from here to the end, joined."""
+
+    def stop(self) -> None: ...
+    def reset(self) -> None: ...
+    def logits(self, prompts: list[list[int]], /) -> bytearray:
+        """float32[rows, vocabulary]"""
+
 def add_library_directories(directories: list[str], /) -> None: ...
 def build_module(target: str, arch: str, source: str, /) -> bytes: ...
 def cpu_arch() -> str: ...

@@ -11,7 +11,7 @@ class SeparateDevice final : public Device {
  public:
   const Info& info() const override { return info_; }
   Memory allocate(size_t bytes) override { return cpu_->allocate(bytes); }
-  Memory allocate_flag() override { return cpu_->allocate_flag(); }
+  Memory allocate_visible(size_t bytes) override { return cpu_->allocate_visible(bytes); }
   bool accepts(std::string_view arch) const override { return cpu_->accepts(arch); }
   std::string build(std::string_view source) const override { return cpu_->build(source); }
   std::unique_ptr<Executable> load(const Plan& plan,

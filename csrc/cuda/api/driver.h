@@ -37,6 +37,7 @@ using CUmodule = CUmod_st*;
 #define FUSELINE_DRIVER_CONSTANTS(X)                                                               \
   X(CUresult, CUDA_SUCCESS, 0)                                                                     \
   X(CUresult, CUDA_ERROR_OUT_OF_MEMORY, 2)                                                         \
+  X(CUresult, CUDA_ERROR_NOT_READY, 600)                                                           \
   X(CUdevice_attribute, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)                              \
   X(CUdevice_attribute, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                          \
   X(CUdevice_attribute, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)                          \
@@ -69,6 +70,7 @@ using CUmodule = CUmod_st*;
   X(cuMemcpyDtoDAsync_v2, CUresult(CUdeviceptr, CUdeviceptr, size_t, CUstream))                    \
   X(cuMemsetD8Async, CUresult(CUdeviceptr, unsigned char, size_t, CUstream))                       \
   X(cuStreamCreate, CUresult(CUstream*, unsigned))                                                 \
+  X(cuStreamQuery, CUresult(CUstream))                                                             \
   X(cuStreamSynchronize, CUresult(CUstream))                                                       \
   X(cuStreamWaitEvent, CUresult(CUstream, CUevent, unsigned))                                      \
   X(cuStreamBeginCapture_v2, CUresult(CUstream, CUstreamCaptureMode))                              \
@@ -80,6 +82,7 @@ using CUmodule = CUmod_st*;
   X(cuEventCreate, CUresult(CUevent*, unsigned))                                                   \
   X(cuEventDestroy_v2, CUresult(CUevent))                                                          \
   X(cuEventRecord, CUresult(CUevent, CUstream))                                                    \
+  X(cuEventQuery, CUresult(CUevent))                                                               \
   X(cuEventSynchronize, CUresult(CUevent))                                                         \
   X(cuModuleLoadData, CUresult(CUmodule*, const void*))                                            \
   X(cuModuleUnload, CUresult(CUmodule))                                                            \

@@ -1,14 +1,14 @@
 """The callable that `compile` and `load` return."""
 
-import json
 import os
 from typing import Any, Self
 
 from fuseline import _native
-from fuseline.program import file
+from fuseline.errors import FuselineError
 from fuseline.program.flat import FlatProgram, Json
 from fuseline.runtime.arguments import Arguments
-from fuseline.runtime.device import Device, devices, resolve_device
+from fuseline.runtime.device import Device
+from fuseline.runtime.loading import place_file, place_flat, save_program, variant_of
 from fuseline.runtime.report import Report
 from fuseline.runtime.results import Records, result_builder
 
@@ -17,12 +17,14 @@ class Program:
     """A compiled model on one device, with its own state. Call it as you would the model."""
 
     def __init__(self, native: _native.Program, device: Device, records: Records) -> None:
-        method = json.loads(native.header)["variants"][native.variant]["methods"][0]
-        steps = method["steps"]
-        fallback_ops = list(dict.fromkeys(s["operator"] for s in steps if s["kind"] == "host"))
-        self.report = Report(
-            device.name, len(steps), fallback_ops, native.arena_bytes, native.weight_bytes
-        )
+        variant = variant_of(native)
+        if "generation" in variant:
+            raise FuselineError(
+                "The program is a language model, which generates and cannot be called.\n"
+                "Open it with fuseline.llm.load."
+            )
+        method = variant["methods"][0]
+        self.report = Report.of(native, device.name, variant, method)
         self._native = native
         self._device = device
         self._records = records
@@ -31,7 +33,7 @@ class Program:
         self._build_result = result_builder(method, records)
         self._session = _native.Session(native)
         host = None
-        if fallback_ops:
+        if self.report.fallback_ops:
             from fuseline.runtime.host import HostSteps  # Imports torch.
 
             host = HostSteps(method, device.name)
@@ -40,13 +42,7 @@ class Program:
     @classmethod
     def from_flat(cls, flat: FlatProgram, device: str = "auto") -> Self:
         """Loads a program that is in memory. On the CPU, its blobs become the weights."""
-        bundle = _native.Bundle(json.dumps(flat.header), flat.blobs)
-        return cls._from_bundle(bundle, device, flat.records)
-
-    @classmethod
-    def _from_bundle(cls, bundle: _native.Bundle, name: str, records: Records) -> Self:
-        device = resolve_device(_best_device(bundle) if name == "auto" else name)
-        return cls(_native.Program(bundle, device.native), device, records)
+        return cls(*place_flat(flat, device), flat.records)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = self._flatten(args, kwargs)
@@ -71,8 +67,7 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program, with its state's initial values, as one file that `load` reads."""
-        blobs = [memoryview(self._native.blob(index)) for index in range(self._native.blob_count)]
-        file.write(FlatProgram(json.loads(self._native.header), blobs), path)
+        save_program(self._native, path)
 
     def __repr__(self) -> str:
         return f"<fuseline.Program on {self._device.name}, {self.report.dispatches} dispatches>"
@@ -80,12 +75,4 @@ class Program:
 
 def load(path: str | os.PathLike[str], device: str = "auto") -> Program:
     """Loads a saved program. The file holds executable code: load only files that you trust."""
-    return Program._from_bundle(_native.read_bundle(os.fsencode(path)), device, {})
-
-
-def _best_device(bundle: _native.Bundle) -> str:
-    """The first device that the program has a variant for, or else a name that says what lacks."""
-    targets: list[str] = [variant["target"] for variant in json.loads(bundle.header)["variants"]]
-    if set(targets) <= {"cpu"}:
-        return "cpu"  # Looking for a GPU would start its driver.
-    return next((name for name in devices() if name.partition(":")[0] in targets), targets[0])
+    return Program(*place_file(path, device), {})

@@ -1,6 +1,10 @@
 """What a program is made of."""
 
 from dataclasses import dataclass
+from typing import Self
+
+from fuseline import _native
+from fuseline.program.flat import Json
 
 
 @dataclass(frozen=True)
@@ -10,6 +14,14 @@ class Report:
     fallback_ops: list[str]  # The operators that PyTorch runs, each named once.
     arena_bytes: int
     weight_bytes: int
+    state_bytes: int
+
+    @classmethod
+    def of(cls, native: _native.Program, device: str, variant: Json, method: Json) -> Self:
+        steps = method["steps"]
+        fallback_ops = list(dict.fromkeys(s["operator"] for s in steps if s["kind"] == "host"))
+        sizes = native.arena_bytes, native.weight_bytes, sum(s["bytes"] for s in variant["states"])
+        return cls(device, len(steps), fallback_ops, *sizes)
 
     def __str__(self) -> str:
         rows = {
@@ -19,6 +31,8 @@ class Report:
             "arena": _readable(self.arena_bytes),
             "weights": _readable(self.weight_bytes),
         }
+        if self.state_bytes:
+            rows["state"] = _readable(self.state_bytes)
         return "\n".join(f"{name:<14}{value}" for name, value in rows.items())
 
 

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "core/session.h"
+
+namespace fuseline {
+
+// The methods and states of a language model, as docs/format.md lists them, with their C++ types.
+// It keeps no record of what the caches hold. On a GPU, no call waits for its own result.
+class LanguageModel {
+ public:
+  // Throws unless the session's program has all that generation needs.
+  explicit LanguageModel(std::shared_ptr<Session> session);
+
+  Session& session() const { return *session_; }
+  const Generation& limits() const { return limits_; }
+  bool asynchronous() const { return asynchronous_; }
+
+  // `start` and `count` have an element for each row, and `ids` has the rows one after another.
+  void prefill(std::span<const int32_t> ids, std::span<const int32_t> start,
+               std::span<const int32_t> count);
+  void configure(float temperature, float top_p, int64_t top_k, int64_t seed);
+  void greedy(int64_t rows) { run_rows(greedy_, rows); }
+  void sample(int64_t rows) { run_rows(sample_, rows); }
+  void decode(int64_t rows);
+
+  // Gives `decode` these tokens in place of the chosen ones.
+  void force(std::span<const int32_t> tokens, std::span<const int32_t> positions);
+  // Waits, and returns float32[rows, vocabulary].
+  std::vector<float> logits(int64_t rows);
+  // The token that was chosen for a position. The device writes it while the host looks on.
+  volatile int32_t& log(int64_t row, int64_t position) const {
+    return log_[row * limits_.max_length + position];
+  }
+
+ private:
+  struct Input {
+    DType dtype;
+    std::vector<int64_t> shape;
+    std::span<const std::byte> bytes;
+  };
+
+  std::byte* state(std::string_view name, int64_t row_bytes, bool visible = false) const;
+  void run(const Method& method, std::initializer_list<Input> inputs);
+  void run_rows(const Method& method, int64_t rows);
+
+  std::shared_ptr<Session> session_;
+  const Generation& limits_;
+  bool asynchronous_;
+  const Method &prefill_, &configure_, &greedy_, &sample_, &decode_, &decode_batch_;
+  std::byte *token_, *position_, *logits_;
+  volatile int32_t* log_;
+
+  // A call's inputs, end to end, on the host and on the device.
+  std::vector<std::byte> packed_;
+  Memory inputs_;
+};
+
+}  // namespace fuseline

@@ -1,0 +1,9 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace fuseline::python {
+
+void define_generator(pybind11::module_& module);
+
+}  // namespace fuseline::python

@@ -1,0 +1,145 @@
+"""The object that `fuseline.llm.compile` and `fuseline.llm.load` return."""
+
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from fuseline import _native
+from fuseline.errors import FuselineError
+from fuseline.llm.request import Batch, read_options
+from fuseline.program.flat import FlatProgram
+from fuseline.runtime import Device, Report
+from fuseline.runtime.loading import place_file, place_flat, save_program, variant_of
+
+
+class LanguageModel:
+    """A compiled language model on one device, with its KV cache.
+
+    It runs one generation at a time, and threads take turns. A prompt that starts with the tokens
+    already in the cache prefills only the rest.
+    """
+
+    def __init__(self, native: _native.Program, device: Device) -> None:
+        self._generator = _native.Generator(_native.Session(native))
+        self._native = native
+        self._lock = threading.Lock()
+        variant = variant_of(native)
+        decode = next(method for method in variant["methods"] if method["name"] == "decode")
+        self.report = Report.of(native, device.name, variant, decode)
+
+    @classmethod
+    def from_flat(cls, flat: FlatProgram, device: str = "auto") -> Self:
+        """Loads a program that is in memory. On the CPU, its blobs become the weights."""
+        return cls(*place_flat(flat, device))
+
+    def generate(
+        self,
+        input_ids: Any,
+        max_new_tokens: int = 64,
+        *,
+        attention_mask: Any = None,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        eos_token_id: int | list[int] | None = None,
+    ) -> Any:
+        """Continues each prompt until all have ended.
+
+        Args:
+            input_ids: Token ids, [length] or [batch, length]: a tensor, an array or a list.
+            max_new_tokens: With the prompt, it must fit in the model's `max_length`.
+            attention_mask: 1 for a token and 0 for padding, which may be on either side.
+            temperature: 0 takes the likeliest token. Above that, tokens are sampled.
+            top_k: Samples among this many of the likeliest tokens; 0 is all.
+            top_p: Samples among the fewest tokens whose probabilities add up to this.
+            seed: The same seed gives the same samples. None draws one.
+            eos_token_id: The end tokens, in place of the model's. With [], no row ends early.
+
+        Returns:
+            int64[batch, length + new]: `input_ids`, then the new tokens, padded after a row's end
+            token. A tensor on the device of `input_ids` if that is a tensor, or else an array.
+
+        Raises:
+            FuselineError: An argument is not usable. The cache is as it was.
+        """
+        batch = Batch(input_ids, attention_mask)
+        options = read_options(max_new_tokens, temperature, top_k, top_p, seed, eos_token_id)
+        with self._lock:
+            self._generator.start(batch.prompts, *options)
+            try:
+                tokens = self._generator.rest()
+            finally:
+                self._generator.stop()
+        new = np.array(tokens, np.int64).reshape(-1, len(batch.prompts)).T
+        return batch.in_kind(np.ascontiguousarray(np.hstack([batch.ids, new])))
+
+    def stream(
+        self,
+        input_ids: Any,
+        max_new_tokens: int = 64,
+        *,
+        attention_mask: Any = None,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        eos_token_id: int | list[int] | None = None,
+    ) -> Iterator[Any]:
+        """Like `generate`, but yields new tokens as they come: ints, or lists for several prompts.
+
+        The generation advances only as it is read, so it may be left at any point. Another
+        generation, or `reset`, ends it, and reading it after that raises.
+        """
+        prompts = Batch(input_ids, attention_mask).prompts
+        options = read_options(max_new_tokens, temperature, top_k, top_p, seed, eos_token_id)
+        with self._lock:
+            self._generator.start(prompts, *options)
+            return self._tokens(self._generator.epoch)
+
+    def reset(self) -> None:
+        """Forgets the cache, so that the next prompt is prefilled from its start."""
+        with self._lock:
+            self._generator.reset()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model, with an empty cache, as one file that `fuseline.llm.load` reads."""
+        save_program(self._native, path)
+
+    def __repr__(self) -> str:
+        return f"<fuseline.llm.LanguageModel on {self.report.device}>"
+
+    def _tokens(self, epoch: int) -> Iterator[Any]:
+        while tokens := self._next(epoch):
+            yield tokens if len(tokens) > 1 else tokens[0]
+
+    def _next(self, epoch: int) -> list[int]:
+        with self._lock:
+            if self._generator.epoch != epoch:
+                raise FuselineError(
+                    "The stream has ended, because the model has since been reset or given "
+                    "another prompt.\nFinish one generation before the next, or pass both "
+                    "prompts as a batch."
+                )
+            tokens = self._generator.next()
+            if not tokens:
+                self._generator.stop()
+            return tokens
+
+    def _logits(self, input_ids: Any, attention_mask: Any = None) -> Any:
+        """float32[batch, vocabulary], for the token after each prompt.
+
+        If each prompt adds one token to its row's cache, they come from the decode method.
+        """
+        batch = Batch(input_ids, attention_mask)
+        with self._lock:
+            values = self._generator.logits(batch.prompts)
+        return batch.in_kind(np.frombuffer(values, np.float32).reshape(len(batch.prompts), -1))
+
+
+def load(path: str | os.PathLike[str], device: str = "auto") -> LanguageModel:
+    """Loads a saved language model. The file holds executable code: load only what you trust."""
+    return LanguageModel(*place_file(path, device))
