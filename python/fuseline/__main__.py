@@ -1,0 +1,3 @@
+from fuseline.tools.cli import app
+
+app(prog_name="fuseline")

@@ -1,0 +1,81 @@
+"""The `fuseline` command. Each subcommand imports what it needs, so that --help is quick."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from fuseline.errors import FuselineError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.callback()
+def main() -> None:
+    """Compiles PyTorch models for low-latency inference, and runs them."""
+
+
+@app.command()
+def generate(
+    model: Annotated[
+        str, Argument(help="A name on the Hugging Face hub, a model's folder or a .fuse file.")
+    ],
+    prompt: Annotated[str, Option(help="A message for a chat model, or else text to continue.")],
+    max_new_tokens: Annotated[int, Option(min=1, help="The longest reply, in tokens.")] = 256,
+    temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int, Option(min=0, help="Sample among this many tokens; 0 is all.")] = 0,
+    top_p: Annotated[float, Option(min=0, max=1, help="Sample within this probability.")] = 1.0,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    device: Annotated[str, Option(help="cuda, cuda:1, cpu or auto.")] = "auto",
+    dtype: Annotated[
+        Literal["float32", "float16", "bfloat16"] | None, Option(help="Of weights and compute.")
+    ] = None,
+    quantize: Annotated[Literal["int8", "int4"] | None, Option(help="Of weights only.")] = None,
+    max_length: Annotated[
+        int | None, Option(min=1, help="Tokens in the cache. By default, enough for the reply.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, Option(help="A name or a folder, by default MODEL. A .fuse file needs one.")
+    ] = None,
+) -> None:
+    """Streams a language model's reply, then prints its speed to stderr."""
+    saved = model.endswith(".fuse")
+    if saved and tokenizer is None:
+        raise typer.BadParameter("a .fuse file holds no tokenizer. Name one with --tokenizer.")
+    if saved and (dtype or quantize or max_length):
+        raise typer.BadParameter("a .fuse file has its --dtype, --quantize and --max-length fixed.")
+    with _reporting_errors():
+        from fuseline.llm.model import load
+        from fuseline.tools import reply
+
+        codec = reply.load_tokenizer(tokenizer or model)
+        ids = reply.encode(codec, prompt)
+        if saved:
+            lm = load(model, device)
+        else:
+            length = max_length or reply.length_for(len(ids) + max_new_tokens)
+            lm = reply.compile_model(model, length, device, dtype, quantize)
+        watch = reply.Stopwatch()
+        tokens = lm.stream(
+            ids, max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+        )
+        for piece in reply.decode(codec, watch.timing(tokens)):
+            print(piece, end="", flush=True)
+        print(flush=True)
+        typer.echo(watch.summary(lm.report.weight_bytes), err=True)
+
+
+@contextmanager
+def _reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except FuselineError as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None

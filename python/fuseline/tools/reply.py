@@ -1,0 +1,91 @@
+"""The parts of `fuseline generate`: text to tokens, tokens to text, and their timing."""
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import fuseline.llm
+from fuseline.errors import FuselineError
+from fuseline.llm.model import LanguageModel
+
+# Prompts of a similar length then share their compiled kernels.
+_LENGTH_STEP = 256
+
+
+def length_for(tokens: int) -> int:
+    return -(-tokens // _LENGTH_STEP) * _LENGTH_STEP
+
+
+def compile_model(
+    name: str, max_length: int, device: str, dtype: str | None, quantize: str | None
+) -> LanguageModel:
+    import torch
+
+    precision = getattr(torch, dtype) if dtype else None
+    return fuseline.llm.compile(
+        name, max_length=max_length, device=device, dtype=precision, quantize=quantize
+    )
+
+
+def load_tokenizer(name: str) -> Any:
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise FuselineError("Tokenizers need transformers: pip install 'fuseline[llm]'.") from None
+    try:
+        return AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise FuselineError(f"Cannot load the tokenizer of '{name}': {error}") from error
+
+
+def encode(tokenizer: Any, prompt: str) -> list[int]:
+    if not prompt:
+        raise FuselineError("The prompt is empty.")
+    if tokenizer.chat_template is None:
+        return list(tokenizer.encode(prompt))
+    chat = [{"role": "user", "content": prompt}]
+    return list(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
+
+
+def decode(tokenizer: Any, tokens: Iterable[int]) -> Iterator[str]:
+    """Yields text as soon as it is whole: one character may take several tokens."""
+
+    def text_of(ids: list[int]) -> str:
+        return str(
+            tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )
+
+    # Tokenizers drop a space at the start of a text, so each piece is decoded after the last.
+    shown: list[int] = []
+    pending: list[int] = []
+    piece = ""
+    for token in tokens:
+        pending.append(token)
+        piece = text_of(shown + pending)[len(text_of(shown)) :]
+        if piece and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
+            yield piece
+            shown, pending, piece = pending, [], ""
+    if whole := piece.rstrip("\N{REPLACEMENT CHARACTER}"):
+        yield whole
+
+
+class Stopwatch:
+    """Notes when each token comes, counting from its own creation."""
+
+    def __init__(self) -> None:
+        self._start = time.perf_counter()
+        self._times: list[float] = []
+
+    def timing(self, tokens: Iterable[int]) -> Iterator[int]:
+        for token in tokens:
+            self._times.append(time.perf_counter() - self._start)
+            yield token
+
+    def summary(self, weight_bytes: int) -> str:
+        first, *later = self._times
+        text = f"first token in {first * 1e3:.1f} ms"
+        if not later:
+            return text
+        rate = len(later) / (later[-1] - first)
+        bandwidth = weight_bytes * rate / 1e9
+        return f"{text}, then {len(later)} more at {rate:.1f} tokens/s, {bandwidth:.1f} GB/s"
