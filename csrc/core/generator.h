@@ -2,6 +2,7 @@
 
 #include "core/language_model.h"
 #include "core/request.h"
+#include "fuseline/error.h"
 
 namespace fuseline {
 
