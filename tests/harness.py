@@ -21,6 +21,7 @@ from fuseline import pipeline
 from tests.metal.syntax import check_for_metal
 
 CUDA_TARGET = "cuda:sm_90"
+BITS = {"int8": 8, "int4": 4}
 
 
 def convert(tree, device=None, dtype=None):
@@ -114,15 +115,30 @@ def call(function, args, kwargs, device=None, dtype=None):
 
 
 class Oracle:
-    """Follows a program's calls with two copies of its model: eager, and in float64."""
+    """Follows a program's calls with two copies of its model: eager, and in float64.
 
-    def __init__(self, model, device, narrow=None):
+    With `quantize` both have the dequantised weights, so the usual contract holds for the kernels.
+    """
+
+    def __init__(self, model, device, narrow=None, quantize=None):
         self.device, self.narrow = device, narrow
         self.eager = convert_model(model, device, narrow)
         self.exact = convert_model(model, "cpu", torch.float64)
         for follower in (self.eager, self.exact):
             if hasattr(follower, "config"):
                 follower.config.use_cache = False  # a program returns no cache object
+        if quantize:
+            self._round_weights(BITS[quantize])
+
+    @torch.no_grad()
+    def _round_weights(self, bits):
+        from fuseline.kernels.quantized import round_trip
+
+        for eager, exact in zip(self.eager.modules(), self.exact.modules(), strict=True):
+            if isinstance(eager, nn.Linear):
+                weight = round_trip(eager.weight.detach().cpu(), bits)
+                eager.weight.copy_(weight)  # in place, so that a tied embedding follows
+                exact.weight.copy_(weight)
 
     def check(self, program, *args, **kwargs):
         actual = call(program, args, kwargs, self.device)
@@ -140,13 +156,15 @@ def prepare(case, example, device):
     model = convert_model(example.model, device, case.dtype)
     args, kwargs = convert((example.args, example.kwargs), device, case.dtype)
     options = {"dtype": case.narrow, "dynamic_shapes": example.dynamic_shapes, "fallback": "error"}
+    if case.quantize:
+        options["quantize"] = case.quantize
     return (model, args, kwargs), options
 
 
 def check_on_device(case, device):
     example, fresh = case.example(), case.example(seed=1)
     (model, args, kwargs), options = prepare(case, example, device)
-    oracle = Oracle(model, device, case.narrow)
+    oracle = Oracle(model, device, case.narrow, case.quantize)
     program = fuseline.compile(model, args, kwargs, device=device, **options)
 
     first = oracle.check(program, *args, **kwargs)
@@ -201,7 +219,7 @@ def run_python(*arguments, cwd=None, **environment):
 
 def compiled(model, args, device, **options):
     """A program, and a function that calls it and checks the results."""
-    oracle = Oracle(model, device, options.get("dtype"))
+    oracle = Oracle(model, device, options.get("dtype"), options.get("quantize"))
     model, args = convert_model(model, device), convert(args, device)
     program = fuseline.compile(model, args, device=device, **options)
     return program, functools.partial(oracle.check, program)

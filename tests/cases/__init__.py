@@ -1,6 +1,18 @@
 """The one list of cases that every target runs. Each file adds a family to it."""
 
-from . import attention, conv, dynamic, fusion, indexing, matmul, models, pointwise, rows, state
+from . import (
+    attention,
+    conv,
+    dynamic,
+    fusion,
+    indexing,
+    matmul,
+    models,
+    pointwise,
+    quantized,
+    rows,
+    state,
+)
 from .case import CASES
 
 __all__ = [
@@ -13,6 +25,7 @@ __all__ = [
     "matmul",
     "models",
     "pointwise",
+    "quantized",
     "rows",
     "state",
 ]

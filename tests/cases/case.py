@@ -33,6 +33,7 @@ class Case:
     dtype: torch.dtype | None  # the model and its inputs are cast to this before compiling
     narrow: torch.dtype | None  # the `dtype` option of `compile`
     dispatches: int | None
+    quantize: str | None
 
     def example(self, seed=0):
         torch.manual_seed(seed)
@@ -42,14 +43,15 @@ class Case:
 CASES: list[Case] = []
 
 
-def case(dtypes=FLOATS, *, narrow=(), dispatches=None):
+def case(dtypes=FLOATS, *, narrow=(), dispatches=None, quantize=None):
     """Add a case for each of `dtypes`, and for each of `narrow` as the `dtype` option."""
 
     def register(make):
         def add(suffix, dtype, narrowed):
             family = make.__module__.rpartition(".")[2]
+            suffix += f"-{quantize}" if quantize else ""
             name = f"{family}.{make.__name__}{suffix}".replace("torch.", "")
-            CASES.append(Case(name, make, dtype, narrowed, dispatches))
+            CASES.append(Case(name, make, dtype, narrowed, dispatches, quantize))
 
         for dtype in dtypes:
             add(f"-{dtype}" if dtype else "", dtype, None)

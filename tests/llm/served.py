@@ -1,0 +1,65 @@
+"""A compiled language model beside the transformers model that it came from."""
+
+import functools
+
+import pytest
+import torch
+
+import fuseline
+from tests.harness import Oracle, assert_contract
+from tests.llm.models import CUDA_ONLY
+
+
+def on(setups, devices=("cpu", "cuda")):
+    """Runs a test with the `served` fixture for each of `setups`, on each device that has it.
+
+    Tests of one compiled model form a group, which `--dist loadgroup` keeps in one process.
+    """
+
+    def parameter(setup, device):
+        name = f"{setup}-{device}"
+        marks = [pytest.mark.xdist_group(name), *[pytest.mark.cuda] * (device == "cuda")]
+        return pytest.param(setup, device, id=name, marks=marks)
+
+    pairs = [(x, y) for x in setups for y in devices if y == "cuda" or x not in CUDA_ONLY]
+    return pytest.mark.parametrize(("setup", "device"), [parameter(*pair) for pair in pairs])
+
+
+def teacher_forced(lm, ids, start):
+    """Logits after a prefill of `start` tokens, and after each later one: [batch, step, token]."""
+    ends = range(start, ids.shape[1] + 1)
+    return torch.stack([torch.as_tensor(lm._logits(ids[:, :end])).cpu() for end in ends], dim=1)
+
+
+class Served:
+    def __init__(self, setup, device):
+        model = setup.model().to(device)
+        self.setup, self.device = setup, device
+        self.oracle = Oracle(model, device, quantize=setup.quantize)
+        options = setup.options() | ({"dtype": setup.dtype} if setup.narrowed else {})
+        model = model.float() if setup.narrowed else model
+        self.lm = fuseline.llm.compile(model, device=device, **options)
+
+    @torch.no_grad()
+    def check(self, logits, texts):
+        """Holds logits [batch, step, token] to transformers' at the last positions of each text."""
+        for actual, text in zip(torch.as_tensor(logits).cpu(), texts, strict=True):
+            eager, exact = (
+                model(text[None].to(model.device), logits_to_keep=len(actual)).logits[0].cpu()
+                for model in (self.oracle.eager, self.oracle.exact)
+            )
+            assert_contract(actual, eager.float(), exact, self.setup.dtype)
+
+    def check_steps(self, ids, start):
+        self.check(teacher_forced(self.lm, ids, start), ids)
+
+    @torch.no_grad()
+    def greedy(self, ids, count):
+        """`ids` and the next `count` tokens that the model likes best, end tokens or not."""
+        for _ in range(count):
+            best = self.oracle.exact(ids, logits_to_keep=1).logits.argmax(-1)
+            ids = torch.cat([ids, best], dim=1)
+        return ids
+
+
+compile_once = functools.cache(Served)
