@@ -11,13 +11,15 @@ import sys
 import tempfile
 import traceback
 from concurrent.futures import Future, as_completed, wait
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .bench import DTYPES, Bench
 from .contenders import Figures
-from .table import machine, table
+from .table import line, machine, table
 from .worker import Worker
 from .workloads import DEFAULT, WORKLOADS
 
@@ -33,16 +35,17 @@ class Run:
             workload: {name: {} for name in self.contenders} for workload in options.workloads
         }
         self.workers = {workload: self.start(workload) for workload in self.results}
-        self.machine = machine(self.device)
+        self.machine = machine(self.device) | {
+            "dtype": str(DTYPES[self.device]).removeprefix("torch.")
+        }
 
     def start(self, workload: str) -> Worker:
-        return Worker(workload, self.device, str(self.scratch / workload))
+        return Worker(partial(Bench, workload, self.device), self.scratch / workload)
 
     def record(self, workload: str, contender: str, figures: Figures) -> None:
         """Publish at once, so that a run which is cut short still leaves its figures."""
         self.results[workload].setdefault(contender, {}).update(figures)
-        shown = (f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in figures.items())
-        print(f"{workload}, {contender}: {', '.join(shown)}", flush=True)
+        print(f"{workload}, {contender}: {line(figures)}", flush=True)
         if self.json:
             document = {"machine": self.machine, "workloads": self.results}
             self.json.write_text(json.dumps(document, indent=2))
@@ -109,7 +112,7 @@ def main() -> int:
             run.time_with_peers()
         for worker in run.workers.values():
             worker.stop()
-    print("\n" + ", ".join(f"{name} {value}" for name, value in run.machine.items()) + "\n")
+    print(f"\n{line(run.machine)}\n")
     print(table(run.results, run.contenders, run.device))
     return any("failure" in figures for row in run.results.values() for figures in row.values())
 

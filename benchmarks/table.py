@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 from .contenders import Figures
-from .worker import DTYPES
 
 # Fuseline's own columns: heading, figure, scale, decimals.
 DETAILS = [
@@ -27,7 +26,6 @@ def machine(device: str) -> dict[str, str]:
     facts = {"cpu": f"{model[1] if model else platform.machine()} ({cores} cores)"}
     if device == "cuda":
         facts["gpu"] = f"{torch.cuda.get_device_name()} (CUDA {torch.version.cuda})"
-    facts["dtype"] = str(DTYPES[device]).removeprefix("torch.")
     facts["python"] = platform.python_version()
     for package in ("fuseline", "torch", "transformers"):
         try:
@@ -35,6 +33,11 @@ def machine(device: str) -> dict[str, str]:
         except PackageNotFoundError:
             facts[package] = "not installed"
     return facts
+
+
+def line(figures: Figures) -> str:
+    shown = (f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in figures.items())
+    return ", ".join(shown)
 
 
 def cell(figures: Figures, name: str, scale: float = 1, decimals: int = 3) -> str:
@@ -49,6 +52,11 @@ def table(results: dict[str, dict[str, Figures]], contenders: list[str], device:
     for workload, figures in results.items():
         latencies = [cell(figures[name], "median_ms") for name in contenders]
         rows.append([workload, *latencies, *(cell(figures["fuseline"], *d[1:]) for d in details)])
+    return markdown(rows)
+
+
+def markdown(rows: list[list[str]]) -> str:
+    """A table whose first row is its headings."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
+    rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)

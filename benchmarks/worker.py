@@ -1,93 +1,50 @@
-"""One workload and its contenders, in a process of their own."""
+"""An object in a process of its own, whose crash is then only an exception."""
 
-import copy
 import multiprocessing
 import os
-import time
+from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
-from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from .contenders import CONTENDERS, Call, Figures
-from .timing import measure
-from .workloads import WORKLOADS
-
-DTYPES = {"cuda": torch.float16, "cpu": torch.float32}
+_served: Any = None  # in a worker's process, its object
 
 
-def cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return x.to(dtype) if x.is_floating_point() else x
+def _make(make: Callable[[], Any], kernel_cache: Path) -> None:
+    global _served  # noqa: PLW0603
+    os.environ["FUSELINE_CACHE_DIR"] = str(kernel_cache)
+    _served = make()
 
 
-class Bench:
-    def __init__(self, workload: str, device: str) -> None:
-        torch.manual_seed(0)
-        model, x = WORKLOADS[workload]()
-        self.device, self.dtype = device, DTYPES[device]
-        self.model = model.eval().to(device, self.dtype)
-        self.x = cast(x, self.dtype).to(device)
-        self.calls: dict[str, Call] = {}
-
-    def add(self, contender: str) -> Figures:
-        """Compile a contender and check its outputs. Only then does it join the timing."""
-        start = time.perf_counter()
-        call, figures = CONTENDERS[contender](self.model, self.x)
-        tree_leaves(call())[0].cpu()
-        figures["compile_s"] = time.perf_counter() - start
-        call()  # torch.compile records its CUDA graph on the second call
-        figures["relative_error"] = error = self.error(call())
-        if not error <= self.allowed_error:
-            raise ValueError(f"wrong output: RMS error {error:.3g}, over {self.allowed_error:.3g}")
-        self.calls[contender] = call
-        return figures
-
-    def time(self) -> dict[str, Figures]:
-        return measure(self.calls, self.device)
-
-    def contenders(self) -> list[str]:
-        return list(self.calls)
-
-    @cached_property
-    def exact(self) -> list[torch.Tensor]:
-        return tree_leaves(copy.deepcopy(self.model).double()(cast(self.x, torch.float64)))
-
-    @cached_property
-    def allowed_error(self) -> float:
-        return max(2 * self.error(self.model(self.x)) + torch.finfo(self.dtype).eps, 1e-5)
-
-    def error(self, result: Any) -> float:
-        """The largest relative RMS error of any output, or NaN if one has a NaN."""
-        pairs = zip(tree_leaves(result), self.exact, strict=True)
-        return torch.stack([(y - exact).norm() / exact.norm() for y, exact in pairs]).max().item()
-
-
-bench_of_this_process = cache(Bench)
+def _call(method: str, *args: Any) -> Any:
+    if _served is None:
+        raise RuntimeError("its set-up failed")
+    return getattr(_served, method)(*args)
 
 
 @torch.no_grad()
-def serve(workload: str, device: str, kernel_cache: str, method: str, *args: str) -> Any:
-    os.environ["FUSELINE_CACHE_DIR"] = kernel_cache
+def _run(task: Callable[..., Any], *args: Any) -> Any:
     try:
-        return getattr(bench_of_this_process(workload, device), method)(*args)
+        return task(*args)
     except Exception as error:
         # Some of torch's exceptions do not pickle. The traceback travels as text either way.
         raise RuntimeError(f"{type(error).__name__}: {error}") from error
 
 
 class Worker:
-    """Calls the methods of a `Bench` in another process, whose crash is then only an exception."""
+    """Calls the methods of what `make` returns, one at a time and in order."""
 
-    def __init__(self, workload: str, device: str, kernel_cache: str) -> None:
-        self.identity = workload, device, kernel_cache
+    def __init__(self, make: Callable[[], Any], kernel_cache: Path) -> None:
         self.process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self.ready = self.ask("contenders")
+        self.ready = self.process.submit(_run, _make, make, kernel_cache)
 
-    def ask(self, method: str, *args: str) -> Future[Any]:
+    def ask(self, method: str, *args: Any) -> Future[Any]:
+        if self.ready.done() and self.ready.exception():
+            return self.ready  # which has the cause
         try:
-            return self.process.submit(serve, *self.identity, method, *args)
+            return self.process.submit(_run, _call, method, *args)
         except BrokenExecutor as error:
             failed: Future[Any] = Future()
             failed.set_exception(error)

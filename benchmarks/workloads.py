@@ -14,8 +14,11 @@ def architecture(name: str, **config: Any) -> nn.Module:
     import transformers
 
     model_class = getattr(transformers, name)
-    model: nn.Module = model_class(model_class.config_class(**config))
-    # Biases and norms start as zeros and ones, which a compiler could drop or share.
+    return perturbed(model_class(model_class.config_class(**config)))
+
+
+def perturbed(model: nn.Module) -> nn.Module:
+    """Biases and norms start as zeros and ones, which a compiler could drop or share."""
     for tensor in model.state_dict().values():
         if tensor.ndim == 1 and tensor.is_floating_point():
             tensor.add_(torch.randn_like(tensor), alpha=0.05)

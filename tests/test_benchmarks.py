@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks.bench import Bench
 from benchmarks.contenders import CONTENDERS
-from benchmarks.worker import Bench
 from tests.harness import run_python
 
 

@@ -1,0 +1,58 @@
+"""One workload and its contenders."""
+
+import copy
+import time
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from .contenders import CONTENDERS, Call, Figures
+from .timing import measure
+from .workloads import WORKLOADS
+
+DTYPES = {"cuda": torch.float16, "cpu": torch.float32}
+
+
+def cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return x.to(dtype) if x.is_floating_point() else x
+
+
+class Bench:
+    def __init__(self, workload: str, device: str) -> None:
+        torch.manual_seed(0)
+        model, x = WORKLOADS[workload]()
+        self.device, self.dtype = device, DTYPES[device]
+        self.model = model.eval().to(device, self.dtype)
+        self.x = cast(x, self.dtype).to(device)
+        self.calls: dict[str, Call] = {}
+
+    def add(self, contender: str) -> Figures:
+        """Compile a contender and check its outputs. Only then does it join the timing."""
+        start = time.perf_counter()
+        call, figures = CONTENDERS[contender](self.model, self.x)
+        tree_leaves(call())[0].cpu()
+        figures["compile_s"] = time.perf_counter() - start
+        call()  # torch.compile records its CUDA graph on the second call
+        figures["relative_error"] = error = self.error(call())
+        if not error <= self.allowed_error:
+            raise ValueError(f"wrong output: RMS error {error:.3g}, over {self.allowed_error:.3g}")
+        self.calls[contender] = call
+        return figures
+
+    def time(self) -> dict[str, Figures]:
+        return measure(self.calls, self.device)
+
+    @cached_property
+    def exact(self) -> list[torch.Tensor]:
+        return tree_leaves(copy.deepcopy(self.model).double()(cast(self.x, torch.float64)))
+
+    @cached_property
+    def allowed_error(self) -> float:
+        return max(2 * self.error(self.model(self.x)) + torch.finfo(self.dtype).eps, 1e-5)
+
+    def error(self, result: Any) -> float:
+        """The largest relative RMS error of any output, or NaN if one has a NaN."""
+        pairs = zip(tree_leaves(result), self.exact, strict=True)
+        return torch.stack([(y - exact).norm() / exact.norm() for y, exact in pairs]).max().item()

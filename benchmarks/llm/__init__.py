@@ -1,0 +1,1 @@
+"""Times text generation: `python -m benchmarks.llm --help`."""
