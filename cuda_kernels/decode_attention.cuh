@@ -85,6 +85,7 @@ FL_INLINE void request_rows(Tile<T, Rows, Columns>& tile, int end, Wanted wanted
 template <int Threads, int Size, class T, int Rows, int Columns>
 FL_INLINE void request_row(Tile<T, Rows, Columns>& tile, int row, const T* from) {
   constexpr int chunk = 16 / sizeof(T);
+#pragma unroll 1
   for (int column = threadIdx.x * chunk; column < Columns; column += Threads * chunk) {
     copy_async(tile.at(row, column), from + min(column, Size - chunk), column >= Size);
   }
@@ -138,29 +139,28 @@ FL_INLINE void decode_attention(const Op& op) {
     }
     commit_copies();
   };
+  int last_stage = -1;  // that holds the last row
 #pragma unroll 1
-  for (int stage = 0; stage < Stages; ++stage) {
-    request(stage, first_key + stage * stride, Op::early ? length - 1 : -1);
+  for (int stage = 0, key = first_key; stage < Stages; ++stage, key += stride) {
+    request(stage, key, Op::early ? length - 1 : -1);
+    if (key < length && length <= key + BK) last_stage = stage;
   }
-  // Where the last row belongs, if it is in one of those steps.
-  const uint32_t distance = length - 1 - first_key;
-  const uint32_t last_stage = distance / stride, last_row = distance % stride;
   if constexpr (Op::early) wait_for_producer();
 
   request_rows<threads, Op::head_size>(
       tiles.q, group, [](int) { return true; }, [&](int row) { return op.q(b, kv * group + row); });
-  if (Op::early && last_stage < Stages && last_row < BK) {
+  if (Op::early && last_stage >= 0) {
+    const int last_row = uint32_t(length - 1) % BK;
     request_row<threads, Op::head_size>(tiles.k[last_stage], last_row, op.k(b, kv, length - 1));
     request_row<threads, Op::value_size>(tiles.v[last_stage], last_row, op.v(b, kv, length - 1));
   }
   commit_copies();
-  wait_for_copies<0>();
 
   Softmax softmax[2] = {no_keys().softmax, no_keys().softmax};
   Accumulator sums[value / 8] = {};
 #pragma unroll 1
   for (int key = first_key, stage = 0; key < length; key += stride, stage = (stage + 1) % Stages) {
-    wait_for_copies<Stages - 1>();
+    key == first_key ? wait_for_copies<0>() : wait_for_copies<Stages - 1>();
     __syncthreads();
     Accumulator scores[2] = {};
     add_dots(scores, tiles.q, 0, tiles.k[stage], 16 * warp);
@@ -178,7 +178,10 @@ FL_INLINE void decode_attention(const Op& op) {
     __syncthreads();
     request(stage, key + Stages * stride, -1);
   }
-  if (first_key >= length) __syncthreads();  // The results overwrite the tiles.
+  if (first_key >= length) {  // The results must not overwrite the tiles while q is on its way.
+    wait_for_copies<0>();
+    __syncthreads();
+  }
 
 #pragma unroll
   for (int r = 0; r < halves; ++r) {
@@ -217,6 +220,7 @@ FL_INLINE void decode_attention(const Op& op) {
   };
   const bool alone = Clusters == 1 || clusters <= 1;
   if constexpr (Blocks > 1) sync_cluster();
+#pragma unroll 1
   for (int pair = first_pair; pair < end_pair; pair += threads) {
     const Attended all = merge_attended<Blocks>([&](int other) {
       if constexpr (Blocks > 1) return *in_block(&results.block[pair], other);
@@ -227,8 +231,10 @@ FL_INLINE void decode_attention(const Op& op) {
   if constexpr (Blocks > 1) leave_cluster();
   if (alone || !arrives_last(&workspace->arrivals[problem * Blocks + rank], clusters)) return;
 
+#pragma unroll 1
   for (int pair = first_pair; pair < end_pair; pair += threads) {
     Attended all = no_keys();
+#pragma unroll 1
     for (int first = 0; first < clusters; first += 8) {
       all = merge_attended<9>([&](int i) {
         return i == 8 ? all : first + i < clusters ? result(first + i, pair) : no_keys();

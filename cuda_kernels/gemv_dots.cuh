@@ -75,20 +75,19 @@ FL_INLINE float diagonal(const Accumulator& c, bool lower) {
 
 FL_INLINE bool on_diagonal() { return threadIdx.x % 4 == threadIdx.x % 32 / 8; }
 
-// The two halves of the left operand are a lane's first four columns of x, and its last four.
+// The two halves of the left operand are a lane's even pairs of one row, and its odd pairs.
 template <int Columns, int Rows, class T>
 FL_INLINE Lanes<float, Rows> plain_dots(const T* x, const WeightRow (&rows)[Rows], int width) {
   Accumulator uppers[Rows] = {}, lowers[Rows] = {};
 #pragma unroll
   for (int first = 0; first < Columns; first += 256) {
     const uint32_t k = first + threadIdx.x % 32 * 8;
-    const Fragment pairs = load_words<16>(x + k, k < width);
-    const Fragment left{pairs[0], pairs[2], pairs[1], pairs[3]};
+    const Fragment right = load_words<16>(x + k, k < width);
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
-      const Fragment right = load_words<16>(rows[r].weights + k * sizeof(T), k < width);
-      mma<T>(uppers[r], left, right[0], right[1]);
-      mma<T>(lowers[r], left, right[2], right[3]);
+      const Fragment left = load_words<16>(rows[r].weights + k * sizeof(T), k < width);
+      mma<T>(uppers[r], left, right[0], right[2]);
+      mma<T>(lowers[r], left, right[1], right[3]);
     }
   }
   Lanes<float, Rows> sums;
