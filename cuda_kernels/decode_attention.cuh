@@ -218,7 +218,7 @@ FL_INLINE void decode_attention(const Op& op) {
   const auto result = [&](int c, int pair) -> Attended& {
     return workspace->results()[(problem * Clusters + c) * pairs + pair];
   };
-  const bool alone = Clusters == 1 || clusters <= 1;
+  const bool alone = clusters <= 1;
   if constexpr (Blocks > 1) sync_cluster();
 #pragma unroll 1
   for (int pair = first_pair; pair < end_pair; pair += threads) {
