@@ -10,11 +10,17 @@
 //   T, constant_b, store_lanes    B may be read early if constant; store_lanes divides columns()
 //   rows(), columns(), depth()    depth() is a multiple of 8
 //   a(batch, m, k), b(batch, n, k)    the address of 8 aligned elements; a gives null for zeros
+//   has_a(batch, m, k)            optional: false for zeros, and a may then give any address
 //   store(batch, m, n, sums)      the epilogue, called once for every store_lanes columns
 //   fetch(batch, m, n)            optional: loads what the epilogue needs, early enough to hide
 //                                 the latency; store takes the result as a fifth argument
+// With quantised weights, depth() is a multiple of 64, and for k a multiple of 32:
+//   bits, b(batch, n, k)          8 or 4, and the codes from k on, aligned to 16 bytes
+//   scales(batch, n, k)           in a contiguous row of T: for int8 a scale for every 64 codes,
+//                                 and for int4 a scale and an offset for every 32
 #pragma once
 
+#include "gemm_weights.cuh"
 #include "prelude.cuh"
 #include "tiles.cuh"
 
@@ -77,15 +83,25 @@ struct GemmEpilogue {
   }
 };
 
+// An A with padding should have has_a. To choose between an address and null, ptxas 13.0 clears a
+// pair of registers with a slow instruction, and has scheduled the test for null before that lands.
+template <class Op>
+FL_INLINE bool is_padding(const Op& op, int batch, int m, int k) {
+  if constexpr (requires { op.has_a(batch, m, k); }) {
+    return !op.has_a(batch, m, k);
+  } else {
+    return op.a(batch, m, k) == nullptr;
+  }
+}
+
 // Adds the product over 32 of the depth, from `k`, to a warp's M x N accumulators.
+// `b(n, k)` gives the weights' fragments.
 template <class T, int M, int N, class A, class B>
-FL_INLINE void gemm_step(Accumulator (&c)[M][N], A& a, int row, B& b, int column, int k) {
+FL_INLINE void gemm_step(Accumulator (&c)[M][N], A& a, int row, B b, int k) {
   const uint32_t lane = threadIdx.x % 32;
   Fragment right[N];
 #pragma unroll
-  for (int n = 0; n < N; ++n) {
-    right[n] = load_fragment(b.at(column + lane % 8, k + lane / 8 * 8) + 8 * n * b.pitch);
-  }
+  for (int n = 0; n < N; ++n) right[n] = b(n, k);
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
 #pragma unroll
@@ -107,9 +123,10 @@ FL_INLINE void gemm(const Op& op) {
   static_assert(BM % (16 * WarpsM) == 0 && BN % (8 * WarpsN) == 0, "a warp makes 16 x 8 products");
   static_assert(BK % 64 == 0 && BK % (32 * WarpsK) == 0 && Stages >= 2);
 
+  using Weights = WeightSlice<Op, BN, BK>;
   struct Stage {
     Tile<T, BM, BK> a;
-    Tile<T, BN, BK> b;
+    Weights b;
   };
   Stage* ring = reinterpret_cast<Stage*>(dynamic_shared());
   auto& partials = *reinterpret_cast<Partials<WarpsK, BM, BN>*>(dynamic_shared());
@@ -127,12 +144,12 @@ FL_INLINE void gemm(const Op& op) {
     return Span{rank * part + slice * BK, min((rank + 1) * part, op.depth())};
   };
   const auto fill_a = [&](int slice, int slot) {
-    ring[slot].a.template fill<threads, true>(rows, depth(slice),
-                                              [&](int m, int k) { return op.a(batch, m, k); });
+    ring[slot].a.template fill<threads>(
+        rows, depth(slice), [&](int m, int k) { return op.a(batch, m, k); },
+        [&](int m, int k) { return is_padding(op, batch, m, k); });
   };
   const auto fill_b = [&](int slice, int slot) {
-    ring[slot].b.template fill<threads>(columns, depth(slice),
-                                        [&](int n, int k) { return op.b(batch, n, k); });
+    ring[slot].b.template fill<threads>(op, batch, columns, depth(slice));
   };
 
   constexpr int preloaded = Op::constant_b ? Stages : 0;
@@ -158,15 +175,17 @@ FL_INLINE void gemm(const Op& op) {
   const uint32_t warp = threadIdx.x / 32;
   const int row = warp / WarpsN % WarpsM * WM, column = warp % WarpsN * WN;
   const int warp_k = warp / (WarpsM * WarpsN) % WarpsK;
+  const typename Weights::template Reader<WN / 8> read(op, batch, columns, column);
   Accumulator c[WM / 16][WN / 8] = {};
 #pragma unroll 1
   for (int slice = 0, slot = 0, spare = Stages - 1; slice < slices; ++slice) {
     wait_for_copies<Stages - 2>();
     __syncthreads();
     request(slice + Stages - 1, spare);
+    const auto b = [&](int n, int k) { return read(ring[slot].b, depth(slice).begin, n, k); };
 #pragma unroll
     for (int k = 0; k < BK; k += 32 * WarpsK) {
-      gemm_step<T>(c, ring[slot].a, row, ring[slot].b, column, k + 32 * warp_k);
+      gemm_step<T>(c, ring[slot].a, row, b, k + 32 * warp_k);
     }
     spare = slot;
     slot = slot == Stages - 1 ? 0 : slot + 1;

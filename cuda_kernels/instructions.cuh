@@ -28,6 +28,14 @@ FL_INLINE void copy_async(void* to, const void* from, bool zeros) {
       : "memory");
 }
 
+// Starts a copy of the first `size` bytes of an aligned word, with zeros for the rest.
+FL_INLINE void copy_word_async(void* to, const void* from, int size) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               :
+               : "r"(shared_address(to)), "l"(from), "r"(size)
+               : "memory");
+}
+
 FL_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's committed groups of copies but the last `Pending`.
@@ -71,6 +79,23 @@ FL_INLINE void mma(Accumulator& c, const Fragment& a, uint32_t b_left, uint32_t 
     FL_MMA("bf16");
   }
 #undef FL_MMA
+}
+
+// a b + c on two values of T in each word, rounded once.
+template <class T>
+FL_INLINE uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (same<T, half>) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  }
+  return a;
+}
+
+// x & mask | rest. Given two constants, the compiler would take two instructions.
+FL_INLINE uint32_t mask_into(uint32_t x, uint32_t mask, uint32_t rest) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(rest));
+  return x;
 }
 
 // Within 2 ulp, and zero where the result would be subnormal.

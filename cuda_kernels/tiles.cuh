@@ -16,6 +16,10 @@ struct Span {
   int begin, end;
 };
 
+struct NoHoles {
+  FL_INLINE bool operator()(int, int) const { return false; }
+};
+
 // A row-major tile in which eight consecutive rows of a 16-byte chunk fall in distinct banks:
 // by permuting each row's chunks where that fits, and otherwise by one chunk of padding.
 template <class T, int Rows, int Columns>
@@ -31,11 +35,11 @@ struct Tile {
     return &data[row][swizzled ? column ^ (row % 8 * chunk) : column];
   }
 
-  // Starts copying from a matrix, with zeros past the spans' ends, which are positive, and, if it
-  // has `Holes`, where `address(row, column)` is null. A thread keeps one column and the same rows,
-  // and asks for addresses unconditionally, so that the compiler can hoist their arithmetic.
-  template <int Threads, bool Holes = false, class Address>
-  FL_INLINE void fill(Span rows, Span columns, Address address) {
+  // Starts copying from a matrix, with zeros past the spans' ends, which are positive, and where
+  // `is_hole(row, column)`. A thread keeps one column and the same rows, and asks for addresses
+  // unconditionally, so that the compiler can hoist their arithmetic.
+  template <int Threads, class Address, class IsHole = NoHoles>
+  FL_INLINE void fill(Span rows, Span columns, Address address, IsHole is_hole = {}) {
     constexpr int chunks = Columns / chunk, rows_per_pass = Threads / chunks;
     if (Threads % chunks != 0 && threadIdx.x >= rows_per_pass * chunks) return;
     const int column = threadIdx.x % chunks * chunk, j = columns.begin + column;
@@ -43,8 +47,9 @@ struct Tile {
     for (int first = 0; first < Rows; first += rows_per_pass) {
       const int row = first + threadIdx.x / chunks, i = rows.begin + row;
       const T* from = address(min(i, rows.end - 1), min(j, columns.end - chunk));
+      const bool hole = is_hole(min(i, rows.end - 1), min(j, columns.end - chunk));
       if (first + rows_per_pass <= Rows || row < Rows) {
-        copy_async(at(row, column), from, i >= rows.end || j >= columns.end || (Holes && !from));
+        copy_async(at(row, column), from, i >= rows.end || j >= columns.end || hole);
       }
     }
   }

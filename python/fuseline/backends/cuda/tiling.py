@@ -42,10 +42,11 @@ class AttentionCost(NamedTuple):
     partial_kilobytes: float
 
 
-GEMM_PRICES = GemmCost(1.2, 0.04, 0.009, 0.004, 0.001, 0.08, 0.005, 0.06, 0.6, 0.015, 0.01, 0.4)
-ATTENTION_PRICES = AttentionCost(1.5, 0.2, 0.012, 2.0, 0.3, 0.01)
-RING_BYTES = 112 * 1024  # leaves half of an H100's shared memory to the next kernel's weights
+GEMM_PRICES = GemmCost(1.06, 0.19, 0.0047, 0.0074, 0.0057, 0, 0.0165, 0.1, 0.73, 0.04, 0, 0)
+ATTENTION_PRICES = AttentionCost(1.9, 0.27, 0, 1.0, 0.44, 0.0098)
+RING_BYTES = 200 * 1024  # a deep ring gains more than room for the next kernel would
 FLOAT_SLOWDOWN = 10  # of plain FMAs against the matrix units
+CODE_SLOWDOWN = 2.5  # of making a fragment from codes against loading it, with eight warps
 
 
 def generation(arch: str) -> int:
@@ -66,9 +67,15 @@ def price(cost: tuple[float, ...], prices: tuple[float, ...]) -> float:
     return sum(amount * each for amount, each in zip(cost, prices, strict=True))
 
 
+def slice_bytes(rows: int, columns: int, depth: int, bits: int) -> int:
+    """A stage of the GEMM's ring. Codes have a chunk of padding, and a word for each group."""
+    weights = depth * bits // 8 + 16 + 4 * (depth // (8 * bits) | 1) if bits else 2 * depth
+    return 2 * rows * depth + columns * weights
+
+
 @dataclass(frozen=True)
 class GemmTiling:
-    """The template arguments of `fl::gemm`, in order."""
+    """The template arguments of `fl::gemm`, in order, and the bits of a quantised weight."""
 
     rows: int
     columns: int
@@ -78,10 +85,11 @@ class GemmTiling:
     depth_warps: int
     stages: int
     split: int
+    bits: int = 0
 
     @property
     def arguments(self) -> tuple[int, ...]:
-        return tuple(vars(self).values())
+        return tuple(vars(self).values())[:-1]
 
     @property
     def threads(self) -> int:
@@ -93,7 +101,8 @@ class GemmTiling:
 
     @property
     def scratch(self) -> int:
-        return max(2 * self.stages * (self.rows + self.columns) * self.depth, self.partial_bytes)
+        stage = slice_bytes(self.rows, self.columns, self.depth, self.bits)
+        return max(self.stages * stage, self.partial_bytes)
 
     @property
     def cluster(self) -> tuple[int, int, int] | None:
@@ -116,9 +125,11 @@ class GemmTiling:
         part = ceil_div(depth, 64 * self.split) * 64
         slices = ceil_div(part, self.depth)
         padded = slices * self.depth
-        read = 2 * (min(self.rows, rows) + min(self.columns, columns)) * part
-        preloaded = 2 * self.columns * min(part, self.stages * self.depth) * (load < resident)
-        fragments = self.rows * self.column_warps + self.columns * self.row_warps
+        weight = self.bits / 8 or 2  # bytes
+        read = (2 * min(self.rows, rows) + weight * min(self.columns, columns)) * part
+        preloaded = weight * self.columns * min(part, self.stages * self.depth) * (load < resident)
+        slowdown = CODE_SLOWDOWN * (256 / self.threads) ** 0.5 if self.bits else 1
+        fragments = self.rows * self.column_warps + self.columns * self.row_warps * slowdown
         return GemmCost(
             waves=waves,
             slices=waves * slices,
@@ -136,7 +147,7 @@ class GemmTiling:
 
 
 def gemm_candidates(
-    arch: str, rows: int, columns: int, depth: int, ring: int
+    arch: str, rows: int, columns: int, depth: int, ring: int, bits: int = 0
 ) -> Iterator[GemmTiling]:
     """Tilings whose ring of slices takes up to `ring` bytes."""
     heights = [m for m in (16, 32, 48, 64, 80, 112, 128) if m < max(2 * rows, 32)]
@@ -144,26 +155,33 @@ def gemm_candidates(
     splits = [s for s in (1, 2, 4, 8) if s == 1 or (generation(arch) == 90 and depth >= 128 * s)]
     warps = [w for w in product((1, 2, 4), repeat=3) if w[0] * w[1] * w[2] in (4, 8)]
     for m, n, (wm, wn, wk) in product(heights, widths, warps):
-        if m % (16 * wm) or n % (8 * wn) or m * n > 2048 * wm * wn:
+        if m % (16 * wm) or n % (8 * wn) or m * n > 2048 * wm * wn or (bits and n > 64 * wn):
             continue
         for k, split in product((64, 128, 256), splits):
             part = ceil_div(depth, 64 * split) * 64
             wanted = ceil_div(part, k) + 1
-            stages = min(wanted, ring // (2 * (m + n) * k))
+            stages = min(wanted, ring // slice_bytes(m, n, k, bits))
             if 32 * wk <= k <= max(part, 64) and stages >= min(wanted, 3):
-                tiling = GemmTiling(m, n, k, wm, wn, wk, max(stages, 2), split)
+                tiling = GemmTiling(m, n, k, wm, wn, wk, max(stages, 2), split, bits)
                 if tiling.scratch <= ring:
                     yield tiling
 
 
 def library_time(units: int, outputs: int, depth: int) -> float:
     """A library's launch, its walk along the depth until it splits that, and its arithmetic."""
-    return 3.3 + 0.0011 * min(depth, 4096) + 0.2 * 2 * outputs * depth / units / 1e6
+    return 5.3 + 0.0011 * min(depth, 4096) + 0.2 * 2 * outputs * depth / units / 1e6
 
 
 @cache
 def gemm_tiling(
-    arch: str, units: int, batches: int, rows: int, columns: int, depth: int, force: bool = False
+    arch: str,
+    units: int,
+    batches: int,
+    rows: int,
+    columns: int,
+    depth: int,
+    force: bool = False,
+    bits: int = 0,
 ) -> GemmTiling | None:
     """The tiling for a GEMM on `units` multiprocessors, or None if a library will be faster."""
 
@@ -171,7 +189,7 @@ def gemm_tiling(
         return price(tiling.cost(arch, units, batches, rows, columns, depth), GEMM_PRICES)
 
     ring = min(shared_limit(arch), RING_BYTES)
-    best = min(gemm_candidates(arch, rows, columns, depth, ring), key=time)
+    best = min(gemm_candidates(arch, rows, columns, depth, ring, bits), key=time)
     library = library_time(units, batches * rows * columns, depth)
     return best if force or time(best) <= library else None
 
