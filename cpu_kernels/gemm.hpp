@@ -12,7 +12,8 @@
 //   batches, rows, columns, depth  the sizes; depth is positive
 //   run()                          how many k are evenly spaced in A; it divides depth()
 //   step()                         that spacing: 1, unless A is transposed and must be gathered
-//   a(batch, m, k)                 the run that starts at k, or nullptr for zeros
+//   a(batch, m, k)                 the run that starts at k
+//   has(batch, m, k)               false for a run of padding, which is zeros and is never read
 //   b(batch, panel)                [depth][NV * float_lanes], zero past columns()
 //   store<N>(batch, m, n, sums)    the epilogue, once for each element; N is float_lanes or 1
 // With quantised weights, depth() is a multiple of 64 and one run, b() gives codes, and Op has:
@@ -79,8 +80,9 @@ FL_INLINE void find_rows(const Op& op, int64_t batch, int64_t row, int64_t heigh
                          const float* (*a)[MR], float* widened) {
   for (int64_t m = 0; m < MR; ++m) {
     for (int64_t r = 0; r < chunk.runs; ++r) {
-      const auto* run = op.a(batch, row + least(m, height - 1), chunk.start + r * op.run());
-      if (run == nullptr) {
+      const int64_t i = row + least(m, height - 1), start = chunk.start + r * op.run();
+      const auto* run = op.a(batch, i, start);
+      if (!op.has(batch, i, start)) {
         a[r][m] = zeros<Chunk>;
       } else if (op.step() != 1) {
         float* to = widened + m * Chunk + r * chunk.length;

@@ -9,8 +9,9 @@
 // Op provides:
 //   T, constant_b, store_lanes    B may be read early if constant; store_lanes divides columns()
 //   rows(), columns(), depth()    depth() is a multiple of 8
-//   a(batch, m, k), b(batch, n, k)    the address of 8 aligned elements; a gives null for zeros
-//   has_a(batch, m, k)            optional: false for zeros, and a may then give any address
+//   a(batch, m, k), b(batch, n, k)    the address of 8 aligned elements
+//   has(batch, m, k)              false where A is padding, and its address is not read. (A null
+//                                 address will not do: ptxas 13.0 has mistimed the test for it.)
 //   store(batch, m, n, sums)      the epilogue, called once for every store_lanes columns
 //   fetch(batch, m, n)            optional: loads what the epilogue needs, early enough to hide
 //                                 the latency; store takes the result as a fifth argument
@@ -83,17 +84,6 @@ struct GemmEpilogue {
   }
 };
 
-// An A with padding should have has_a. To choose between an address and null, ptxas 13.0 clears a
-// pair of registers with a slow instruction, and has scheduled the test for null before that lands.
-template <class Op>
-FL_INLINE bool is_padding(const Op& op, int batch, int m, int k) {
-  if constexpr (requires { op.has_a(batch, m, k); }) {
-    return !op.has_a(batch, m, k);
-  } else {
-    return op.a(batch, m, k) == nullptr;
-  }
-}
-
 // Adds the product over 32 of the depth, from `k`, to a warp's M x N accumulators.
 // `b(n, k)` gives the weights' fragments.
 template <class T, int M, int N, class A, class B>
@@ -146,7 +136,7 @@ FL_INLINE void gemm(const Op& op) {
   const auto fill_a = [&](int slice, int slot) {
     ring[slot].a.template fill<threads>(
         rows, depth(slice), [&](int m, int k) { return op.a(batch, m, k); },
-        [&](int m, int k) { return is_padding(op, batch, m, k); });
+        [&](int m, int k) { return !op.has(batch, m, k); });
   };
   const auto fill_b = [&](int slice, int slot) {
     ring[slot].b.template fill<threads>(op, batch, columns, depth(slice));

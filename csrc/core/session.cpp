@@ -10,14 +10,16 @@
 namespace fuseline {
 namespace {
 
-bool overlaps_mutated(const Method& method, std::span<const Tensor> inputs, size_t index) {
-  for (size_t other = 0; other < inputs.size(); ++other) {
-    if (method.inputs[other].mutated && other != index &&
-        may_overlap(inputs[index], inputs[other])) {
-      return true;
+// Kernels take their inputs to be apart, so one would not see what the model wrote to another.
+void refuse_overlap(const Method& method, std::span<const Tensor> inputs) {
+  for (size_t written = 0; written < inputs.size(); ++written) {
+    if (!method.inputs[written].mutated) continue;
+    for (size_t other = 0; other < inputs.size(); ++other) {
+      if (other == written || !may_overlap(inputs[written], inputs[other])) continue;
+      fail("input '", method.inputs[other].name, "' shares memory with '",
+           method.inputs[written].name, "', which the model writes to.\nPass a copy of one.");
     }
   }
-  return false;
 }
 
 }  // namespace
@@ -86,13 +88,13 @@ void Session::run(const Method& method, std::span<const Tensor> inputs,
 
 void Session::stage(const Method& method, std::span<const Tensor> inputs,
                     std::span<const Tensor> outputs) {
+  refuse_overlap(method, inputs);
   const size_t count = inputs.size();
   addresses_.resize(count + outputs.size());
   if (staging_.size() < addresses_.size()) staging_.resize(addresses_.size());
   for (size_t i = 0; i < addresses_.size(); ++i) {
     const Tensor& tensor = i < count ? inputs[i] : outputs[i - count];
-    const bool isolate = i < count && overlaps_mutated(method, inputs, i);
-    addresses_[i] = staging_[i].prepare(program_->device(), *executor_, tensor, isolate);
+    addresses_[i] = staging_[i].prepare(program_->device(), *executor_, tensor);
   }
 }
 
@@ -151,7 +153,7 @@ bool Session::take_flag() {
 
 void Session::raise_flag(const char* when) {
   if (!take_flag()) return;
-  fail("An index was out of range in ", when,
+  fail("An index was out of range, or an integer was divided by zero, in ", when,
        ", so its results are not valid.\nCheck the token ids, positions or other indices among "
        "its inputs.");
 }

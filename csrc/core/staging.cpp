@@ -25,14 +25,13 @@ struct Twins {
 
 }  // namespace
 
-std::byte* Staging::prepare(Device& device, Executor& executor, const Tensor& tensor,
-                            bool isolate) {
+std::byte* Staging::prepare(Device& device, Executor& executor, const Tensor& tensor) {
   const bool on_host = device.info().uses_host_memory;
   if (tensor.on_device && on_host) fail("A program on the CPU cannot reach a GPU's memory.");
   const size_t bytes = bytes_of(tensor);
   const bool reachable = tensor.on_device || on_host;
   const bool aligned = reinterpret_cast<uintptr_t>(tensor.data) % kAlignment == 0;
-  if (bytes == 0 || (reachable && aligned && !isolate && is_dense(tensor))) {
+  if (bytes == 0 || (reachable && aligned && is_dense(tensor))) {
     route_ = Route::InPlace;
     return bytes == 0 ? nullptr : tensor.data;
   }

@@ -10,7 +10,7 @@ class Staging {
  public:
   // Decides where steps will find `tensor`, and returns that address. It may wait for the
   // executor, so it comes before `begin`. With `isolate`, the tensor is staged in any case.
-  std::byte* prepare(Device& device, Executor& executor, const Tensor& tensor, bool isolate);
+  std::byte* prepare(Device& device, Executor& executor, const Tensor& tensor);
 
   // These do nothing for a tensor that is used in place.
   void copy_in(Executor& executor, const Tensor& tensor);

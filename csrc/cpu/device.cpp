@@ -1,7 +1,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-
 #include "core/error.h"
 #include "core/shared_library.h"
 #include "core/system.h"

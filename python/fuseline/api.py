@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fuseline.errors import FuselineError
 from fuseline.program.file import write
-from fuseline.runtime import Program, cpu_arch, resolve_device
+from fuseline.runtime import Program, resolve_device
 
 if TYPE_CHECKING:
     import torch
 
     from fuseline.backends.backend import Backend
     from fuseline.program.flat import FlatProgram
-
-# Tilings for a card that is not at hand assume the largest of its generation.
-_MULTIPROCESSORS = {"sm_80": 108, "sm_86": 84, "sm_89": 142, "sm_90": 132}
-_OLDEST_CUDA = 80
 
 
 def compile(
@@ -31,6 +26,7 @@ def compile(
     dtype: torch.dtype | None = None,
     dynamic_shapes: Any = None,
     fallback: str = "torch",
+    quantize: str | None = None,
     keep_float32: Sequence[str] = (),
 ) -> Program:
     """Compile a model for inference, and load it onto a device.
@@ -44,15 +40,19 @@ def compile(
             outputs keep their types.
         dynamic_shapes: As `torch.export` takes it, each `Dim` with a max.
         fallback: "torch" lets PyTorch run an operator that has no kernel; "error" refuses it.
+        quantize: "int8" or "int4", for the weights of linear layers.
         keep_float32: Paths of modules that `dtype` leaves alone.
 
     Raises:
         FuselineError: The model, an option or the device is not usable. The message says why.
     """
+    from fuseline.backends.targets import backend_for
+
     found = resolve_device(str(device))
-    backend = _backend(found.target, found.arch, found.units)
-    flat = _compile([backend], model, args, kwargs, dtype, dynamic_shapes, fallback, keep_float32)
-    return Program.from_flat(flat, found.name)
+    options = (dtype, dynamic_shapes, fallback, quantize, keep_float32)
+    return Program.from_flat(
+        _compile([backend_for(found)], model, args, kwargs, *options), found.name
+    )
 
 
 class Built:
@@ -75,42 +75,17 @@ def build(
     dtype: torch.dtype | None = None,
     dynamic_shapes: Any = None,
     fallback: str = "torch",
+    quantize: str | None = None,
     keep_float32: Sequence[str] = (),
 ) -> Built:
     """Compile with no device at hand, for targets such as "cuda:sm_90" and "cpu".
 
     The other arguments are those of `compile`.
     """
-    if isinstance(targets, str) or not targets:
-        raise FuselineError(
-            f'targets must be a list such as ["cuda:sm_90", "cpu"], not {targets!r}.'
-        )
-    backends = []
-    for target in dict.fromkeys(targets):
-        if target == "cpu":
-            backends.append(_backend("cpu", cpu_arch(), 0))
-        elif found := re.fullmatch(r"cuda:(sm_\d+)", str(target)):
-            backends.append(_backend("cuda", found[1], _MULTIPROCESSORS.get(found[1], 132)))
-        else:
-            raise FuselineError(
-                f'cannot build for {target!r}: a target is "cpu" or like "cuda:sm_90".'
-            )
-    return Built(
-        _compile(backends, model, args, kwargs, dtype, dynamic_shapes, fallback, keep_float32)
-    )
+    from fuseline.backends.targets import backends_named
 
-
-def _backend(target: str, arch: str, units: int) -> Backend:
-    from fuseline.backends.cpu.backend import CpuBackend
-    from fuseline.backends.cuda.backend import CudaBackend
-
-    if target == "cpu":
-        return CpuBackend(arch)
-    if int(arch.removeprefix("sm_")) < _OLDEST_CUDA:
-        raise FuselineError(
-            f'the kernels need sm_{_OLDEST_CUDA} or later, not {arch}. Use device="cpu".'
-        )
-    return CudaBackend(arch, units)
+    options = (dtype, dynamic_shapes, fallback, quantize, keep_float32)
+    return Built(_compile(backends_named(targets), model, args, kwargs, *options))
 
 
 def _compile(
@@ -121,23 +96,21 @@ def _compile(
     dtype: torch.dtype | None,
     dynamic_shapes: Any,
     fallback: str,
+    quantize: str | None,
     keep_float32: Sequence[str],
 ) -> FlatProgram:
-    import torch
-
     from fuseline.frontend.capture import capture
-    from fuseline.pipeline import compile_methods, review_fallbacks
+    from fuseline.pipeline import check_options, compile_methods, review_fallbacks
 
     if not isinstance(args, tuple | list):
         raise FuselineError(
             f"args must be a tuple, not a {type(args).__name__}. For one input: (x,)."
         )
-    if dtype not in (None, torch.float32, torch.float16, torch.bfloat16):
-        raise FuselineError(f"dtype must be torch.float16, torch.bfloat16 or None, not {dtype!r}.")
+    check_options(dtype, quantize)
     if fallback not in ("torch", "error"):
         raise FuselineError(f'fallback must be "torch" or "error", not {fallback!r}.')
     if isinstance(keep_float32, str):
         raise FuselineError(f"keep_float32 must be a list of module paths: [{keep_float32!r}].")
     captured = capture(model, tuple(args), dict(kwargs or {}), dynamic_shapes, dtype, keep_float32)
     review_fallbacks(captured.graph, allowed=fallback == "torch")
-    return compile_methods({"forward": captured}, backends)
+    return compile_methods({"forward": captured}, backends, quantize)

@@ -5,6 +5,8 @@ import sys
 import warnings
 from collections.abc import Mapping, Sequence
 
+import torch
+
 from fuseline.backends.backend import Backend
 from fuseline.errors import FuselineError, FuselineWarning
 from fuseline.frontend.capture import Captured
@@ -15,12 +17,24 @@ from fuseline.program.assemble import Assembler, Method
 from fuseline.program.blobs import Blobs
 from fuseline.program.flat import FlatProgram
 from fuseline.steps import STEPS
+from fuseline.steps.quantize import quantize_weights
+
+_BITS = {"int8": 8, "int4": 4}
 
 
-def compile_methods(methods: Mapping[str, Captured], backends: Sequence[Backend]) -> FlatProgram:
+def check_options(dtype: torch.dtype | None, quantize: str | None) -> None:
+    if dtype not in (None, torch.float32, torch.float16, torch.bfloat16):
+        raise FuselineError(f"dtype must be torch.float16, bfloat16 or float32, not {dtype!r}.")
+    if quantize not in (None, *_BITS):
+        raise FuselineError(f'quantize must be "int8", "int4" or None, not {quantize!r}.')
+
+
+def compile_methods(
+    methods: Mapping[str, Captured], backends: Sequence[Backend], quantize: str | None = None
+) -> FlatProgram:
     """One program whose methods share weights and state, with a variant for each backend."""
     for method in methods.values():
-        optimise(method.graph)
+        optimise(method.graph, quantize)
     blobs, variants = Blobs(), []
     for backend in backends:
         assembler = Assembler(blobs)
@@ -32,11 +46,14 @@ def compile_methods(methods: Mapping[str, Captured], backends: Sequence[Backend]
     return FlatProgram({"variants": variants}, blobs.all, records)
 
 
-def optimise(graph: Graph) -> None:
+def optimise(graph: Graph, quantize: str | None = None) -> None:
     _checkpoint(graph, "capture")
     for step in STEPS:
         step(graph)
         _checkpoint(graph, step.__name__)
+    if quantize:
+        quantize_weights(graph, _BITS[quantize])
+        _checkpoint(graph, "quantize_weights")
 
 
 def _checkpoint(graph: Graph, stage: str) -> None:

@@ -30,8 +30,13 @@ struct Convolution {
 
   const T* a(int64_t batch, int64_t m, int64_t k) const {
     REQUIRE(m < rows() && k < depth() && k % run() == 0, "a run outside the input");
-    const int64_t at = m + k / run() - shape.taps / 2;
-    return at < 0 || at >= rows() ? nullptr : input + (batch * rows() + at) * run();
+    return has(batch, m, k) ? input + (batch * rows() + source_row(m, k)) * run() : nullptr;
+  }
+
+  int64_t source_row(int64_t m, int64_t k) const { return m + k / run() - shape.taps / 2; }
+
+  bool has(int64_t /*batch*/, int64_t m, int64_t k) const {
+    return source_row(m, k) >= 0 && source_row(m, k) < rows();
   }
 
   const T* b(int64_t batch, int64_t panel) const {

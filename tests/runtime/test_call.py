@@ -127,9 +127,13 @@ def test_a_mutated_input_is_written_back():
     program, whole = mutator(), np.zeros((3, 8), np.float32)
     program(whole[:, ::2], ONES)
     assert_array_equal(whole, np.tile([1, 0], (3, 4)))
+
+
+def test_a_mutated_input_must_not_overlap_another():
     same = torch.ones(3, 4)
-    assert_array_equal(program(same, same), 3 * ONES)
-    assert_array_equal(same, 2 * ONES)
+    with pytest.raises(FuselineError, match="shares memory"):
+        mutator()(same, same)
+    assert_array_equal(same, ONES)
 
 
 def test_a_mutated_input_must_be_writable():

@@ -41,6 +41,7 @@ class Arguments:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._pointers: dict[Buffer | None, Pointer] = {}
+        self._own: dict[Value, Pointer] = {}
         self.symbols: dict[Symbol, None] = {}
         self.largest = 0  # of any index
 
@@ -51,7 +52,13 @@ class Arguments:
     def refs(self) -> list[Ref]:
         return [Ref(pointer.buffer, pointer.access) for pointer in self.pointers]
 
+    def provide(self, value: Value, pointer: Pointer) -> None:
+        """`value` lives in memory of the kernel's own, and is no parameter."""
+        self._own[value] = pointer
+
     def pointer(self, value: Value, access: str) -> Pointer:
+        if value in self._own:
+            return self._own[value]
         buffer = self._storage[value]
         if buffer not in self._pointers:
             role = "out" if access == "w" else "weight" if buffer.space == "weight" else "in"

@@ -50,11 +50,18 @@ def _team(rows: int, strips: int, *, lanes_inside: bool) -> int:
     return -(-warps // -(-strips // team)) * WARP if team > WARP else team
 
 
+def _plain_reads(statements: Sequence[Scalar]) -> list[Scalar]:
+    """The reads that depend on no other, and are in no fold."""
+    nodes = sc.walk(statements)
+    bound = {var for x in nodes if x.op == "fold" for var in x.attr[1]}
+    return [
+        x for x in nodes if x.op == "read" and x.children == (sc.TRUE,) and x.vars.isdisjoint(bound)
+    ]
+
+
 def _early_reads(statements: Sequence[Scalar]) -> list[Scalar]:
     """Weights can be read while the kernel before is still running."""
-    reads = [x for x in sc.walk(statements) if x.op == "read" and x.attr.is_weight]
-    bound = {var for x in sc.walk(statements) if x.op == "fold" for var in x.attr[1]}
-    return [x for x in reads if x.children == (sc.TRUE,) and x.vars.isdisjoint(bound)]
+    return [x for x in _plain_reads(statements) if x.attr.is_weight]
 
 
 def write_loops(out: Renderer, nest: Nest, wait: str) -> Launch:
@@ -92,6 +99,13 @@ def write_loops(out: Renderer, nest: Nest, wait: str) -> Launch:
     return Launch(ix.ceil_div(rows, per_block), threads, team > WARP)
 
 
+def write_block_row(out: Renderer, nest: Nest, wait: str, threads: int) -> None:
+    """One row by a whole block, given `worker`: the prologue of a template."""
+    lanes = _lanes(nest)
+    out.use_lanes(lanes)
+    _write_rows(out, nest, Phases.of(nest), wait, lanes, threads)
+
+
 def _write_rows(
     out: Renderer, nest: Nest, phases: Phases, wait: str, lanes: int, team: int
 ) -> None:
@@ -127,6 +141,9 @@ def _write_rows(
         most = _KEPT_FLOATS // (trips * lanes)
         reads = _early_reads([x for statements in phases.passes for x in statements])
         early = [x for x in reads if not x.vars.isdisjoint(nest.inner)][: max(most - 2, 0)]
+        if trips > 1 and all(x.op == "write" for x in phases.passes[0]):
+            # All reads first, as none can pass an earlier trip's write.
+            phases.passes.insert(0, _plain_reads(phases.passes[0]))
         phases.passes.insert(0, early)
         phases.keep(nest.inner, slot, most, reads=True)
         early = phases.passes.pop(0)

@@ -17,18 +17,14 @@ from fuseline.kernels.attention import score_axes
 class Hooks:
     """Writes the members of the struct for one template group."""
 
-    def __init__(
-        self, group: Group, arguments: Arguments, dialect: Dialect, *, biased: bool
-    ) -> None:
-        """If `biased`, a third operand is added to each column before the epilogue."""
+    def __init__(self, group: Group, arguments: Arguments, dialect: Dialect) -> None:
         self.group = group
-        self._pointers = [arguments.pointer(operand.base, "r") for operand in group.operands]
+        self.pointers = [arguments.pointer(operand.base, "r") for operand in group.operands]
         arguments.note(operand.offset for operand in group.operands)
-        if biased and len(group.operands) > 2:
-            bias = group.operands[2]
-            load, valid = sc.rewrite(
-                [bias.load, bias.valid], ix.bind(bias.value.axes, group.root.axes[-1:])
-            )
+        arguments.note(value.size for value in group.reads())
+        if (bias := group.operands[-1]).value.rank == 1:  # added to each column before the epilogue
+            column = ix.bind(bias.value.axes, group.root.axes[-1:])
+            load, valid = sc.rewrite([bias.load, bias.valid], column)
             result = sc.hook(RESULT, load.dtype, group.root.axes)
             known = {result: result + sc.where(valid, load, 0)}
             group = group.rewritten(lambda roots: sc.rewrite(roots, known=known))
@@ -74,27 +70,33 @@ class Hooks:
         self.out.line(f"return {self.out.names[result].code};")
 
     def address(self, name: str, number: int, parameters: str, run: Index = 1) -> None:
-        """Where an element of an operand is, or null if it is padding. Axes not named are 0."""
+        """A member that gives the address of an operand's element, at a multiple of `run`."""
+        with self._of_element(f"const auto* {name}", number, parameters, run) as point:
+            self.give_address(number, point)
+
+    def presence(self, name: str, number: int, parameters: str, run: Index) -> None:
+        """A member that says whether an element is in memory. If not, it is a zero of padding."""
+        operand = self.group.operands[number]
+        with self._of_element(f"bool {name}", number, parameters, run) as point:
+            self.give(sc.rewrite([operand.valid], ix.bind(operand.value.axes, point))[0])
+
+    @contextmanager
+    def _of_element(self, head: str, number: int, parameters: str, run: Index) -> Iterator[Shape]:
         operand, names = self.group.operands[number], parameters.split()
-        sizes = dict(zip(names, operand.value.shape, strict=False))
-        with self.method(f"const T* {name}", sizes) as indices:
+        with self.method(head, dict(zip(names, operand.value.shape, strict=False))) as indices:
             if operand.strides() is not None:
-                run = 1
-            elif self.out.dialect.assume:  # dividing is cheaper with no sign to mind
+                yield indices
+                return
+            if self.out.dialect.assume:  # dividing is cheaper with no sign to mind
                 self.out.line(" ".join(f"{self.out.dialect.assume}({x} >= 0);" for x in names[1:]))
-            point = (
-                *indices[:-1],
-                self.aligned("run", indices[-1], run),
-                *[0] * operand.value.rank,
-            )
-            mapping = ix.bind(operand.value.axes, point[: operand.value.rank])
-            (valid,) = sc.rewrite([operand.valid], mapping)
-            self.out.hoist([valid])
-            found = self.out.address(self._pointers[number], ix.substitute(operand.offset, mapping))
-            guard = self.out.names[valid].code
-            self.out.line(
-                f"return {found};" if valid is sc.TRUE else f"return {guard} ? {found} : nullptr;"
-            )
+            yield (*indices[:-1], self.aligned("run", indices[-1], run))
+
+    def give_address(self, number: int, point: Shape) -> None:
+        """Axes after those of `point` are 0."""
+        operand = self.group.operands[number]
+        mapping = ix.bind(operand.value.axes, (*point, *[0] * (operand.value.rank - len(point))))
+        offset = ix.substitute(operand.offset, mapping)
+        self.out.line(f"return {self.out.address(self.pointers[number], offset)};")
 
     def across(self, index: Index, lanes: int, hook: str, variable: str) -> Index:
         """Spread the lanes of `variable`, which holds `hook`, from `index` on."""

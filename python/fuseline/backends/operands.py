@@ -60,11 +60,8 @@ class Layouts:
         return self._made[value, kind]
 
     def _move(self, operand: Operand, restored: Value) -> None:
-        base, axes = operand.base, operand.value.axes
-        mapping = ix.invert(operand.offset, ix.only_vars(axes), base.offset(base.axes))
-        movable = isinstance(base.op, Constant | Loop) and not operand.is_padded
-        if movable and mapping is not None and base.size == restored.size:
-            point = [ix.substitute(axis, mapping) for axis in axes]
+        base, point = operand.base, operand.point_of_base()
+        if point is not None and isinstance(base.op, Constant | Loop):
             view = loop(base.shape, base.dtype, lambda *_: at(restored, *point))
             self._moved.setdefault(base, view)
 

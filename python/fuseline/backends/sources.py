@@ -36,7 +36,8 @@ def module_source(folder: str, kernels: Iterable[Kernel]) -> str:
 
 def label(group: Group) -> str:
     """The operators of a group, such as `conv2d_add_relu`: safe to use as a name in source."""
-    working = [value for value in group.members if not value.is_view]
+    lead = [] if group.is_loop else [group.root]
+    working = [value for value in (*lead, *group.members) if not value.is_view]
     operators = (value.origin.operator.split(".") for value in working)
     names = dict.fromkeys(
         re.sub(r"[^A-Za-z0-9]+", "_", x[1]).strip("_") for x in operators if x[1:]

@@ -16,20 +16,14 @@ COMBINERS = {
     "minimum": "fl::Min{}",
 }
 _INFIX = {
-    "mul": ("*", PRODUCT),
-    "div": ("/", PRODUCT),
-    "rem": ("%", PRODUCT),
-    "add": ("+", SUM),
-    "sub": ("-", SUM),
-    "lt": ("<", OTHER),
-    "le": ("<=", OTHER),
-    "eq": ("==", OTHER),
-    "ne": ("!=", OTHER),
-    "and": ("&", OTHER),
-    "or": ("|", OTHER),
-    "xor": ("^", OTHER),
-    "logical_and": ("&&", OTHER),
-    "logical_or": ("||", OTHER),
+    name: (symbol, binds)
+    for binds, operators in (
+        (PRODUCT, {"mul": "*", "div": "/", "rem": "%"}),
+        (SUM, {"add": "+", "sub": "-"}),
+        (OTHER, {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "shift_right": ">>"}),
+        (OTHER, {"and": "&", "or": "|", "xor": "^", "logical_and": "&&", "logical_or": "||"}),
+    )
+    for name, symbol in operators.items()
 }
 _TYPES = {"float16": "half", "bfloat16": "bfloat", "float32": "float", "float64": "double"}
 

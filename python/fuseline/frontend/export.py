@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.export import ExportedProgram
@@ -80,6 +81,11 @@ def _exporting() -> Iterator[None]:
         ) from error
 
 
+def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
+    """An example's shape and type are all that matter."""
+    return torch.zeros(array.shape, dtype=getattr(torch, array.dtype.name))
+
+
 def _beyond_size_one(module: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
     """Export would fix a dynamic axis whose example has size 1, so double it there."""
     doubled: dict[int, torch.Tensor] = {}
@@ -108,6 +114,7 @@ def export(
         seen.add(id(x))
         return x
 
+    args, kwargs = tree_map_only(np.ndarray, _as_tensor, (args, kwargs))
     args, kwargs = tree_map_only(torch.Tensor, distinct, (args, kwargs))
     with _exporting(), _without_caches(module):
         if isinstance(dynamic_shapes, dict | tuple | list):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fuseline.errors import FuselineError
 from fuseline.frontend.arguments import Call
 from fuseline.ir.build import at, loop
 from fuseline.ir.graph import Value
@@ -35,8 +36,11 @@ def fold(call: Call) -> Any:
     args, kwargs = tree_map_only(
         torch.device, lambda _: torch.device("cpu"), (call.args, call.kwargs)
     )
-    with torch.no_grad():
-        result = call.target(*args, **kwargs)
+    try:
+        with torch.no_grad():
+            result = call.target(*args, **kwargs)
+    except (IndexError, RuntimeError) as error:
+        raise FuselineError(f"it fails on the model's constants: {error}") from error
     # The graph may have had this operator in place, where the result keeps the operand's type.
     return result.to(call.example.dtype) if isinstance(result, torch.Tensor) else result
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -22,12 +23,20 @@ PRODUCTS = frozenset(
 )
 # These put a Python number into their result as it is.
 _FILLS = ("masked_fill", "fill", "full", "full_like", "new_full", "where", "clamp", "setitem")
+_ARITHMETIC = ("mul", "rmul", "add", "radd", "sub", "rsub")
 
 
 def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Cast so that a finite number stays finite: a `finfo.min` mask must not become -inf."""
     limit = torch.finfo(dtype).max
+    if torch.finfo(x.dtype).max <= limit:
+        return x.to(dtype)
     return torch.where(x.abs() == torch.inf, x, x.clamp(-limit, limit)).to(dtype)
+
+
+def _saturate_weight(x: Tensor, dtype: torch.dtype) -> Tensor:
+    cast = x.to(dtype)
+    return cast if x.is_meta or cast.isfinite().all() else saturate(x, dtype)
 
 
 def _is_wide(x: Any) -> bool:
@@ -51,6 +60,10 @@ class _MeetingPoint(TorchFunctionMode):
         if narrow or kwargs.get("dtype") is self.dtype:
             args, kwargs = self._harmonise(name, args, kwargs)
         result = func(*args, **kwargs)
+        limit = torch.finfo(self.dtype).max
+        huge = any(isinstance(x, float) and limit < abs(x) < torch.inf for x in args)
+        if narrow and huge and name.strip("_") in _ARITHMETIC and result.dtype is self.dtype:
+            result = result.clamp_(-limit, limit)  # such as (1 - mask) * finfo.min
         if narrow or any(x in self.widened for x in tensors):
             self.widened.update({x: True for x in tree_leaves(result) if _is_wide(x)})
         return result
@@ -83,10 +96,14 @@ def _cast_floats(tree: Any, source: Iterable[torch.dtype], target: torch.dtype) 
     return tree_map_only(Tensor, lambda x: x.to(target) if x.dtype in source else x, tree)
 
 
+def check_paths(kept: Sequence[str], modules: Sequence[str]) -> None:
+    if missing := [path for path in kept if path not in modules]:
+        raise FuselineError(f"keep_float32 names {missing}, but the model has no such module.")
+
+
 def _kept_modules(module: nn.Module, paths: Sequence[str]) -> list[nn.Module]:
     modules = dict(module.named_modules(remove_duplicate=False))
-    if missing := [path for path in paths if path not in modules]:
-        raise FuselineError(f"keep_float32 names {missing}, but the model has no such module.")
+    check_paths(paths, list(modules))
     outermost = (p for p in paths if not any(p.startswith(f"{other}.") for other in paths))
     return list(dict.fromkeys(modules[path] for path in outermost))
 
@@ -97,7 +114,9 @@ def narrowed(module: nn.Module, dtype: torch.dtype, keep_float32: Sequence[str])
     memo: dict[int, Any] = {id(buffer): buffer for buffer in module.buffers()}
     for p in module.parameters():
         narrows = p.is_floating_point() and id(p) not in kept
-        memo[id(p)] = nn.Parameter(p.detach().to(dtype), requires_grad=False) if narrows else p
+        memo[id(p)] = (
+            nn.Parameter(_saturate_weight(p.detach(), dtype), requires_grad=False) if narrows else p
+        )
     own_type = next((p.dtype for p in module.parameters() if p.is_floating_point()), None)
     try:
         clone = copy.deepcopy(module, memo)
@@ -117,7 +136,7 @@ def narrowed(module: nn.Module, dtype: torch.dtype, keep_float32: Sequence[str])
         cast = {id(x): x if x.dtype is dtype else saturate(x, dtype) for x in floats}
         versions = {key: x._version for key, x in cast.items()}
         args, kwargs = tree_map_only(Tensor, lambda x: cast.get(id(x), x), (args, kwargs))
-        with _MeetingPoint(dtype):
+        with _MeetingPoint(dtype) if dtype.itemsize < 4 else nullcontext():
             result = inner(*args, **kwargs)
         for x in floats:
             if cast[id(x)] is not x and cast[id(x)]._version != versions[id(x)]:

@@ -34,13 +34,13 @@ _NO_EFFECT = ("_assert_tensor_metadata", "sym_constrain_range", "_record_functio
 class GraphReader:
     """Values, known tensors and sizes stand in for the results of nodes."""
 
-    def __init__(self, sizes: Sizes) -> None:
-        self.sizes = sizes
+    def __init__(
+        self, sizes: Sizes, narrow_to: DType | None, keep_float32: tuple[str, ...]
+    ) -> None:
+        """For a graph that came exported: the type of its products, and the modules to spare."""
+        self.sizes, self.narrow_to, self.keep_float32 = sizes, narrow_to, keep_float32
         self.constants = known.Constants()
         self.requires: list[tuple[Index, str]] = []
-        # For a graph that came exported: the type of its products, and the modules to spare.
-        self.narrow_to: DType | None = None
-        self.keep_float32: tuple[str, ...] = ()
 
     def values(self, tree: Any) -> Any:
         return tree_map_only(torch.Tensor, self.constants, tree)
@@ -103,6 +103,7 @@ class GraphReader:
         reader = find_reader(call.target._schema.name, call.target._schema.overload_name)
         if known.can_fold(call, has_reader=reader is not None):
             return known.fold(call)
+        self._note_assumptions(node, call)
         reason = "it has no kernel"
         try:
             if reader is not None:
@@ -118,6 +119,20 @@ class GraphReader:
             return host_call(call, self.sizes)
         except UnsupportedError as error:
             raise UnsupportedError(f"{reason}, and it cannot fall back: {error}.") from None
+
+    def _note_assumptions(self, node: Node, call: Call) -> None:
+        """Two operators mean more than their graph says."""
+        name = call.target.overloadpacket.__name__
+        if name.startswith("as_strided"):
+            source = node.all_input_nodes[0].meta["val"]
+            if not source.is_contiguous() or source.storage_offset() != 0:
+                raise UnsupportedError("it depends on eager's strides. Apply it to a .clone().")
+        if name == "squeeze" and isinstance(x := call.args[0], Value) and x.rank:
+            dims = tree_leaves(call.args[1:]) or range(x.rank)
+            sizes = (x.shape[dim] for dim in dims if not isinstance(x.shape[dim], int))
+            self.requires += [
+                (n - 1, "squeeze keeps a dynamic axis, so it is not 1") for n in sizes
+            ]
 
     def _read(self, node: Node, reader: Reader, call: Call, origin: Origin) -> Any:
         examples = tree_leaves(call.example)

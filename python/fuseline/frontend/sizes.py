@@ -18,21 +18,41 @@ class Sizes:
 
     def __init__(self, program: ExportedProgram) -> None:
         self._ranges = program.range_constraints
-        self._symbols: dict[Any, Symbol] = {}
+        self._symbols: dict[Any, Index] = {}
+        self._names: dict[Any, str] = {}
+        self._environment: Any = None
+
+    def fix(self, size: int | torch.SymInt, value: Index) -> None:
+        """Read the program with `value` for a dynamic size."""
+        if isinstance(size, torch.SymInt):
+            self._symbols[size.node.expr] = value
+
+    def guards(self) -> list[tuple[Index, str]]:
+        """What export assumed of the sizes, as where the model branches on one."""
+        found = []
+        for guard in self._environment.guards if self._environment else ():
+            expr = self._environment.replace(guard.expr)
+            if expr.free_symbols and expr.free_symbols <= self._symbols.keys():
+                named = expr.xreplace({x: type(x)(self._names[x]) for x in expr.free_symbols})
+                try:
+                    found.append((self._convert(expr), f"the model was exported for {named}"))
+                except UnsupportedError as error:
+                    raise FuselineError(f"cannot check what export assumed: {error}.") from None
+        return found
 
     def declare(self, name: str, shape: Sequence[int | torch.SymInt]) -> None:
         """Take the symbols of an input's shape."""
         for axis, size in enumerate(shape):
             for symbol in () if isinstance(size, int) else size.node.expr.free_symbols:
-                bounds = self._ranges[symbol]
+                assert isinstance(size, torch.SymInt)
+                bounds, self._environment = self._ranges[symbol], size.node.shape_env
+                self._names.setdefault(symbol, f"{name}.shape[{axis}]")
                 if not bounds.upper.is_Integer:
                     raise FuselineError(
                         f"axis {axis} of input '{name}' is dynamic but has no upper bound, which "
                         'memory is planned for. Give it one: torch.export.Dim("size", max=512).'
                     )
-                # Export reports a least size of 2 by default, yet its graphs hold for 1.
-                least = 1 if bounds.lower <= 2 else int(bounds.lower)
-                new = Symbol(f"s{len(self._symbols)}", least, int(bounds.upper))
+                new = Symbol(f"s{len(self._symbols)}", max(int(bounds.lower), 1), int(bounds.upper))
                 self._symbols.setdefault(symbol, new)
 
     def shape(self, tensor: torch.Tensor) -> Shape:

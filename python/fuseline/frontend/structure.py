@@ -44,7 +44,7 @@ def _builder(spec: TreeSpec) -> Callable[[dict[str, Any]], Any]:
     unset = {field.name: None for field in dataclasses.fields(kind)}
 
     def model_output(fields: dict[str, Any]) -> Any:
-        """What its constructor leaves, without the checks that cost more than the rest of a call."""
+        """What its constructor leaves, without checks that cost more than the rest of a call."""
         output = kind.__new__(kind)
         vars(output).update(unset, **fields)
         for name, value in fields.items():

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from fuseline.fusion.group import Group
 from fuseline.fusion.inline import form_groups
 from fuseline.fusion.merge import merge_groups
+from fuseline.fusion.one_row import OneRow, fuse_one_row
+from fuseline.fusion.schedule import Schedule
 from fuseline.ir.build import copy
 from fuseline.ir.graph import Graph, Scatter, State, Value
 
@@ -28,5 +30,9 @@ def _isolate(graph: Graph) -> None:
 def fuse(graph: Graph, accepts: Callable[[Group], bool]) -> list[Group]:
     """The dispatches in order. `accepts` says whether the target can run a template's epilogue."""
     _isolate(graph)
-    results = {*graph.outputs, *graph.updates.values()}
-    return merge_groups(form_groups(graph), results, accepts)
+    schedule = Schedule(form_groups(graph), {*graph.outputs, *graph.updates.values()})
+    merge_groups(schedule, accepts)
+    for group in schedule.in_order():
+        if isinstance(group.root.op, OneRow):
+            fuse_one_row(group, schedule)
+    return schedule.in_order()

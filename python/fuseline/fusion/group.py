@@ -14,6 +14,11 @@ from fuseline.ir.scalar import Scalar
 RESULT = "acc"  # the hook by which a template hands an element to its epilogue
 
 
+def position(load: Scalar) -> Index:
+    """The row-major number of the element that a load names."""
+    return ix.flatten(load.indices, load.attr.shape)
+
+
 @dataclass(frozen=True)
 class Store:
     place: Scalar  # the element to write, as a load
@@ -45,6 +50,7 @@ class Group:
     inner: tuple[Var, ...] = ()
     operands: tuple[Operand, ...] = ()
     hooks: list[Scalar] = field(default_factory=list)
+    prologue: "Group | None" = None  # makes the template's first operand, within the dispatch
     members: list[Value] = field(default_factory=list)
     reason: str = ""  # why the root is not part of a later dispatch
 
@@ -74,7 +80,8 @@ class Group:
     def reads(self) -> list[Value]:
         bases = (operand.base for operand in self.operands)
         over = (store.over for store in self.stores if store.over)
-        return list(dict.fromkeys([*bases, *(load.attr for load in self.loads()), *over]))
+        before = self.prologue.reads() if self.prologue else []
+        return list(dict.fromkeys([*before, *bases, *(load.attr for load in self.loads()), *over]))
 
     def writes(self) -> list[Value]:
         return [store.target for store in self.stores]

@@ -86,8 +86,8 @@ class _Inliner:
             self._add(Group(value, ix.only_vars(ix.axes(op.domain)), [store]))
         elif isinstance(op, Template):
             store = Store.whole(value, sc.hook(RESULT, value.dtype.compute, value.axes))
-            self._start(value, [store], value.inputs[:3], attach(op.hooks, value.inputs))
-            self.reused.update(value.inputs[3:])
+            self._start(value, [store], op.operands(value), attach(op.hooks, value.inputs))
+            self.reused.update(value.inputs[len(op.operands(value)) :])
         elif isinstance(op, HostCall):
             self._start(value, [], value.inputs)
 

@@ -4,20 +4,13 @@ Templates go first and take their epilogues. Then what is left joins up, which i
 sum and the norm after it come to share a dispatch that stores both.
 """
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
-from fuseline.fusion.group import Group
+from fuseline.fusion.group import Group, position
+from fuseline.fusion.schedule import Schedule
 from fuseline.ir import index as ix
 from fuseline.ir import scalar as sc
-from fuseline.ir.graph import HostCall, HostResult, Value
-from fuseline.ir.index import Index
-from fuseline.ir.scalar import Scalar
-
-
-def _position(load: Scalar) -> Index:
-    return ix.flatten(load.indices, load.attr.shape)
 
 
 def _joined(producer: Group, consumer: Group) -> Group | None:
@@ -26,11 +19,11 @@ def _joined(producer: Group, consumer: Group) -> Group | None:
     loads = [load for load in consumer.loads() if load.attr in stores]
     if not loads or not consumer.is_loop or any(store.over in stores for store in consumer.stores):
         return None
-    read, written = _position(loads[0]), _position(stores[loads[0].attr].place)
+    read, written = position(loads[0]), position(stores[loads[0].attr].place)
     size = ix.product(axis.extent for axis in consumer.axes)
     for load in loads:
         store = stores[load.attr]
-        if store.over or (_position(load), _position(store.place), load.attr.size) != (
+        if store.over or (position(load), position(store.place), load.attr.size) != (
             read,
             written,
             size,
@@ -57,71 +50,27 @@ def _joined(producer: Group, consumer: Group) -> Group | None:
     )
 
 
-class _Schedule:
-    def __init__(self, groups: list[Group], results: set[Value]) -> None:
-        self.results = results
-        self.time: dict[Group, int] = {}
-        self.reads: dict[Group, list[Value]] = {}
-        self.readers: dict[Value, dict[Group, None]] = defaultdict(dict)
-        self.writer: dict[Value, Group] = {}
-        for time, group in enumerate(groups):
-            self._add(group, time)
-
-    def _add(self, group: Group, time: int) -> None:
-        self.time[group], self.reads[group] = time, group.reads()
-        for value in self.reads[group]:
-            self.readers[value][group] = None
-        for value in [group.root] if isinstance(group.root.op, HostCall) else group.writes():
-            self.writer[value] = group
-
-    def _remove(self, group: Group) -> None:
-        del self.time[group]
-        for value in self.reads.pop(group):
-            del self.readers[value][group]
-
-    def consumers(self, group: Group) -> list[Group]:
-        found = {reader: None for value in group.writes() for reader in self.readers[value]}
-        return sorted(found, key=self.time.__getitem__)
-
-    def _slot(self, producer: Group, consumer: Group) -> int | None:
-        """When the two can run together: at the time of one or of the other."""
-        if self.consumers(producer)[0] is consumer:
-            return self.time[consumer]
-        needed = (x.inputs[0] if isinstance(x.op, HostResult) else x for x in self.reads[consumer])
-        writers = (self.writer[value] for value in needed if value in self.writer)
-        ready = all(self.time[writer] <= self.time[producer] for writer in writers)
-        return self.time[producer] if ready else None
-
-    def absorb(self, producer: Group, accepts: Callable[[Group], bool]) -> Group | None:
-        """Join `producer` with one of its consumers."""
-        for consumer in self.consumers(producer):
-            time = self._slot(producer, consumer)
-            joined = None if time is None else _joined(producer, consumer)
-            if time is None or joined is None:
-                continue
-            joined.stores = [
-                store
-                for store in joined.stores
-                if store.target in self.results or set(self.readers[store.target]) - {consumer}
-            ]
-            if joined.is_loop or accepts(joined):
-                self._remove(producer)
-                self._remove(consumer)
-                self._add(joined, time)
-                return joined
-        return None
-
-    def in_order(self) -> list[Group]:
-        return sorted(self.time, key=self.time.__getitem__)
+def _absorb(producer: Group, schedule: Schedule, accepts: Callable[[Group], bool]) -> Group | None:
+    """Join `producer` with one of its consumers."""
+    for consumer in schedule.consumers(producer):
+        time = schedule.slot([producer, consumer])
+        joined = None if time is None else _joined(producer, consumer)
+        if time is None or joined is None:
+            continue
+        joined.stores = [
+            store
+            for store in joined.stores
+            if store.target in schedule.results or set(schedule.readers[store.target]) - {consumer}
+        ]
+        if joined.is_loop or accepts(joined):
+            schedule.replace([producer, consumer], joined, time)
+            return joined
+    return None
 
 
-def merge_groups(
-    groups: list[Group], results: set[Value], accepts: Callable[[Group], bool]
-) -> list[Group]:
-    schedule = _Schedule(groups, results)
+def merge_groups(schedule: Schedule, accepts: Callable[[Group], bool]) -> None:
     for loops in (False, True):
         for first in schedule.in_order():
             group = first if first in schedule.time and first.is_loop == loops else None
             while group:
-                group = schedule.absorb(group, accepts)
-    return schedule.in_order()
+                group = _absorb(group, schedule, accepts)

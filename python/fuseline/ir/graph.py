@@ -58,6 +58,7 @@ class State(Op):
 
     name: str
     initial: torch.Tensor | None  # None is zeros
+    visible: bool = False  # to the host, while the device runs
 
 
 @dataclass(eq=False)
@@ -84,7 +85,11 @@ class Scatter(Op):
 
 
 class Template(Op):
-    """An operation with hand-written kernels, which read its first three inputs in place."""
+    """An operation with hand-written kernels, which read its operands in place."""
+
+    def operands(self, value: Value) -> tuple[Value, ...]:
+        """All the inputs, unless there are hooks: those after the third serve them."""
+        return value.inputs[:3] if self.hooks else value.inputs
 
     @property
     def hooks(self) -> tuple[Scalar, ...]:

@@ -6,7 +6,7 @@ from fuseline.ir import index as ix
 from fuseline.ir import scalar as sc
 from fuseline.ir.build import at, element, through_views
 from fuseline.ir.graph import Loop, Value
-from fuseline.ir.index import Index, Var
+from fuseline.ir.index import Index, Shape, Var
 from fuseline.ir.scalar import Scalar
 
 
@@ -40,6 +40,14 @@ class Operand:
 
     def start(self) -> Index:
         return ix.substitute(self.offset, ix.bind(self.value.axes, [0] * self.value.rank))
+
+    def point_of_base(self) -> Shape | None:
+        """Where each element of the base is in the operand, if each is there exactly once."""
+        base, axes = self.base, self.value.axes
+        mapping = ix.invert(self.offset, ix.only_vars(axes), base.offset(base.axes))
+        if mapping is None or self.is_padded or base.size != self.value.size:
+            return None
+        return tuple(ix.substitute(axis, mapping) for axis in axes)
 
     def has_runs(self, length: Index, alignment: int = 1) -> bool:
         """Whether the last axis is made of contiguous, aligned runs of `length` elements."""

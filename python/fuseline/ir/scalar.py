@@ -19,6 +19,7 @@ value, which a `where` around it discards. So a branch may be computed whether i
 from __future__ import annotations
 
 import ctypes
+import operator
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -143,6 +144,8 @@ def _simplify(op: str, dtype: DType, args: tuple[Scalar, ...], indices: Shape) -
     if op in _NARROW and known[0] is not None:
         with np.errstate(over="ignore"):
             return const(float(_NARROW[op](known[0])), dtype)
+    if op in COMPARISONS and None not in known:
+        return const(getattr(operator, op)(*known), dtype)
     if op == "read" and known[0] is False:
         return const(0, dtype)
     if op == "not" and dtype is DType.BOOL and known[0] is not None:
@@ -225,13 +228,19 @@ def inside(indices: Sequence[Index], shape: Sequence[Index]) -> Scalar:
     return result
 
 
+def checked(condition: Scalar) -> Scalar:
+    """`condition`, which raises the program's flag if it is false."""
+    return make("check", DType.BOOL, (condition, TRUE))
+
+
 def lookup(position: Scalar, size: Index, *, wrap: bool = False) -> tuple[Index, Scalar]:
     """An index from data that is safe to use, and whether it was in range."""
     position, limit = cast(position, DType.INT64), of_index(size)
     if wrap:
         position = where(position < 0, position + limit, position)
     valid = (position >= 0) & (position < limit)
-    return Lookup(where(valid, position, 0), size), make("check", DType.BOOL, (valid, TRUE))
+    index = 0 if size == 1 else Lookup(where(valid, position, 0), size)
+    return index, checked(valid)
 
 
 def identity(combiner: str, dtype: DType) -> Scalar:
@@ -291,5 +300,7 @@ def rewrite(
     """Substitute variables and the `known` expressions, and pass each new node to `change`."""
     new = dict(known or {})
     for node in walk(roots, stop=new):
-        new[node] = change(rebuild(node, new, mapping or {}))
+        built = rebuild(node, new, mapping or {})
+        collapsed = any(built is new[arg] for arg in node.args)  # which `change` has seen
+        new[node] = built if collapsed else change(built)
     return [new[root] for root in roots]

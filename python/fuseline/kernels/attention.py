@@ -37,6 +37,8 @@ class Attention(Template):
 
     score: Scalar  # scales and masks the hook "dot"
     visible: Scalar  # how many keys a query sees, from the first
+    group: int  # heads in a row that share their keys and values
+    cached: bool  # whether the keys are a cache, to which the queries' own were just appended
 
     @property
     def hooks(self) -> tuple[Scalar, ...]:
@@ -58,7 +60,13 @@ class Attention(Template):
 
 
 def attention(
-    q: Value, k: Value, v: Value, score: Callable[..., Scalar], visible: Callable[..., Scalar]
+    q: Value,
+    k: Value,
+    v: Value,
+    score: Callable[..., Scalar],
+    visible: Callable[..., Scalar],
+    *,
+    cached: bool = False,
 ) -> Value:
     """`score(dot, b, h, i, j)` and `visible(b, i)` shape it. Keys may have fewer heads."""
 
@@ -69,9 +77,12 @@ def attention(
 
     b, h, i, j = axes = score_axes(q, k)
     dot = sc.hook("dot", q.dtype.compute, axes)
-    hooks, inputs = detach([score(dot, b, h, i, j), visible(b, i)], q, per_head(k), per_head(v))
+    (scored, seen), inputs = detach(
+        [score(dot, b, h, i, j), visible(b, i)], q, per_head(k), per_head(v)
+    )
     shape = (q.shape[0], q.shape[2], q.shape[1], v.shape[3])
-    return permute(Value(Attention(*hooks), inputs, shape, q.dtype), 0, 2, 1, 3)
+    op = Attention(scored, seen, ix.upper(q.shape[1] // k.shape[1]), cached)
+    return permute(Value(op, inputs, shape, q.dtype), 0, 2, 1, 3)
 
 
 def _known_pattern(mask: Value) -> str | None:

@@ -25,6 +25,16 @@ def operand(x: Argument, indices: tuple[Index, ...], dtype: DType) -> Scalar:
     return sc.cast(broadcast_at(x, indices), dtype) if isinstance(x, Value) else number(x, dtype)
 
 
+def as_stored(x: Value) -> Value:
+    """`x` rounded to its type even where it is fused, for a reader that jumps at some value.
+
+    Such a reader must see what eager does, and the same number as any other dispatch.
+    """
+    if not x.dtype.is_narrow_float:
+        return x
+    return loop(x.shape, x.dtype, lambda *i: sc.rounded(broadcast_at(x, i), x.dtype))
+
+
 def elementwise(out: Result, formula: Formula, *args: Any) -> Value:
     """`formula` of the arguments in the result's type. Strings and None pass as they are."""
 
@@ -36,11 +46,17 @@ def elementwise(out: Result, formula: Formula, *args: Any) -> Value:
     return loop(out.shape, out.dtype, body)
 
 
-def pointwise(*operators: str) -> Callable[[Formula], Formula]:
+def stepwise(out: Result, formula: Formula, *args: Any) -> Value:
+    """`elementwise`, for a formula with jumps."""
+    return elementwise(out, formula, *(as_stored(x) if isinstance(x, Value) else x for x in args))
+
+
+def pointwise(*operators: str, jumps: bool = False) -> Callable[[Formula], Formula]:
     """Register a formula whose arguments are an operator's positional ones."""
 
     def register(formula: Formula) -> Formula:
-        reads(*operators)(lambda out, *args: elementwise(out, formula, *args))
+        build = stepwise if jumps else elementwise
+        reads(*operators)(lambda out, *args: build(out, formula, *args))
         return formula
 
     return register
@@ -50,6 +66,7 @@ def convert(x: Value, dtype: DType) -> Value:
     """A cast that rounds, even when it is fused."""
     if x.dtype is dtype:
         return x
+    x = x if dtype.is_float else as_stored(x)
     return loop(x.shape, dtype, lambda *i: sc.rounded(broadcast_at(x, i), dtype))
 
 
@@ -70,10 +87,18 @@ for _name in (
 ):
     pointwise(_name)(partial(apply, _name))
 
-for _name in ("and", "or", "xor"):
-    pointwise(f"bitwise_{_name}", f"__{_name}__", f"logical_{_name}")(partial(apply, _name))
 
-pointwise("bitwise_not", "logical_not")(operator.invert)
+def _logical(name: str, out: Result, *args: Value) -> Value:
+    truths = (convert(x, DType.BOOL) for x in args)
+    return convert(
+        elementwise(Result(out.shape, DType.BOOL), partial(apply, name), *truths), out.dtype
+    )
+
+
+for _name in ("and", "or", "xor", "not"):
+    pointwise(f"bitwise_{_name}", f"__{_name}__")(partial(apply, _name))
+    reads(f"logical_{_name}")(partial(_logical, _name))
+
 pointwise("reciprocal")(lambda x: 1 / x)
 pointwise("square")(lambda x: x * x)
 
@@ -83,8 +108,8 @@ def _whole(name: str, x: Scalar) -> Scalar:
 
 
 for _name in ("floor", "ceil", "trunc"):
-    pointwise(_name)(partial(_whole, _name))
-pointwise("round.default")(partial(_whole, "rint"))
+    pointwise(_name, jumps=True)(partial(_whole, _name))
+pointwise("round.default", jumps=True)(partial(_whole, "rint"))
 
 
 @reads("add.Tensor", "add.Scalar")
@@ -106,11 +131,11 @@ def _truncated_divide(a: Scalar, b: Scalar) -> Scalar:
     if a.dtype.is_float:
         return apply("trunc", a / b)
     # The hardware traps on a zero divisor, and on the least integer over -1.
-    negates = apply("eq", sc.cast(b, DType.INT64), -1)
-    return where(negates, -a, a / where(negates | apply("eq", b, 0), 1, b))
+    negates, defined = apply("eq", sc.cast(b, DType.INT64), -1), sc.checked(apply("ne", b, 0))
+    return where(negates, -a, a / where(negates | ~defined, 1, b))
 
 
-@pointwise("fmod")
+@pointwise("fmod", jumps=True)
 def fmod(a: Scalar, b: Scalar) -> Scalar:
     return apply("fmod", a, b) if a.dtype.is_float else a - _truncated_divide(a, b) * b
 
@@ -120,13 +145,13 @@ def _rounds_up(rest: Scalar, b: Scalar) -> Scalar:
     return apply("ne", rest, 0) & apply("ne", rest < 0, b < 0)
 
 
-@pointwise("remainder")
+@pointwise("remainder", jumps=True)
 def remainder(a: Scalar, b: Scalar) -> Scalar:
     rest = fmod(a, b)
     return where(_rounds_up(rest, b), rest + b, rest)
 
 
-@pointwise("floor_divide")
+@pointwise("floor_divide", jumps=True)
 def floor_divide(a: Scalar, b: Scalar) -> Scalar:
     rest = fmod(a, b)
     quotient = apply("rint", (a - rest) / b) if a.dtype.is_float else _truncated_divide(a, b)
@@ -137,7 +162,7 @@ def floor_divide(a: Scalar, b: Scalar) -> Scalar:
 @reads("div", "true_divide")
 def div(out: Result, a: Argument, b: Argument, *, rounding_mode: str | None = None) -> Value:
     formulas = {None: operator.truediv, "trunc": _truncated_divide, "floor": floor_divide}
-    return elementwise(out, formulas[rounding_mode], a, b)
+    return (stepwise if rounding_mode else elementwise)(out, formulas[rounding_mode], a, b)
 
 
 @pointwise("pow")
@@ -213,10 +238,7 @@ def _compare(formula: Formula, out: Result, *args: Argument) -> Value:
     common = _common_type(*args)
 
     def side(x: Argument, i: tuple[Index, ...]) -> Scalar:
-        element = operand(x, i, common)
-        return (
-            element if isinstance(x, Value) and x.dtype is common else sc.rounded(element, common)
-        )
+        return sc.rounded(operand(as_stored(x) if isinstance(x, Value) else x, i, common), common)
 
     def body(*i: Index) -> Scalar:
         return sc.cast(formula(*(side(x, i) for x in args)), out.dtype)

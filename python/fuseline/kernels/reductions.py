@@ -80,18 +80,23 @@ def _mean(out: Result, x: Value, dims: Dims = None, *_: Any) -> Value:
     return _finish(out, mean(convert(x, out.dtype), dims))
 
 
-def _position(combiner: str, out: Result, x: Value, dim: int | None, *_: Any) -> Value:
+def position_of(combiner: str, x: Value, dim: int) -> Value:
     """The first position of the extreme, or of a NaN."""
-    x = reshape(x, [x.size]) if dim is None or not x.rank else x
-    dim = axis(dim or 0, x.rank)
     extreme = reduce(combiner, x, dim)
 
     def candidate(*i: Index) -> Scalar:
-        here = at(x, *i)
-        found = apply("eq", here, broadcast_at(extreme, i)) | apply("ne", here, here)
+        here = sc.rounded(at(x, *i), x.dtype)
+        found = apply("eq", here, sc.rounded(broadcast_at(extreme, i), x.dtype)) | apply(
+            "ne", here, here
+        )
         return sc.where(found, sc.of_index(i[dim]), sc.of_index(x.shape[dim] - 1))
 
-    return _finish(out, reduce("minimum", loop(x.shape, DType.INT64, candidate), dim))
+    return reduce("minimum", loop(x.shape, DType.INT64, candidate), dim)
+
+
+def _position(combiner: str, out: Result, x: Value, dim: int | None, *_: Any) -> Value:
+    x = reshape(x, [x.size]) if dim is None or not x.rank else x
+    return _finish(out, position_of(combiner, x, axis(dim or 0, x.rank)))
 
 
 reads("argmax")(partial(_position, "maximum"))

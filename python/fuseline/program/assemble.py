@@ -23,7 +23,7 @@ class Method:
     name: str
     graph: Graph
     steps: list[Json]
-    call: Json
+    call: Json | None
 
 
 def _symbols(inputs: Sequence[Value]) -> list[Json]:
@@ -118,6 +118,7 @@ class Assembler:
             if op.name not in self._states:
                 initial = None if op.initial is None else self._blobs.add_tensor(op.initial)
                 self._states[op.name] = {"name": op.name, "bytes": buffer.nbytes, "blob": initial}
+                self._states[op.name] |= {"visible": True} if op.visible else {}
             return list(self._states).index(op.name)
         return buffer.index
 

@@ -24,7 +24,7 @@ def _per_column(term: Scalar, product: Scalar) -> torch.Tensor | None:
 
 
 def _fold(value: Value, users: dict[Value, list[Value | None]]) -> Value | None:
-    if not isinstance(value.op, Loop) or value.op.body.op != "add":
+    if not isinstance(value.op, Loop) or value.op.body.op != "add" or not value.dtype.is_float:
         return None
     left, addend = element(value, value.axes).args
     source, *factors = left.args if left.op == "mul" else [left]

@@ -62,7 +62,7 @@ class CpuBackend(Backend):
             return kernel_step(
                 named(group, _function(head + out.lines), "math.hpp"), arguments, (tasks,)
             )
-        hooks = Hooks(group, arguments, _DIALECT, biased=isinstance(op, templates.PackedGemm))
+        hooks = Hooks(group, arguments, _DIALECT)
         template, tasks = op.write(hooks, lanes)
         parameters = _parameters(arguments)
         tiles = ", ".join(map(str, op.tiles.arguments))

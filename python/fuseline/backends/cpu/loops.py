@@ -9,10 +9,12 @@ from fuseline.backends.rows import reduce_row
 from fuseline.backends.syntax import c_type
 from fuseline.ir import index as ix
 from fuseline.ir import scalar as sc
+from fuseline.ir.dtype import DType
 from fuseline.ir.index import Index, Var
 from fuseline.ir.scalar import Scalar
 
 _TASK_WORK = 1 << 15  # operations on elements: less is not worth handing to another thread
+_LONGEST_SUM = 256  # terms that one float takes in a row before its rounding errors show
 _KEPT_FLOATS = 1 << 14  # on the stack, for the parts of a row that a later pass needs
 
 
@@ -47,8 +49,17 @@ def _work(nest: Nest) -> int:
     return max(len(nodes) // 4, 1) * max(windows, 1)
 
 
+def _summed_in_double(node: Scalar) -> Scalar:
+    if (node.op, node.attr, node.dtype) != ("total", "add", DType.FLOAT32):
+        return node
+    terms = (sc.cast(node.args[0], DType.FLOAT64),)
+    return sc.cast(sc.make("total", DType.FLOAT64, terms, attr="add"), DType.FLOAT32)
+
+
 def write_loops(out: Renderer, nest: Nest, lanes: int) -> Index:
     """The body of a kernel, given `begin` and `end`. Returns the number of tasks."""
+    if ix.upper(extent(nest.inner)) > _LONGEST_SUM * (lanes if nest.lanes_inside else 1):
+        nest.writes = sc.rewrite(nest.writes, change=_summed_in_double)
     axis = None if nest.lanes_inside else nest.lane_axis
     leading = [var for var in nest.outer if var is not axis]
     points = max(_TASK_WORK // (_work(nest) * max(ix.upper(extent(nest.inner)), 1)), 1)

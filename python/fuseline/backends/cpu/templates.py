@@ -19,6 +19,7 @@ from fuseline.kernels.attention import Attention
 from fuseline.kernels.constants import is_known
 from fuseline.kernels.convolution import Conv
 from fuseline.kernels.joining import pad_axis
+from fuseline.kernels.quantized import QuantizedMatmul
 from fuseline.kernels.views import narrow, permute, reshape
 
 _SHORT_RUN = 16  # elements; the inner loop of a shorter run is mostly overhead
@@ -55,7 +56,11 @@ class PackedGemm(Placed):
         hooks.sizes(batches=batches, rows=rows, columns=columns, depth=depth, run=self.run)
         hooks.sizes(step=self.step)
         hooks.address("a", 0, "batch m k", self.run)
+        hooks.presence("has", 0, "batch m k", self.run)
         hooks.address("b", 1, "batch panel")
+        if self.tiles.bits:
+            hooks.constants(bits=self.tiles.bits)
+            hooks.address("scales", 2, "batch panel")
         sizes = {"batch": batches, "m": rows, "n": columns}
         with hooks.method("template <int N> void store", sizes, _SUMS) as (b, m, n):
 
@@ -112,32 +117,38 @@ def _longest_run(operand: Operand) -> tuple[Index, Index]:
     return max(filter(operand.has_runs, divisors), key=ix.upper, default=1), 1
 
 
+def _in_panels(b: Value, width: int, layouts: Layouts) -> Value:
+    batches, columns, depth = b.shape
+    panels = ix.ceil_div(columns, width)
+
+    def arrange(x: Value) -> Value:
+        return permute(reshape(pad_axis(x, 1, width), [batches, panels, width, depth]), 0, 1, 3, 2)
+
+    def restore(x: Value) -> Value:
+        whole = reshape(permute(x, 0, 1, 3, 2), [batches, panels * width, depth])
+        return narrow(whole, 1, 0, columns)
+
+    return layouts.packed(b, width, arrange, restore)
+
+
 def place_matmul(value: Value, arch: str, layouts: Layouts) -> Value:
-    a, b, *bias = value.inputs
+    a, b, *others = value.inputs
     (batches, rows, columns), depth = value.shape, a.shape[2]
+    bits = value.op.bits if isinstance(value.op, QuantizedMatmul) else 0
     if value.dtype not in _TYPES:
         return as_loops(value, f"there is no matrix kernel for {value.dtype}")
     if 1 in (columns, depth) or (rows == 1 and not is_known(b)):
         return as_loops(value)  # packing would cost as much as the product
     if ix.lower(depth) < 1:
         return as_loops(value, "the depth of the product may be zero")
-    a = layouts.ensure(a, lambda x: _longest_run(x)[0] != 1)
-    run, step = _longest_run(locate(a))
-    tiles = tiling.gemm_tiling(
-        arch, value.dtype.itemsize, *_bounds(batches, rows, columns, depth, run)
+    a = layouts.ensure(
+        a, lambda x: _longest_run(x) == (depth, 1) if bits else _longest_run(x)[0] != 1
     )
-
-    def arrange(x: Value) -> Value:
-        panels = ix.ceil_div(columns, tiles.panel)
-        x = reshape(pad_axis(x, 1, tiles.panel), [batches, panels, tiles.panel, depth])
-        return permute(x, 0, 1, 3, 2)
-
-    def restore(x: Value) -> Value:
-        whole = reshape(permute(x, 0, 1, 3, 2), [batches, x.shape[1] * tiles.panel, depth])
-        return narrow(whole, 1, 0, columns)
-
-    panels = layouts.packed(b, tiles.panel, arrange, restore)
-    return replace(value, op=PackedGemm(run, step, tiles), inputs=(a, panels, *bias))
+    run, step = _longest_run(locate(a))
+    sizes = _bounds(batches, rows, columns, depth, run)
+    tiles = tiling.gemm_tiling(arch, value.dtype.itemsize, *sizes, bits=bits)
+    packed = (_in_panels(x, tiles.panel, layouts) if x.rank > 1 else x for x in (b, *others))
+    return replace(value, op=PackedGemm(run, step, tiles), inputs=(a, *packed))
 
 
 def place_conv(value: Value, layouts: Layouts) -> Value:

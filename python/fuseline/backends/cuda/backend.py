@@ -2,6 +2,8 @@
 
 from fuseline.backends.arguments import Arguments, Pointer
 from fuseline.backends.backend import Backend, kernel_step
+from fuseline.backends.cuda.decode import DecodeAttention, Gemv
+from fuseline.backends.cuda.launch import WAIT
 from fuseline.backends.cuda.libraries import LibraryConv, LibraryGemm, library_step, match_epilogue
 from fuseline.backends.cuda.templates import Chooser, FlashAttention, TiledGemm
 from fuseline.backends.gpu_loops import write_loops
@@ -11,11 +13,14 @@ from fuseline.backends.render import Dialect, Renderer
 from fuseline.backends.sources import named
 from fuseline.backends.syntax import c_type
 from fuseline.fusion.group import Group
-from fuseline.ir.graph import Value
+from fuseline.ir.graph import Graph, Value
 from fuseline.kernels.attention import Attention
 from fuseline.kernels.convolution import Conv
+from fuseline.kernels.quantized import QuantizedMatmul
 from fuseline.program.flat import Json
 from fuseline.program.storage import Storage
+
+OwnTemplate = TiledGemm | Gemv | FlashAttention | DecodeAttention
 
 _DIALECT = Dialect(unroll="#pragma unroll", aligned=True, assume="__builtin_assume")
 
@@ -46,9 +51,11 @@ class CudaBackend(Backend):
     def place(self, value: Value) -> Value:
         if isinstance(value.op, Attention):
             return self._chooser.attention(value)
-        return (
-            self._chooser.conv(value) if isinstance(value.op, Conv) else self._chooser.matmul(value)
-        )
+        if isinstance(value.op, Conv):
+            return self._chooser.conv(value)
+        if isinstance(value.op, QuantizedMatmul):
+            return self._chooser.quantized(value)
+        return self._chooser.matmul(value)
 
     def accepts(self, group: Group, callers: set[Value]) -> bool:
         if not isinstance(group.root.op, LibraryGemm | LibraryConv):
@@ -56,11 +63,18 @@ class CudaBackend(Backend):
         epilogue = match_epilogue(group)
         return epilogue is not None and callers.isdisjoint([epilogue.target, epilogue.residual])
 
+    def lower(self, graph: Graph) -> list[Json]:
+        steps = super().lower(graph)
+        # State may be read before a wait, so the call that wrote it must be over by then.
+        return [
+            {**x, "dependent": False} if x is steps[0] and "dependent" in x else x for x in steps
+        ]
+
     def step(self, group: Group, storage: Storage) -> Json:
         op, arguments = group.root.op, Arguments(storage)
         if isinstance(op, LibraryGemm | LibraryConv):
             return library_step(group, storage)
-        if isinstance(op, TiledGemm | FlashAttention):
+        if isinstance(op, OwnTemplate):
             return {**_template_step(group, op, arguments), "dependent": True}
         return {**_loop_step(group, arguments), "dependent": True}
 
@@ -68,7 +82,7 @@ class CudaBackend(Backend):
 def _loop_step(group: Group, arguments: Arguments) -> Json:
     nest = Nest.of(group, arguments)
     out = Renderer(_DIALECT, arguments)
-    launch = write_loops(out, nest, wait="fl::wait_for_producer();")
+    launch = write_loops(out, nest, WAIT)
     head = [
         "fl::launch_dependents();",
         *["__shared__ int64_t scratch[32];"] * launch.shares_block,
@@ -81,20 +95,17 @@ def _loop_step(group: Group, arguments: Arguments) -> Json:
     )
 
 
-def _template_step(group: Group, op: TiledGemm | FlashAttention, arguments: Arguments) -> Json:
-    hooks = Hooks(group, arguments, _DIALECT, biased=isinstance(op, TiledGemm))
-    template, grid = op.write(hooks)
-    index_type, tiles = c_type(hooks.out.index_type), op.tiles
+def _template_step(group: Group, op: OwnTemplate, arguments: Arguments) -> Json:
+    hooks = Hooks(group, arguments, _DIALECT)
+    launch, index_type = op.write(hooks), c_type(hooks.out.index_type)
     members = {f"{_pointer_type(x)} {x.name}": x.name for x in arguments.pointers}
     members |= {f"{index_type} {x.name}": f"{index_type}({x.name}_)" for x in arguments.symbols}
-    attributes = f"__launch_bounds__({tiles.threads})"
-    if isinstance(op, TiledGemm) and op.tiles.cluster:
-        attributes += f" __cluster_dims__{op.tiles.cluster}"
+    attributes = f"__launch_bounds__({launch.threads})"
+    attributes += f" __cluster_dims__{launch.cluster}" if launch.cluster else ""
     call = [
         f"const NAME_op op{{{', '.join(members.values())}}};",
-        f"fl::{template}<NAME_op, {', '.join(map(str, tiles.arguments))}>(op);",
+        f"fl::{launch.template}<NAME_op, {', '.join(map(str, launch.arguments))}>(op);",
     ]
     source = hooks.struct(list(members)) + _function(arguments, attributes, call)
-    return kernel_step(
-        named(group, source, f"{template}.cuh"), arguments, grid, tiles.threads, tiles.scratch
-    )
+    kernel = named(group, source, f"{launch.template}.cuh")
+    return kernel_step(kernel, arguments, launch.grid, launch.threads, launch.scratch)

@@ -10,6 +10,7 @@ from fuseline.ir import scalar as sc
 from fuseline.ir.graph import Input, Value
 from fuseline.ir.operand import Operand
 from fuseline.ir.scalar import Scalar
+from fuseline.kernels.constants import is_known
 from fuseline.kernels.convolution import Conv
 from fuseline.kernels.pointwise import gelu_tanh, relu
 from fuseline.program.flat import Json
@@ -69,6 +70,8 @@ def place_gemm(value: Value, layouts: Layouts) -> Value:
     if (aligned := layouts.with_aligned_columns(value, 1, multiple)) is not value:
         return aligned
     a, b, *bias = value.inputs
+    if is_known(b):  # as our own kernels have it, so that all methods share one copy
+        b = layouts.ensure(b, lambda x: x.has_runs(x.value.shape[2]))
     matrices = (layouts.ensure(x, lambda x: _is_fixed(x) and bool(_matrix(x))) for x in (a, b))
     inputs = (*matrices, *(layouts.ensure(x, _is_dense) for x in bias))
     return replace(value, op=LibraryGemm(), inputs=inputs)

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 from fuseline.backends.backend import Placed, as_loops
 from fuseline.backends.cuda import libraries, tiling
+from fuseline.backends.cuda.decode import place_decode_attention, place_gemv
+from fuseline.backends.cuda.launch import Launch, write_fetch
 from fuseline.backends.hooks import Hooks
 from fuseline.backends.operands import Layouts, is_channels_last, with_margins
-from fuseline.backends.syntax import Text, c_type, lanes_type
+from fuseline.backends.syntax import lanes_type
 from fuseline.fusion.group import RESULT
 from fuseline.ir import index as ix
-from fuseline.ir import scalar as sc
 from fuseline.ir.dtype import DType
 from fuseline.ir.graph import Constant, Value
 from fuseline.ir.index import Index
@@ -20,13 +21,13 @@ from fuseline.kernels.attention import Attention
 from fuseline.kernels.constants import is_known
 from fuseline.kernels.convolution import Conv
 from fuseline.kernels.joining import pad_axis
+from fuseline.kernels.quantized import QuantizedMatmul, storage_column
 from fuseline.kernels.views import narrow
 
 CHUNK = 8  # the templates read runs of this many elements
 _TYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
 _LARGEST_HEAD = 256
 _TINY = 1 << 18  # multiplications; a loop does fewer than this before a library has started
-_MOST_FETCHES = 4
 
 
 def _bounds(*sizes: Index) -> list[int]:
@@ -37,38 +38,31 @@ def _bounds(*sizes: Index) -> list[int]:
 class TiledGemm(Placed):
     tiles: tiling.GemmTiling
 
-    def write(self, hooks: Hooks) -> tuple[str, tuple[Index, ...]]:
+    def write(self, hooks: Hooks) -> Launch:
         batches, rows, columns = hooks.group.root.shape
-        a, b = hooks.group.operands[:2]
+        (a, b), tiles = hooks.group.operands[:2], self.tiles
         lanes = next(n for n in (8, 4, 2, 1) if columns % n == 0)
         hooks.constants(constant_b=isinstance(b.base.op, Constant), store_lanes=lanes)
         hooks.sizes(batches=batches, rows=rows, columns=columns, depth=a.value.shape[2])
         hooks.address("a", 0, "batch m k", CHUNK)
-        hooks.address("b", 1, "batch n k", CHUNK)
-        sizes = {"batch": batches, "m": rows, "n": columns}
-        fetched = _write_fetch(hooks, sizes, lanes)
-        more = f"{lanes_type(DType.FLOAT32, lanes)} {RESULT}, const Fetched& fetched"
-        with hooks.method("void store", sizes, more) as (i, m, n):
-            writes = hooks.epilogue((i, m, hooks.across(n, lanes, RESULT, RESULT)))
-            hooks.out.names.update({x: Text(f"fetched.{name}") for x, name in fetched.items()})
-            hooks.out.emit(writes)
-        return "gemm", self.tiles.grid(batches, rows, columns)
+        hooks.presence("has", 0, "batch m k", CHUNK)
+        if tiles.bits:
+            hooks.constants(bits=tiles.bits)
+            sizes = {"batch": batches, "n": columns, "k": a.value.shape[2]}
+            for number, name in enumerate(("b", "scales"), 1):
+                with hooks.method(f"const auto* {name}", sizes) as (i, n, k):
+                    hooks.give_address(
+                        number, (i, n, storage_column(k, tiles.bits, scales=number == 2))
+                    )
+        else:
+            hooks.address("b", 1, "batch n k", CHUNK)
 
+        def epilogue(i: Index, m: Index, n: Index) -> list[Scalar]:
+            return hooks.epilogue((i, m, hooks.across(n, lanes, RESULT, RESULT)))
 
-def _write_fetch(hooks: Hooks, sizes: dict[str, Index], lanes: int) -> dict[Scalar, str]:
-    """The epilogue's reads as a hook of their own, so that they overlap the product."""
-    out, start = hooks.out, len(hooks.out.lines)
-    with hooks.method("Fetched fetch", sizes) as (i, m, n):
-        writes = hooks.epilogue((i, m, hooks.across(n, lanes, RESULT, RESULT)))
-        reads = [x for x in sc.walk(writes) if x.op == "read" and x.children == (sc.TRUE,)]
-        out.hoist(reads[:_MOST_FETCHES])
-        fetched = {x: out.names[x].code for x in reads if x in out.names}
-        names = [name.removesuffix("[l]") for name in fetched.values()]
-        out.line(f"return {{{', '.join(names)}}};")
-    kinds = (lanes_type(x.dtype, lanes) if out.lane in x.vars else c_type(x.dtype) for x in fetched)
-    fields = "".join(f" {kind} {name};" for kind, name in zip(kinds, names, strict=True))
-    out.lines.insert(start, f"struct Fetched {{{fields} }};")
-    return fetched
+        write_fetch(hooks, {"batch": batches, "m": rows, "n": columns}, lanes, epilogue)
+        grid = tiles.grid(batches, rows, columns)
+        return Launch("gemm", tiles.arguments, grid, tiles.threads, tiles.scratch, tiles.cluster)
 
 
 @dataclass(frozen=True)
@@ -80,7 +74,7 @@ class FlashAttention(Placed):
     def hooks(self) -> tuple[Scalar, ...]:
         return self.attention.hooks
 
-    def write(self, hooks: Hooks) -> tuple[str, tuple[Index, ...]]:
+    def write(self, hooks: Hooks) -> Launch:
         sizes = hooks.attention_operands()
         with hooks.method("float score", sizes, "float dot") as point:
             hooks.out.hooks["dot"] = "dot"
@@ -92,7 +86,9 @@ class FlashAttention(Placed):
         ) as point:
             b, h, i, d = point
             hooks.out.emit(hooks.epilogue((b, i, h, hooks.across(d, 2, RESULT, RESULT))))
-        return "attention", self.tiles.grid(*sizes.values())
+        tiles = self.tiles
+        grid = tiles.grid(*sizes.values())
+        return Launch("attention", tiles.arguments, grid, tiles.threads, tiles.scratch)
 
 
 @dataclass(frozen=True)
@@ -113,6 +109,8 @@ class Chooser:
         (_, rows, columns), depth = value.shape, a.shape[2]
         if value.dtype not in _TYPES:
             return as_loops(value, f"there is no matrix kernel for {value.dtype}")
+        if gemv := place_gemv(value, self.arch, self.units, self.layouts):
+            return gemv
         if 1 in (rows, columns, depth):  # bound by memory: a team of threads streams each row
             return as_loops(value)
         if ix.lower(depth) < 1:
@@ -126,6 +124,19 @@ class Chooser:
             pad_axis(b, 2, CHUNK), lambda x: not x.is_padded and x.has_runs(CHUNK, CHUNK)
         )
         return replace(value, op=TiledGemm(tiles), inputs=(a, b, *bias))
+
+    def quantized(self, value: Value) -> Value:
+        assert isinstance(value.op, QuantizedMatmul)
+        if gemv := place_gemv(value, self.arch, self.units, self.layouts):
+            return gemv
+        if not value.dtype.is_narrow_float:
+            return as_loops(value, "in float32, quantised weights are expanded for a library")
+        a, *others = value.inputs
+        sizes = _bounds(*value.shape, a.shape[2])
+        tiles = tiling.gemm_tiling(self.arch, self.units, *sizes, force=True, bits=value.op.bits)
+        assert tiles is not None
+        a = self.layouts.ensure(a, lambda x: x.has_runs(CHUNK, CHUNK))
+        return replace(value, op=TiledGemm(tiles), inputs=(a, *others))
 
     def conv(self, value: Value) -> Value:
         op = value.op
@@ -167,13 +178,11 @@ class Chooser:
         def has_rows(x: Operand) -> bool:
             return not x.is_padded and x.has_runs(x.value.shape[3], CHUNK)
 
-        sizes = _bounds(head, width, *q.shape[:3], k.shape[2])
-        tiles = tiling.attention_tiling(self.arch, self.units, value.dtype.itemsize, *sizes)
         inputs = (*(self.layouts.ensure(x, has_rows) for x in (q, k, v)), *value.inputs[3:])
-        op = FlashAttention(value.op, tiles)
-        return narrow(
-            replace(value, op=op, inputs=inputs, shape=(*value.shape[:3], width)),
-            3,
-            0,
-            value.shape[3],
-        )
+        padded = replace(value, inputs=inputs, shape=(*value.shape[:3], width))
+        placed = place_decode_attention(padded, self.arch, self.units)
+        if placed is None:
+            sizes = _bounds(head, width, *q.shape[:3], (q if value.op.cached else k).shape[2])
+            tiles = tiling.attention_tiling(self.arch, self.units, value.dtype.itemsize, *sizes)
+            placed = replace(padded, op=FlashAttention(value.op, tiles))
+        return narrow(placed, 3, 0, value.shape[3])

@@ -1,0 +1,40 @@
+"""The backend for a device, or for the name of a target."""
+
+import re
+from collections.abc import Sequence
+
+from fuseline.backends.backend import Backend
+from fuseline.backends.cpu.backend import CpuBackend
+from fuseline.backends.cuda.backend import CudaBackend
+from fuseline.backends.cuda.tiling import generation
+from fuseline.errors import FuselineError
+from fuseline.runtime import Device, cpu_arch
+
+# Tilings for a card that is not at hand assume the largest of its generation.
+_MULTIPROCESSORS = {"sm_80": 108, "sm_86": 84, "sm_89": 142, "sm_90": 132}
+_OLDEST_CUDA = 80
+
+
+def _cuda(arch: str, multiprocessors: int) -> Backend:
+    if generation(arch) < _OLDEST_CUDA:
+        raise FuselineError(f'the kernels need sm_{_OLDEST_CUDA} or later, not {arch}. Use "cpu".')
+    return CudaBackend(arch, multiprocessors)
+
+
+def backend_for(device: Device) -> Backend:
+    return CpuBackend(device.arch) if device.target == "cpu" else _cuda(device.arch, device.units)
+
+
+def backends_named(targets: Sequence[str]) -> list[Backend]:
+    def named(target: str) -> Backend:
+        if target == "cpu":
+            return CpuBackend(cpu_arch())
+        if found := re.fullmatch(r"cuda:(sm_\d+)", str(target)):
+            return _cuda(found[1], _MULTIPROCESSORS.get(found[1], _MULTIPROCESSORS["sm_90"]))
+        raise FuselineError(f'cannot build for {target!r}: a target is "cpu" or like "cuda:sm_90".')
+
+    if isinstance(targets, str) or not targets:
+        raise FuselineError(
+            f'targets must be a list such as ["cuda:sm_90", "cpu"], not {targets!r}.'
+        )
+    return [named(target) for target in dict.fromkeys(targets)]

@@ -1,0 +1,90 @@
+"""An exported program as a graph: which of its inputs are arguments, weights and state."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+
+from fuseline.errors import FuselineError
+from fuseline.frontend.reader import GraphReader
+from fuseline.frontend.sizes import Sizes
+from fuseline.ir.dtype import DType
+from fuseline.ir.graph import Graph, Input, State, Value
+from fuseline.ir.index import Index
+from fuseline.kernels.constants import dtype_of
+from fuseline.kernels.pointwise import convert
+from fuseline.plugins.registry import UnsupportedError
+
+
+class Reading:
+    """Reads one program, as many times as there are methods to make of it."""
+
+    def __init__(
+        self,
+        program: ExportedProgram,
+        narrow_to: DType | None = None,
+        keep_float32: Sequence[str] = (),
+    ) -> None:
+        self._program = program
+        self._options = narrow_to, tuple(keep_float32)
+        self._tensors = {**program.constants, **program.state_dict}
+        outputs = program.graph_signature.output_specs
+        self._mutated = {x.target for x in outputs if x.kind is not OutputKind.USER_OUTPUT}
+        # The leaves of the call and of its result, as last read: values, and plain Python ones.
+        self.arguments: list[Any] = []
+        self.returned: list[Any] = []
+
+    def graph(self, fixed: Mapping[int, Index] | None = None) -> Graph:
+        """`fixed` gives other sizes to dynamic axes of the first argument."""
+        signature = self._program.graph_signature
+        nodes = self._program.graph.find_nodes(op="placeholder")
+        examples = list(zip(signature.input_specs, (x.meta.get("val") for x in nodes), strict=True))
+        sizes = Sizes(self._program)
+        for axis, size in (fixed or {}).items():
+            first = next(x for spec, x in examples if spec.kind is InputKind.USER_INPUT)
+            sizes.fix(first.shape[axis], size)
+        given = [(spec, self._placeholder(spec, example, sizes)) for spec, example in examples]
+        reader = GraphReader(sizes, *self._options)
+        results = reader.values(list(reader.run(self._program.graph_module, [x for _, x in given])))
+
+        targets = {spec.target or spec.arg.name: x for spec, x in given}
+        self.arguments = [x for spec, x in given if spec.kind is InputKind.USER_INPUT]
+        self.returned, updates = [], {}
+        for output, result in zip(signature.output_specs, results, strict=True):
+            if output.kind is OutputKind.USER_OUTPUT:
+                self.returned.append(result)
+            else:
+                target = targets[output.target]
+                updates[target] = convert(result, target.dtype)
+        inputs, outputs = (
+            [x for x in xs if isinstance(x, Value)] for xs in (self.arguments, self.returned)
+        )
+        return Graph(inputs, outputs, updates, [*sizes.guards(), *reader.requires])
+
+    def _placeholder(self, spec: InputSpec, example: Any, sizes: Sizes) -> Any:
+        """What stands for an input of the ATen graph: a value, a known tensor or a Python value."""
+        name = spec.target or spec.arg.name
+        try:
+            if spec.kind is not InputKind.USER_INPUT:
+                return self._tensor(name)
+            if isinstance(example, torch.SymInt):
+                raise UnsupportedError("it is a dynamic int. Pass it as a tensor instead")
+            if not isinstance(example, torch.Tensor):
+                return getattr(spec.arg, "value", None)
+            sizes.declare(name, example.shape)
+            return Value(Input(name), (), sizes.shape(example), dtype_of(example.dtype))
+        except UnsupportedError as error:
+            raise FuselineError(f"cannot compile '{name}': {error}.") from None
+
+    def _tensor(self, name: str) -> torch.Tensor | Value:
+        data = self._tensors.get(name)
+        if not isinstance(data, torch.Tensor):
+            raise UnsupportedError("it is not a tensor")
+        if data.is_meta:
+            raise UnsupportedError("it is on the meta device, and has no values. Load the weights")
+        data = self._tensors[name] = data.detach().cpu()
+        if name in self._mutated:
+            return Value(State(name, data), (), tuple(data.shape), dtype_of(data.dtype))
+        return data

@@ -1,0 +1,147 @@
+"""A product with one row of activations takes in more than other templates do.
+
+It is bound by reading its weights, so every block can afford to compute the whole row for itself:
+the norm before it becomes its prologue. And it can read any two weight rows together, so readers
+that need two columns for a point (SwiGLU, a rotary embedding), or that each take a part of the
+columns (Q, K and V), become its epilogue.
+
+After this pass such a group has one outer axis, of units. Its `hooks` are the one or two columns
+of a unit, whose sums reach the stores as the hooks `acc0` and `acc1`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fuseline.fusion.group import RESULT, Group, Store, position
+from fuseline.fusion.schedule import Schedule
+from fuseline.ir import index as ix
+from fuseline.ir import scalar as sc
+from fuseline.ir.build import at
+from fuseline.ir.graph import Op, Template, Value
+from fuseline.ir.index import Index
+from fuseline.ir.scalar import Scalar
+
+
+class OneRow(Template):
+    """Marks a product whose kernel takes the prologue and the units of this pass."""
+
+
+def _with_prologue(group: Group, schedule: Schedule) -> tuple[Group, list[Group]]:
+    """The group with a prologue that fills a row of its own, and the group that this replaces."""
+    x, *weights = group.operands
+    row = Value(Op(), (), x.value.shape[2:], x.value.dtype)
+    feeder = schedule.writer.get(x.base)
+    if (
+        feeder
+        and _can_repeat(feeder, x.base, schedule)
+        and x.is_dense()
+        and x.base.size == row.size
+    ):
+        store = feeder.stores[0]
+        stores = [Store(at(row, x.base.offset(store.place.indices)), store.value)]
+        prologue, gone = replace(feeder, outer=(), inner=feeder.axes, stores=stores), [feeder]
+    else:
+        stores = [Store(at(row, x.value.axes[2]), sc.where(x.valid, x.load, 0))]
+        prologue, gone = Group(row, (), stores, ix.only_vars(x.value.axes)), []
+    members = prologue.members + group.members
+    return replace(group, prologue=prologue, operands=tuple(weights), members=members), gone
+
+
+def _can_repeat(feeder: Group, row: Value, schedule: Schedule) -> bool:
+    """Whether a group does nothing but make `row`, for one reader, in a pass or a few."""
+    if not feeder.is_loop or feeder.writes() != [row] or feeder.stores[0].over:
+        return False
+    private = row not in schedule.results and len(schedule.readers[row]) == 1
+    one_row = ix.product(axis.extent for axis in feeder.inner or feeder.outer) == row.size
+    folds = any(node.op == "fold" for node in sc.walk(feeder.expressions()))
+    return private and one_row and not folds and not (feeder.outer and feeder.inner)
+
+
+def _unrollings(reader: Group) -> Iterator[Group]:
+    """The reader, then the reader with each point doing both halves of some axis."""
+    yield reader
+    for axis in reversed(reader.outer):
+        if axis.extent % 2 == 0:
+            low = ix.axes([axis.extent // 2], "half")[0]
+            halves = (reader.substituted({axis: low + half}) for half in (0, axis.extent // 2))
+            outer = ix.only_vars(low if x is axis else x for x in reader.outer)
+            yield replace(reader, outer=outer, stores=[s for half in halves for s in half.stores])
+
+
+def _in_pairs(reader: Group, result: Value) -> tuple[Group, list[Scalar]] | None:
+    """A form of `reader` in which each point loads two elements of `result`, and those loads."""
+    if reader.is_loop and not reader.inner:
+        for form in _unrollings(reader):
+            loads = [load for load in form.loads() if load.attr is result]
+            plain = (not x.children and x.vars <= set(form.outer) for x in loads)
+            if (
+                len(loads) == 2
+                and all(plain)
+                and all(ix.within(position(x), result.size) for x in loads)
+            ):
+                return form, loads
+    return None
+
+
+def _sum_of(group: Group, roots: list[Scalar], which: int, column: Index) -> list[Scalar]:
+    """Parts of a group's epilogue, for the column that a unit has as its sum number `which`."""
+    root = group.root
+    known = {
+        sc.hook(RESULT, root.dtype.compute, root.axes): sc.hook(
+            f"{RESULT}{which}", root.dtype.compute, ()
+        )
+    }
+    return sc.rewrite(roots, ix.bind(root.axes[2:], [column]), known=known)
+
+
+def _with_readers(group: Group, schedule: Schedule) -> tuple[Group, list[Group]] | None:
+    store, *others = group.stores
+    result, readers = store.target, schedule.consumers(group)
+    if (
+        others
+        or store.over
+        or result in schedule.results
+        or position(store.place) != group.root.axes[2]
+    ):
+        return None
+    parts = [part for reader in readers if (part := _in_pairs(reader, result))]
+    counts = [ix.product(axis.extent for axis in form.outer) for form, _ in parts]
+    made = {value for reader in readers for value in reader.writes()}
+    if len(parts) < len(readers) or not parts or not ix.at_most(2 * ix.total(counts), result.size):
+        return None
+    if any(made.intersection(reader.reads()) for reader in readers):
+        return None
+    (unit,) = ix.axes([ix.total(counts)], "unit")
+    stores: list[Store] = []
+    columns: list[Scalar] = []
+    for n, (form, loads) in enumerate(parts):
+        # Every unit computes every part, at some point that exists, and stores its own.
+        local = unit - ix.total(counts[:n])
+        point = ix.bind(form.outer, ix.unflatten(local % counts[n], [x.extent for x in form.outer]))
+        own, wanted = (
+            sc.inside([local], [counts[n]]),
+            [ix.substitute(position(x), point) for x in loads],
+        )
+        sums = {x: _sum_of(group, [store.value], j, wanted[j])[0] for j, x in enumerate(loads)}
+        moved = form.rewritten(lambda roots: sc.rewrite(roots, point, known=sums))  # noqa: B023
+        stores += [replace(x, valid=x.valid & own) for x in moved.stores]
+        chosen = [sc.of_index(column) for column in wanted]
+        columns = [sc.where(own, a, b) for a, b in zip(chosen, columns or chosen, strict=True)]
+    members = [*group.members, *(value for reader in readers for value in reader.members)]
+    return replace(
+        group, outer=ix.only_vars([unit]), stores=stores, hooks=columns, members=members
+    ), readers
+
+
+def fuse_one_row(group: Group, schedule: Schedule) -> None:
+    paired, time = _with_readers(group, schedule), None
+    if paired:
+        time = schedule.slot([group, *paired[1]])
+    if paired and time is not None:
+        fused, gone = paired
+    else:
+        column = group.root.axes[2]
+        fused = group.rewritten(lambda roots: _sum_of(group, roots, 0, column))
+        fused.hooks, gone, time = [sc.of_index(column)], [], schedule.time[group]
+    fused, feeders = _with_prologue(fused, schedule)
+    schedule.replace([group, *gone, *feeders], fused, time)

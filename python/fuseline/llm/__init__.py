@@ -1,0 +1,65 @@
+"""Text generation from an unmodified transformers causal language model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from fuseline.api import Built
+from fuseline.llm.model import LanguageModel, load
+from fuseline.runtime import resolve_device
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["LanguageModel", "build", "compile", "load"]
+
+DEFAULT_LENGTH = 4096
+
+
+def compile(
+    model: Any,
+    max_length: int = DEFAULT_LENGTH,
+    max_batch: int = 1,
+    device: str | torch.device = "auto",
+    dtype: torch.dtype | None = None,
+    quantize: str | None = None,
+) -> LanguageModel:
+    """Compile a language model, and load it onto a device with its cache.
+
+    Args:
+        model: A transformers causal language model, or its name or folder.
+        max_length: The most tokens of a prompt and its reply together. The default gives way
+            to a shorter table of positions, such as GPT-2's.
+        max_batch: The most prompts at a time.
+        device: "cuda", "cuda:1", "cpu", or "auto" for the first of these that is present.
+        dtype: The type of weights and cache, if not the model's own.
+        quantize: "int8" or "int4", for the weights of linear layers.
+
+    Raises:
+        FuselineError: The architecture, an option or the device is not usable.
+    """
+    from fuseline.backends.targets import backend_for
+    from fuseline.llm.compiler import compile_model
+
+    found = resolve_device(str(device))
+    flat = compile_model([backend_for(found)], model, max_length, max_batch, dtype, quantize)
+    return LanguageModel.from_flat(flat, found.name)
+
+
+def build(
+    model: Any,
+    max_length: int = DEFAULT_LENGTH,
+    max_batch: int = 1,
+    *,
+    targets: Sequence[str],
+    dtype: torch.dtype | None = None,
+    quantize: str | None = None,
+) -> Built:
+    """As `compile`, with no device at hand, for targets such as "cuda:sm_90" and "cpu"."""
+    from fuseline.backends.targets import backends_named
+    from fuseline.llm.compiler import compile_model
+
+    return Built(
+        compile_model(backends_named(targets), model, max_length, max_batch, dtype, quantize)
+    )

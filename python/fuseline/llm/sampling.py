@@ -1,0 +1,112 @@
+"""Choosing a token, as loops: so it runs on the device, on every target, with the same bits."""
+
+import math
+from collections.abc import Callable
+
+from fuseline.ir import scalar as sc
+from fuseline.ir.build import at, loop
+from fuseline.ir.dtype import DType
+from fuseline.ir.graph import Value
+from fuseline.ir.index import Index
+from fuseline.ir.scalar import Scalar, apply, where
+from fuseline.kernels.reductions import position_of, reduce
+
+_NEGLIGIBLE = 64  # a token this many temperatures below the best is never drawn
+_CANDIDATES = 16
+_ROUNDS = 6  # which finds a threshold to 24 bits
+
+
+def greedy(logits: Value) -> Value:
+    """`[rows, 1]`, from logits of `[rows, vocabulary]`."""
+    return position_of("maximum", logits, 1)
+
+
+def _per_row(like: Value, body: Callable[[Index], Scalar]) -> Value:
+    return loop(like.shape[:1], DType.FLOAT32, body)
+
+
+def _threshold(
+    gaps: Value,
+    least: Value,
+    weight: Callable[[Index, Index], Scalar],
+    goal: Callable[[Index], Scalar],
+) -> Value:
+    """For each row, the highest gap from `least` up such that those above it weigh `goal`.
+
+    Each round weighs several candidates at once and zooms in on one, so nothing is sorted.
+    """
+    rows, vocabulary = gaps.shape
+
+    def refine(low: Value, fraction: float) -> Value:
+        def candidate(b: Index, j: Index) -> Scalar:
+            return at(low, b) - at(least, b) * fraction * sc.of_index(j, DType.FLOAT32)
+
+        def above(b: Index, j: Index) -> Scalar:
+            def term(v: Index) -> Scalar:
+                return where(at(gaps, b, v) >= candidate(b, j), weight(b, v), 0)
+
+            return sc.combine("reduce", "add", [vocabulary], term)
+
+        weights = loop((rows, _CANDIDATES), DType.FLOAT32, above)
+
+        def best(b: Index) -> Scalar:
+            def reached(j: Index) -> Scalar:
+                return where(at(weights, b, j) >= goal(b), candidate(b, j), at(low, b))
+
+            return sc.combine("fold", "maximum", [_CANDIDATES], reached)
+
+        return _per_row(gaps, best)
+
+    low = least
+    for n in range(_ROUNDS):
+        low = refine(low, _CANDIDATES ** -(n + 1))
+    return low
+
+
+def _mix(x: Scalar) -> Scalar:
+    """SplitMix64's step: every bit of the result depends on every bit of `x`."""
+    x = x + 0x9E3779B97F4A7C15
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        x = apply("xor", x, apply("shift_right", x, shift) & (1 << 64 - shift) - 1) * factor
+    return x
+
+
+def sample(logits: Value, settings: Value, seed: Value, position: Value) -> Value:
+    """`[rows, 1]`. `settings` is the temperature, top-p and top-k, as transformers means them."""
+    temperature, top_p, top_k = (at(settings, n) for n in range(3))
+    peak = reduce("maximum", logits, 1)
+    gaps = loop(logits.shape, DType.FLOAT32, lambda b, v: at(logits, b, v) - at(peak, b, 0))
+    lowest = reduce("minimum", gaps, 1)
+    least = _per_row(gaps, lambda b: apply("maximum", at(lowest, b, 0), temperature * -_NEGLIGIBLE))
+
+    one = sc.const(1, DType.FLOAT32)
+    floor = _threshold(gaps, least, lambda *_: one, lambda _: where(top_k > 0, top_k, math.inf))
+
+    def odds(b: Index, v: Index) -> Scalar:
+        gap = at(gaps, b, v)
+        return where(gap >= at(floor, b), apply("exp", gap / temperature), 0)
+
+    weights = loop(logits.shape, DType.FLOAT32, odds)
+    mass = reduce("add", weights, 1)
+
+    def wanted(b: Index) -> Scalar:
+        return where(top_p < 1, top_p * at(mass, b, 0), math.inf)
+
+    nucleus = _threshold(gaps, least, lambda b, v: at(weights, b, v), wanted)
+
+    def stream(b: Index) -> Scalar:
+        return _mix(
+            _mix(_mix(at(seed, 0)) + sc.of_index(b)) + sc.cast(at(position, b), DType.INT64)
+        )
+
+    streams = loop(logits.shape[:1], DType.INT64, stream)
+
+    def noisy(b: Index, v: Index) -> Scalar:
+        """The largest logit plus Gumbel noise is a draw from the softmax."""
+        bits = sc.cast(_mix(at(streams, b) + sc.of_index(v)) & (1 << 23) - 1, DType.FLOAT32)
+        noise = -apply("log", -apply("log", (bits + 0.5) * 2**-23))
+        gap = at(gaps, b, v)
+        kept = gap >= apply("maximum", at(floor, b), at(nucleus, b))
+        return where(kept, gap / temperature + noise, -math.inf)
+
+    return greedy(loop(logits.shape, DType.FLOAT32, noisy))
