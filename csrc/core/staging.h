@@ -9,7 +9,7 @@ namespace fuseline {
 class Staging {
  public:
   // Decides where steps will find `tensor`, and returns that address. It may wait for the
-  // executor, so it comes before `begin`. With `isolate`, the tensor is staged in any case.
+  // executor, so it comes before `begin`.
   std::byte* prepare(Device& device, Executor& executor, const Tensor& tensor);
 
   // These do nothing for a tensor that is used in place.
