@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils._pytree import TreeSpec
+from torch.utils._pytree import TreeSpec, tree_leaves
 
 from fuseline.errors import FuselineError
 from fuseline.frontend import structure
@@ -39,12 +39,15 @@ def capture(
         module = as_module(model)
         module = module if dtype is None else narrowed(module, dtype, keep_float32)
         program = functional(export(module, args, kwargs, dynamic_shapes))
-        return _described(program, Reading(program))
+        two = any(getattr(dim, "min", None) == 2 for dim in tree_leaves(dynamic_shapes))
+        return _described(program, Reading(program, two_is_meant=two))
     if dynamic_shapes is not None:
         raise FuselineError("an exported program has its shapes: pass dynamic_shapes to export.")
     check_paths(keep_float32, [entry.fqn for entry in given.module_call_graph])
     program = functional(given)
-    return _described(program, Reading(program, dtype and dtype_of(dtype), keep_float32))
+    return _described(
+        program, Reading(program, None if dtype is None else dtype_of(dtype), keep_float32)
+    )
 
 
 def _tree(spec: TreeSpec, leaves: list[Any], records: structure.Records) -> Json:

@@ -81,7 +81,7 @@ class _MeetingPoint(TorchFunctionMode):
         def meet(x: Tensor) -> Tensor:
             if _is_wide(x) and x not in self.widened:
                 return saturate(x, self.dtype)
-            return x.to(self.dtype) if _is_wide(x) and name in PRODUCTS else x
+            return x.to(self.dtype) if _is_wide(x) and name in (*PRODUCTS, "prelu") else x
 
         def bounded(x: float) -> float:
             limit = torch.finfo(self.dtype).max

@@ -130,9 +130,7 @@ class GraphReader:
         if name == "squeeze" and isinstance(x := call.args[0], Value) and x.rank:
             dims = tree_leaves(call.args[1:]) or range(x.rank)
             sizes = (x.shape[dim] for dim in dims if not isinstance(x.shape[dim], int))
-            self.requires += [
-                (n - 1, "squeeze keeps a dynamic axis, so it is not 1") for n in sizes
-            ]
+            self.requires += [(n - 1, "a size above 1 where it has a squeeze") for n in sizes]
 
     def _read(self, node: Node, reader: Reader, call: Call, origin: Origin) -> Any:
         examples = tree_leaves(call.example)

@@ -26,8 +26,10 @@ class Reading:
         program: ExportedProgram,
         narrow_to: DType | None = None,
         keep_float32: Sequence[str] = (),
+        *,
+        two_is_meant: bool = False,
     ) -> None:
-        self._program = program
+        self._program, self._two_is_meant = program, two_is_meant
         self._options = narrow_to, tuple(keep_float32)
         self._tensors = {**program.constants, **program.state_dict}
         outputs = program.graph_signature.output_specs
@@ -41,7 +43,7 @@ class Reading:
         signature = self._program.graph_signature
         nodes = self._program.graph.find_nodes(op="placeholder")
         examples = list(zip(signature.input_specs, (x.meta.get("val") for x in nodes), strict=True))
-        sizes = Sizes(self._program)
+        sizes = Sizes(self._program, two_is_meant=self._two_is_meant)
         for axis, size in (fixed or {}).items():
             first = next(x for spec, x in examples if spec.kind is InputKind.USER_INPUT)
             sizes.fix(first.shape[axis], size)

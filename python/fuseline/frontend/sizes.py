@@ -16,7 +16,9 @@ from fuseline.plugins.registry import UnsupportedError
 class Sizes:
     """The symbols of one exported program."""
 
-    def __init__(self, program: ExportedProgram) -> None:
+    def __init__(self, program: ExportedProgram, *, two_is_meant: bool) -> None:
+        """Export reports a least size of 2 for a `Dim` that has none, unless `two_is_meant`."""
+        self._lowered = 1 if two_is_meant else 2
         self._ranges = program.range_constraints
         self._symbols: dict[Any, Index] = {}
         self._names: dict[Any, str] = {}
@@ -32,10 +34,12 @@ class Sizes:
         found = []
         for guard in self._environment.guards if self._environment else ():
             expr = self._environment.replace(guard.expr)
+            if type(expr).__name__ == "Unequality" and 1 in expr.args:
+                continue  # export asks this of every size, to choose strides
             if expr.free_symbols and expr.free_symbols <= self._symbols.keys():
                 named = expr.xreplace({x: type(x)(self._names[x]) for x in expr.free_symbols})
                 try:
-                    found.append((self._convert(expr), f"the model was exported for {named}"))
+                    found.append((self._convert(expr), f"{named}, for which it was exported"))
                 except UnsupportedError as error:
                     raise FuselineError(f"cannot check what export assumed: {error}.") from None
         return found
@@ -52,7 +56,8 @@ class Sizes:
                         f"axis {axis} of input '{name}' is dynamic but has no upper bound, which "
                         'memory is planned for. Give it one: torch.export.Dim("size", max=512).'
                     )
-                new = Symbol(f"s{len(self._symbols)}", max(int(bounds.lower), 1), int(bounds.upper))
+                least = 1 if bounds.lower <= self._lowered else int(bounds.lower)
+                new = Symbol(f"s{len(self._symbols)}", least, int(bounds.upper))
                 self._symbols.setdefault(symbol, new)
 
     def shape(self, tensor: torch.Tensor) -> Shape:

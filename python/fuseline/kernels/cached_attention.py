@@ -21,9 +21,11 @@ _library.define(
 )
 
 
-@torch.library.register_fake("fuseline::cached_attention", lib=_library)
 def _result(q: torch.Tensor, _k: torch.Tensor, v: torch.Tensor, *_: object) -> torch.Tensor:
     return q.new_empty((*q.shape[:3], v.shape[3]))
+
+
+torch.library.register_fake("fuseline::cached_attention", _result, lib=_library)
 
 
 @reads("fuseline::cached_attention")

@@ -56,7 +56,7 @@ def round_trip(weight: torch.Tensor, bits: int) -> torch.Tensor:
         codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
     groups = codes.float().unflatten(1, (-1, _GROUP[bits]))
     scales = scales.float().unflatten(1, (groups.shape[1], -1))
-    restored = groups * scales[..., :1] + (scales[..., 1:] if bits == 4 else 0)
+    restored: torch.Tensor = groups * scales[..., :1] + (scales[..., 1:] if bits == 4 else 0)
     return restored.flatten(1)[:, : weight.shape[1]]
 
 

@@ -35,7 +35,7 @@ def _pretrained(name: str | os.PathLike[str], dtype: torch.dtype | None) -> Any:
 
 def _special_tokens(model: Any, name: str) -> list[int]:
     configs = (getattr(model, "generation_config", None), model.config.get_text_config())
-    found = next(
+    found: Any = next(
         (x for x in (getattr(config, name, None) for config in configs) if x is not None), []
     )
     return [found] if isinstance(found, int) else list(found)

@@ -83,7 +83,7 @@ def check_windows(config: Any, windows: list[int | None], max_length: int) -> No
 
 def _mixes(value: Value, tokens: Index) -> bool:
     def involves(size: Index) -> bool:
-        return tokens in ix.walk(size)
+        return any(part == tokens for part in ix.walk(size))
 
     op = value.op
     if any(involves(size) and size % tokens != 0 for size in value.shape):

@@ -1,0 +1,92 @@
+"""What a graph takes for granted is checked, so that it is refused and never answered wrongly."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+import fuseline
+from fuseline import FuselineError
+from tests.cases.case import net, randn
+from tests.harness import compiled
+
+
+@pytest.mark.parametrize(
+    ("function", "dim", "right", "wrong", "message"),
+    [
+        (lambda x: x + 1 if x.shape[0] % 2 else x - 1, Dim.AUTO(max=16), 6, 5, "exported"),
+        (lambda x: x.squeeze(0) + 1, Dim("n", max=9), 6, 1, "squeeze"),
+        (lambda x: x[1] + 1, Dim("n", min=2, max=9), 2, 1, "2"),
+    ],
+    ids=["branch", "squeeze", "least size"],
+)
+def test_sizes_that_the_graph_does_not_hold_for(function, dim, right, wrong, message):
+    program, check = compiled(function, randn((4, 3)), "cpu", dynamic_shapes=({0: dim},))
+    with pytest.raises(FuselineError, match=message):
+        program(torch.ones(wrong, 3))
+    check(torch.randn(right, 3))
+
+
+def test_integer_division_by_zero(device):
+    args = torch.tensor([7], device=device), torch.tensor([2], device=device)
+    program, check = compiled(lambda a, b: a // b, args, device)
+    with pytest.raises(FuselineError, match="divided by zero"):
+        program(args[0].cpu(), torch.tensor([0]))
+    check(*args)
+
+
+def test_strides_of_a_view():
+    with pytest.raises(FuselineError, match="strides"):
+        fuseline.compile(lambda x: x.t().as_strided((2, 2), (1, 2)), randn((5, 3)), device="cpu")
+
+
+def test_constant_index_out_of_range():
+    with pytest.raises(FuselineError, match="constants"):
+        fuseline.compile(lambda x: x + torch.ones(3)[torch.tensor([5])], randn((3,)), device="cpu")
+
+
+def test_integer_bias_is_not_folded_through_a_float():
+    model = net(
+        lambda m, x: x @ m.w.T + m.b, w=torch.arange(32).view(8, 4), b=torch.arange(8) + 2**55
+    )
+    x = torch.randint(-5, 5, (3, 4))
+    compiled(model, (x,), "cpu")[1](x)
+
+
+def test_narrowed_constants_stay_finite():
+    def forward(m, x, keep):
+        return x * m.gain, (1 - keep) * torch.finfo(torch.float32).min
+
+    model, args = net(forward, gain=nn.Parameter(torch.full((4,), -1e9))), (torch.zeros(4),) * 2
+    product, mask = fuseline.compile(model, args, device="cpu", dtype=torch.float16)(*args)
+    assert (product.tolist(), mask.tolist()) == ([0.0] * 4, [-65504.0] * 4)
+
+
+def test_keep_float32_names_a_module_of_an_exported_program():
+    exported = torch.export.export(nn.Linear(4, 4), randn((2, 4)))
+    with pytest.raises(FuselineError, match="nowhere"):
+        fuseline.compile(exported, device="cpu", dtype=torch.float16, keep_float32=["nowhere"])
+
+
+def test_numpy_examples():
+    x = np.arange(3, dtype=np.float32)
+    assert fuseline.compile(lambda y: y + 1, (x,), device="cpu")(x).tolist() == [1, 2, 3]
+
+
+def test_a_norm_before_a_product_of_one_row_is_still_one_dispatch():
+    """The product reads each element many times, which must not spread to the norm's parts."""
+    model = net(lambda m, x: m.head(F.layer_norm(x, [64])[:1]), head=nn.Linear(64, 32))
+    x = torch.randn(8, 64, dtype=torch.float64)  # which has no template, so the product is a loop
+    assert fuseline.compile(model.double(), (x,), device="cpu").report.dispatches == 2
+
+
+def test_an_operator_without_a_kernel_runs_in_pytorch_with_a_warning(device):
+    def forward(x):
+        return torch.linalg.svdvals(x * 2).sqrt(), x.sort(-1).values + 1
+
+    with pytest.warns(fuseline.FuselineWarning, match="svdvals"):
+        program, check = compiled(forward, randn((5, 4)), device)
+    assert program.report.fallback_ops == ["aten.linalg_svdvals.default", "aten.sort.default"]
+    check(torch.randn(5, 4))
