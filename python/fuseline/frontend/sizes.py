@@ -12,6 +12,9 @@ from fuseline.ir import index as ix
 from fuseline.ir.index import Index, Shape, Symbol
 from fuseline.plugins.registry import UnsupportedError
 
+# Export assumes these of every size, to choose strides. Its graphs hold for 1 all the same.
+_NOT_ONE = (("!=", 1), (">", 1), (">=", 2))
+
 
 class Sizes:
     """The symbols of one exported program."""
@@ -34,8 +37,8 @@ class Sizes:
         found = []
         for guard in self._environment.guards if self._environment else ():
             expr = self._environment.replace(guard.expr)
-            if type(expr).__name__ == "Unequality" and 1 in expr.args:
-                continue  # export asks this of every size, to choose strides
+            if (getattr(expr, "rel_op", None), getattr(expr, "rhs", None)) in _NOT_ONE:
+                continue
             if expr.free_symbols and expr.free_symbols <= self._symbols.keys():
                 named = expr.xreplace({x: type(x)(self._names[x]) for x in expr.free_symbols})
                 try:
