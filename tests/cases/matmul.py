@@ -138,3 +138,21 @@ def float32_is_not_tf32():
     nn.init.eye_(model.fc.weight)
     nn.init.dirac_(model.conv.weight)
     return Example(model, (1 + torch.rand(256, 256) / 4096,))
+
+
+@case()
+def one_row_with_its_neighbours():
+    """On CUDA these are the prologues and the paired outputs of one kernel each."""
+
+    def forward(m, x, angles):
+        kept = x.sin()  # feeds a product, and is needed again after it
+        residual = kept + m.square(kept)
+        normed = F.rms_norm(residual, [64])
+        gated = m.down(F.silu(m.gate(normed)) * m.up(normed))
+        q, v = m.both(F.layer_norm(gated, [64])).split([32, 16], dim=-1)
+        turned = q * angles.cos() + torch.cat([-q[:, 16:], q[:, :16]], -1) * angles.sin()
+        return residual, turned, v + 1, m.odd(gated.tanh())
+
+    sizes = {"square": 64, "gate": 96, "up": 96, "both": 48, "odd": 37}
+    layers = {name: nn.Linear(64, size) for name, size in sizes.items()}
+    return Example(net(forward, down=nn.Linear(96, 64), **layers), randn((1, 64), (1, 32)))

@@ -2,6 +2,7 @@
 
 import warnings
 from collections import defaultdict
+from dataclasses import dataclass
 
 from fuseline.backends.arguments import Arguments
 from fuseline.backends.operands import Layouts
@@ -12,6 +13,8 @@ from fuseline.fusion.group import Group
 from fuseline.ir import index as ix
 from fuseline.ir.graph import Graph, HostCall, HostResult, Input, Template, Value
 from fuseline.ir.index import Index
+from fuseline.ir.scalar import Scalar
+from fuseline.kernels.attention import Attention
 from fuseline.program.flat import Json
 from fuseline.program.steps import Kernel, host_step
 from fuseline.program.storage import Storage
@@ -21,6 +24,15 @@ _NOTICEABLE = 1 << 26  # multiplications
 
 class Placed(Template):
     """A template whose kernel a target has chosen."""
+
+
+@dataclass(frozen=True)
+class PlacedAttention(Placed):
+    attention: Attention
+
+    @property
+    def hooks(self) -> tuple[Scalar, ...]:
+        return self.attention.hooks
 
 
 class Backend:

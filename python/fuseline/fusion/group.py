@@ -63,6 +63,10 @@ class Group:
         return self.outer + self.inner
 
     @property
+    def points(self) -> Index:
+        return ix.product(axis.extent for axis in self.axes)
+
+    @property
     def origin(self) -> Origin:
         """The place in the model to credit: the root's, or that of the last member with one."""
         origins = (value.origin for value in (self.root, *reversed(self.members)))

@@ -141,7 +141,7 @@ class _Inliner:
             return "its reader uses each element many times"
         if value.op.body.op == "reduce":
             return self._row_refusal(value, draft)
-        points = ix.product(axis.extent for axis in draft.group.axes)
+        points = draft.group.points
         most = _MOST_ACCESSES if not _has(value, "fold") else int(ix.at_most(points, value.size))
         return "it would be computed several times" if len(draft.pending[value]) > most else ""
 

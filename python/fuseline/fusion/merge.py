@@ -20,7 +20,7 @@ def _joined(producer: Group, consumer: Group) -> Group | None:
     if not loads or not consumer.is_loop or any(store.over in stores for store in consumer.stores):
         return None
     read, written = position(loads[0]), position(stores[loads[0].attr].place)
-    size = ix.product(axis.extent for axis in consumer.axes)
+    size = consumer.points
     for load in loads:
         store = stores[load.attr]
         if store.over or (position(load), position(store.place), load.attr.size) != (

@@ -11,6 +11,7 @@ of a unit, whose sums reach the stores as the hooks `acc0` and `acc1`.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from fuseline.fusion.group import RESULT, Group, Store, position
 from fuseline.fusion.schedule import Schedule
@@ -31,12 +32,9 @@ def _with_prologue(group: Group, schedule: Schedule) -> tuple[Group, list[Group]
     x, *weights = group.operands
     row = Value(Op(), (), x.value.shape[2:], x.value.dtype)
     feeder = schedule.writer.get(x.base)
-    if (
-        feeder
-        and _can_repeat(feeder, x.base, schedule)
-        and x.is_dense()
-        and x.base.size == row.size
-    ):
+    only_as_row = x.is_dense() and x.base.size == row.size
+    only_as_row = only_as_row and all(load.attr is not x.base for load in group.loads())
+    if feeder and only_as_row and _can_repeat(feeder, x.base, schedule):
         store = feeder.stores[0]
         stores = [Store(at(row, x.base.offset(store.place.indices)), store.value)]
         prologue, gone = replace(feeder, outer=(), inner=feeder.axes, stores=stores), [feeder]
@@ -52,7 +50,7 @@ def _can_repeat(feeder: Group, row: Value, schedule: Schedule) -> bool:
     if not feeder.is_loop or feeder.writes() != [row] or feeder.stores[0].over:
         return False
     private = row not in schedule.results and len(schedule.readers[row]) == 1
-    one_row = ix.product(axis.extent for axis in feeder.inner or feeder.outer) == row.size
+    one_row = feeder.points == row.size
     folds = any(node.op == "fold" for node in sc.walk(feeder.expressions()))
     return private and one_row and not folds and not (feeder.outer and feeder.inner)
 
@@ -73,72 +71,61 @@ def _in_pairs(reader: Group, result: Value) -> tuple[Group, list[Scalar]] | None
     if reader.is_loop and not reader.inner:
         for form in _unrollings(reader):
             loads = [load for load in form.loads() if load.attr is result]
-            plain = (not x.children and x.vars <= set(form.outer) for x in loads)
-            if (
-                len(loads) == 2
-                and all(plain)
-                and all(ix.within(position(x), result.size) for x in loads)
-            ):
+            plain = all(not x.children and x.vars <= set(form.outer) for x in loads)
+            safe = all(ix.within(position(x), result.size) for x in loads)
+            if len(loads) == 2 and plain and safe:
                 return form, loads
     return None
 
 
 def _sum_of(group: Group, roots: list[Scalar], which: int, column: Index) -> list[Scalar]:
     """Parts of a group's epilogue, for the column that a unit has as its sum number `which`."""
-    root = group.root
-    known = {
-        sc.hook(RESULT, root.dtype.compute, root.axes): sc.hook(
-            f"{RESULT}{which}", root.dtype.compute, ()
-        )
-    }
+    root, dtype = group.root, group.root.dtype.compute
+    known = {sc.hook(RESULT, dtype, root.axes): sc.hook(f"{RESULT}{which}", dtype, ())}
     return sc.rewrite(roots, ix.bind(root.axes[2:], [column]), known=known)
 
 
-def _with_readers(group: Group, schedule: Schedule) -> tuple[Group, list[Group]] | None:
-    store, *others = group.stores
-    result, readers = store.target, schedule.consumers(group)
-    if (
-        others
-        or store.over
-        or result in schedule.results
-        or position(store.place) != group.root.axes[2]
-    ):
-        return None
-    parts = [part for reader in readers if (part := _in_pairs(reader, result))]
-    counts = [ix.product(axis.extent for axis in form.outer) for form, _ in parts]
+def _parts(group: Group, schedule: Schedule) -> list[tuple[Group, list[Scalar]]]:
+    """All the readers of a product in pairs, if together they need each column at most once."""
+    store, readers = group.stores[0], schedule.consumers(group)
+    plain = len(group.stores) == 1 and position(store.place) == group.root.axes[2]
+    if not plain or store.over or store.target in schedule.results:
+        return []
     made = {value for reader in readers for value in reader.writes()}
-    if len(parts) < len(readers) or not parts or not ix.at_most(2 * ix.total(counts), result.size):
-        return None
-    if any(made.intersection(reader.reads()) for reader in readers):
-        return None
+    independent = all(made.isdisjoint(reader.reads()) for reader in readers)
+    parts = [part for reader in readers if (part := _in_pairs(reader, store.target))]
+    columns = 2 * ix.total(form.points for form, _ in parts)
+    complete = len(parts) == len(readers) and ix.at_most(columns, store.target.size)
+    return parts if independent and complete else []
+
+
+def _with_parts(group: Group, parts: list[tuple[Group, list[Scalar]]]) -> Group:
+    """Every unit computes every part, at some point that exists, and stores its own."""
+    counts = [form.points for form, _ in parts]
     (unit,) = ix.axes([ix.total(counts)], "unit")
-    stores: list[Store] = []
-    columns: list[Scalar] = []
+    fused = replace(group, outer=ix.only_vars([unit]), stores=[], members=list(group.members))
     for n, (form, loads) in enumerate(parts):
-        # Every unit computes every part, at some point that exists, and stores its own.
         local = unit - ix.total(counts[:n])
+        own = sc.inside([local], [counts[n]])
         point = ix.bind(form.outer, ix.unflatten(local % counts[n], [x.extent for x in form.outer]))
-        own, wanted = (
-            sc.inside([local], [counts[n]]),
-            [ix.substitute(position(x), point) for x in loads],
-        )
-        sums = {x: _sum_of(group, [store.value], j, wanted[j])[0] for j, x in enumerate(loads)}
-        moved = form.rewritten(lambda roots: sc.rewrite(roots, point, known=sums))  # noqa: B023
-        stores += [replace(x, valid=x.valid & own) for x in moved.stores]
-        chosen = [sc.of_index(column) for column in wanted]
-        columns = [sc.where(own, a, b) for a, b in zip(chosen, columns or chosen, strict=True)]
-    members = [*group.members, *(value for reader in readers for value in reader.members)]
-    return replace(
-        group, outer=ix.only_vars([unit]), stores=stores, hooks=columns, members=members
-    ), readers
+        columns = [ix.substitute(position(load), point) for load in loads]
+        sums = {
+            load: _sum_of(group, [group.stores[0].value], which, columns[which])[0]
+            for which, load in enumerate(loads)
+        }
+        moved = form.rewritten(partial(sc.rewrite, mapping=point, known=sums))
+        fused.stores += [replace(store, valid=store.valid & own) for store in moved.stores]
+        ours = [sc.of_index(column) for column in columns]
+        fused.hooks = [sc.where(own, a, b) for a, b in zip(ours, fused.hooks or ours, strict=True)]
+        fused.members += form.members
+    return fused
 
 
 def fuse_one_row(group: Group, schedule: Schedule) -> None:
-    paired, time = _with_readers(group, schedule), None
-    if paired:
-        time = schedule.slot([group, *paired[1]])
-    if paired and time is not None:
-        fused, gone = paired
+    parts, gone = _parts(group, schedule), schedule.consumers(group)
+    time = schedule.slot([group, *gone]) if parts else None
+    if time is not None:
+        fused = _with_parts(group, parts)
     else:
         column = group.root.axes[2]
         fused = group.rewritten(lambda roots: _sum_of(group, roots, 0, column))

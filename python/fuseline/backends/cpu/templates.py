@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from fuseline.backends.backend import Placed, as_loops
+from fuseline.backends.backend import Placed, PlacedAttention, as_loops
 from fuseline.backends.cpu import tiling
 from fuseline.backends.hooks import Hooks
 from fuseline.backends.operands import Layouts, is_channels_last, with_margins
@@ -14,7 +14,6 @@ from fuseline.ir.dtype import DType
 from fuseline.ir.graph import Value
 from fuseline.ir.index import Binary, Index, Var
 from fuseline.ir.operand import Operand, locate
-from fuseline.ir.scalar import Scalar
 from fuseline.kernels.attention import Attention
 from fuseline.kernels.constants import is_known
 from fuseline.kernels.convolution import Conv
@@ -72,13 +71,8 @@ class PackedGemm(Placed):
 
 
 @dataclass(frozen=True)
-class BlockedAttention(Placed):
-    attention: Attention
+class BlockedAttention(PlacedAttention):
     tiles: tiling.AttentionTiling
-
-    @property
-    def hooks(self) -> tuple[Scalar, ...]:
-        return self.attention.hooks
 
     def write(self, hooks: Hooks, lanes: int) -> tuple[str, Index]:
         sizes, out = hooks.attention_operands(), hooks.out

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from fuseline.backends.arguments import Pointer
-from fuseline.backends.backend import Placed
+from fuseline.backends.backend import Placed, PlacedAttention
 from fuseline.backends.cuda import decode_tiling
 from fuseline.backends.cuda.launch import WAIT, Launch, write_fetch
 from fuseline.backends.gpu_loops import write_block_row
@@ -79,15 +79,10 @@ def place_gemv(value: Value, arch: str, multiprocessors: int, layouts: Layouts) 
 
 
 @dataclass(frozen=True)
-class DecodeAttention(Placed):
+class DecodeAttention(PlacedAttention):
     """Its last input is the workspace in which blocks meet."""
 
-    attention: Attention
     tiles: decode_tiling.DecodeAttentionTiling
-
-    @property
-    def hooks(self) -> tuple[Scalar, ...]:
-        return self.attention.hooks
 
     def write(self, hooks: Hooks) -> Launch:
         group, out, tiles = hooks.group, hooks.out, self.tiles

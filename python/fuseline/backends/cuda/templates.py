@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from fuseline.backends.backend import Placed, as_loops
+from fuseline.backends.backend import Placed, PlacedAttention, as_loops
 from fuseline.backends.cuda import libraries, tiling
 from fuseline.backends.cuda.decode import place_decode_attention, place_gemv
 from fuseline.backends.cuda.launch import Launch, write_fetch
@@ -66,13 +66,8 @@ class TiledGemm(Placed):
 
 
 @dataclass(frozen=True)
-class FlashAttention(Placed):
-    attention: Attention
+class FlashAttention(PlacedAttention):
     tiles: tiling.AttentionTiling
-
-    @property
-    def hooks(self) -> tuple[Scalar, ...]:
-        return self.attention.hooks
 
     def write(self, hooks: Hooks) -> Launch:
         sizes = hooks.attention_operands()

@@ -22,13 +22,10 @@ class GemmCost(NamedTuple):
     waited_kilobytes: float
     preloaded_kilobytes: float
     fragment_kilobytes: float
-    megaflops: float
     partial_kilobytes: float
     store_rounds: float
     cluster_waves: float
     remote_kilobytes: float
-    device_megabytes: float
-    crowding: float
 
 
 class AttentionCost(NamedTuple):
@@ -36,14 +33,13 @@ class AttentionCost(NamedTuple):
 
     waves: float
     steps: float
-    kilobytes: float
     warp_megaflops: float
     megaflops: float
     partial_kilobytes: float
 
 
-GEMM_PRICES = GemmCost(1.06, 0.19, 0.0047, 0.0074, 0.0057, 0, 0.0165, 0.1, 0.73, 0.04, 0, 0)
-ATTENTION_PRICES = AttentionCost(1.9, 0.27, 0, 1.0, 0.44, 0.0098)
+GEMM_PRICES = GemmCost(1.06, 0.19, 0.0047, 0.0074, 0.0057, 0.0165, 0.1, 0.73, 0.04)
+ATTENTION_PRICES = AttentionCost(1.9, 0.27, 1.0, 0.44, 0.0098)
 RING_BYTES = 200 * 1024  # a deep ring gains more than room for the next kernel would
 FLOAT_SLOWDOWN = 10  # of plain FMAs against the matrix units
 CODE_SLOWDOWN = 2.5  # of making a fragment from codes against loading it, with eight warps
@@ -136,13 +132,10 @@ class GemmTiling:
             waited_kilobytes=load * (read - preloaded) / 1024,
             preloaded_kilobytes=load * preloaded / 1024,
             fragment_kilobytes=load * 2 * fragments * padded / 1024,
-            megaflops=load * 2 * area * padded / 1e6,
             partial_kilobytes=load * self.partial_bytes / 1024,
             store_rounds=waves * ceil_div(area, 8 * self.split * self.threads),
             cluster_waves=waves * (self.split > 1),
             remote_kilobytes=load * self.partial_bytes * (self.split > 1) / 1024,
-            device_megabytes=blocks * read / 1e6,
-            crowding=load >= resident,  # No room is left for the next kernel to start early.
         )
 
 
@@ -245,7 +238,6 @@ class AttentionTiling:
         return AttentionCost(
             waves=waves,
             steps=waves * steps,
-            kilobytes=load * (keys + 8 * self.query_warps) * sizes * self.dtype_bytes / 1024,
             warp_megaflops=waves * warp_megaflops,
             megaflops=load * warp_megaflops * self.threads / 32,
             partial_kilobytes=load * self.partial_bytes / 1024,
