@@ -85,3 +85,15 @@ def example_of_size_one():
     model = net(lambda m, x: m.fc(x).softmax(-1), fc=nn.Linear(12, 7))
     shapes = ({0: Dim("batch", max=8)},)
     return sized(model, lambda batch: randn((batch, 12)), shapes, (1,), (8,), (3,))
+
+
+@case()
+def many_rows_from_a_product_of_one():
+    """Its reader takes two columns for a point, but the number of its points is not fixed."""
+
+    def forward(m, x, z):
+        y = m.linear(x)
+        return z * y[:, :16] + y[:, 16:32]
+
+    model, shapes = net(forward, linear=nn.Linear(64, 256)), (None, {0: Dim("rows", max=8)})
+    return sized(model, lambda rows: randn((1, 64), (rows, 16)), shapes, (4,), (1,), (8,))

@@ -108,8 +108,13 @@ def _kept_modules(module: nn.Module, paths: Sequence[str]) -> list[nn.Module]:
     return list(dict.fromkeys(modules[path] for path in outermost))
 
 
-def narrowed(module: nn.Module, dtype: torch.dtype, keep_float32: Sequence[str]) -> nn.Module:
-    """A copy that computes in `dtype`. Its float results come back in the model's own type."""
+def narrowed(
+    module: nn.Module,
+    dtype: torch.dtype,
+    keep_float32: Sequence[str],
+    results: torch.dtype | None = None,
+) -> nn.Module:
+    """A copy that computes in `dtype`. Its float results come back as `results`, or as they were."""
     kept = {id(p) for part in _kept_modules(module, keep_float32) for p in part.parameters()}
     memo: dict[int, Any] = {id(buffer): buffer for buffer in module.buffers()}
     for p in module.parameters():
@@ -142,7 +147,7 @@ def narrowed(module: nn.Module, dtype: torch.dtype, keep_float32: Sequence[str])
             if cast[id(x)] is not x and cast[id(x)]._version != versions[id(x)]:
                 x.copy_(cast[id(x)])
         return _cast_floats(
-            result, [dtype], floats[0].dtype if floats else own_type or torch.float32
+            result, [dtype], results or (floats[0].dtype if floats else own_type) or torch.float32
         )
 
     clone.forward = with_signature_of(inner, forward)

@@ -95,7 +95,8 @@ def _parts(group: Group, schedule: Schedule) -> list[tuple[Group, list[Scalar]]]
     independent = all(made.isdisjoint(reader.reads()) for reader in readers)
     parts = [part for reader in readers if (part := _in_pairs(reader, store.target))]
     columns = 2 * ix.total(form.points for form, _ in parts)
-    complete = len(parts) == len(readers) and ix.at_most(columns, store.target.size)
+    fits = isinstance(columns, int) and ix.at_most(columns, store.target.size)
+    complete = fits and len(parts) == len(readers)
     return parts if independent and complete else []
 
 

@@ -52,7 +52,7 @@ class Attention(Template):
         def body(*i: Index) -> Scalar:
             score, visible = attach(self.hooks, value.inputs)
             (score,) = sc.rewrite([score], change=lambda x: at(dots, *i) if x.op == "hook" else x)
-            return sc.where(sc.of_index(i[3]) < visible, score, -math.inf)
+            return sc.where(sc.of_index(i[3], visible.dtype) < visible, score, -math.inf)
 
         weights = softmax(loop(shape, q.dtype, body), -1, safe=True)
         mixed = matmul(Result((*q.shape[:3], v.shape[3]), q.dtype), weights, v)

@@ -38,7 +38,7 @@ def _special_tokens(model: Any, name: str) -> list[int]:
     found: Any = next(
         (x for x in (getattr(config, name, None) for config in configs) if x is not None), []
     )
-    return [found] if isinstance(found, int) else list(found)
+    return [int(token) for token in torch.as_tensor(found).reshape(-1)]
 
 
 def _within_positions(config: Any, max_length: int) -> int:

@@ -111,5 +111,5 @@ def export_model(
     args = tuple(torch.ones(shape, dtype=torch.int32, device=device) for shape in shapes)
     with _our_attention(model):
         module: nn.Module = _LastLogits(model, [max_batch, max_length])
-        module = module if dtype is None else narrowed(module, dtype, ())
+        module = module if dtype is None else narrowed(module, dtype, (), torch.float32)
         return functional(export(module, args, {}, (tokens, tokens, batch)))

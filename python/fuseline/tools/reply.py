@@ -31,7 +31,7 @@ def load_tokenizer(name: str) -> Any:
     try:
         from transformers import AutoTokenizer
     except ImportError:
-        raise FuselineError("Tokenizers need transformers: pip install 'fuseline[llm]'.") from None
+        raise FuselineError('Tokenizers need transformers: pip install ".[llm]".') from None
     try:
         return AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
