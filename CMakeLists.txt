@@ -40,6 +40,9 @@ endif()
 # Each file in tests/cpp is a program of its own. It exits with 77 where it cannot run.
 if(FUSELINE_TESTS)
   enable_testing()
+  if(FUSELINE_PYTHON) # The linter needs its commands, but no C++ test needs it built.
+    set_target_properties(_native PROPERTIES EXCLUDE_FROM_ALL ON)
+  endif()
   file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   foreach(source ${test_sources})
     get_filename_component(name ${source} NAME_WE)

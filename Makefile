@@ -71,7 +71,7 @@ clang-tidy: configure
 # ctest lets a test skip. The last line does not, where the headers should be there.
 ctest: configure
 	$(BIN)/cmake --build $(BUILD) --parallel $(JOBS)
-	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(BIN)/ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(if $(NVIDIA_HEADERS),$(BUILD)/cuda_api_driver && $(BUILD)/cuda_api_libraries)
 
 pytest: $(READY)

@@ -8,6 +8,7 @@ from tests.harness import CUDA_TARGET, run_python
 
 ROOT = Path(__file__).parents[1]
 
+UNOPTIMISED = "-Ccmake.build-type=None"  # which builds far sooner
 BUILD_SDIST = "import sys, scikit_build_core.build as backend; backend.build_sdist(sys.argv[1])"
 
 COMPILE = """
@@ -25,7 +26,7 @@ def test_wheel_from_sdist(tmp_path):
     (sdist,) = tmp_path.glob("*.tar.gz")
     offline = "--no-deps", "--no-index", "--no-cache-dir"
     scripts = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
-    build = "-m", "pip", "wheel", "--no-build-isolation", *offline, sdist
+    build = "-m", "pip", "wheel", "--no-build-isolation", *offline, UNOPTIMISED, sdist
     run_python(*build, cwd=tmp_path, PATH=scripts)
     (wheel,) = tmp_path.glob("*.whl")
     assert not wheel.name.endswith("-any.whl")

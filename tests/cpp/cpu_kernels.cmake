@@ -1,6 +1,6 @@
 # The kernels take another path for each vector width, so each test is also built for the widths
 # that this machine has beyond the baseline, with the flags of generated code.
-set(kernel_flags -ftree-vectorize -ffp-contract=off -fno-math-errno -fno-trapping-math -fwrapv
+set(kernel_flags -O2 -ftree-vectorize -ffp-contract=off -fno-math-errno -fno-trapping-math -fwrapv
                  -fno-strict-aliasing -Wno-psabi)
 set(kernel_flags_native -march=native -mprefer-vector-width=512)
 set(kernel_flags_avx2 -march=native -mno-avx512f)

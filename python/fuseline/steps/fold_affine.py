@@ -42,13 +42,14 @@ def _fold(value: Value, users: dict[Value, list[Value | None]]) -> Value | None:
         return None
     shift = known[0]
     scale = known[1] if factors else torch.ones_like(shift)
-    offset = (shift + known[-1] * scale if bias else shift).to(data.dtype)
+    # The bias stays wide: its rounding error is the same at every pixel, so pooling keeps it.
+    wide = torch.promote_types(data.dtype, torch.float32)
+    offset = (shift + known[-1] * scale if bias else shift).to(wide)
     if factors:
         trailing = [1] * (3 if isinstance(product.op, Conv) else 1)
-        wide = torch.promote_types(data.dtype, torch.float32)
         data = (data * scale.to(wide).view(-1, *trailing)).to(data.dtype)
         weight = constant(data)
-    if not (offset.isfinite().all() and data.isfinite().all()):
+    if not (offset.to(data.dtype).isfinite().all() and data.isfinite().all()):
         return None  # it would overflow, or turn an infinity into a NaN
     folded = replace(product, inputs=(x, weight, constant(offset)))
     users[folded] = users[value]

@@ -10,7 +10,7 @@ from fuseline.ir import scalar as sc
 from fuseline.ir.graph import Input, Value
 from fuseline.ir.operand import Operand
 from fuseline.ir.scalar import Scalar
-from fuseline.kernels.constants import is_known
+from fuseline.kernels.constants import constant, data_of, is_known, torch_dtype
 from fuseline.kernels.convolution import Conv
 from fuseline.kernels.pointwise import gelu_tanh, relu
 from fuseline.program.flat import Json
@@ -50,6 +50,16 @@ def _is_dense(operand: Operand) -> bool:
     return _is_fixed(operand) and operand.is_dense(_alignment(operand.value))
 
 
+def _bias(value: Value, layouts: Layouts) -> list[Value]:
+    """A folded bias may be wider than its product, and a library takes one type."""
+    found = []
+    for bias in value.inputs[2:]:
+        data = None if bias.dtype is value.dtype else data_of(bias)
+        typed = bias if data is None else constant(data.to(torch_dtype(value.dtype)))
+        found.append(layouts.ensure(typed, _is_dense))
+    return found
+
+
 def _matrix(operand: Operand) -> tuple[bool, ix.Index, ix.Index] | None:
     """Whether the depth is the slow axis, the stride of the slow one, and that of the batch."""
     strides, (_, outer, depth) = operand.strides(), operand.value.shape
@@ -69,17 +79,16 @@ def place_gemm(value: Value, layouts: Layouts) -> Value:
     multiple = _alignment(value) if value.dtype.is_narrow_float else 1
     if (aligned := layouts.with_aligned_columns(value, 1, multiple)) is not value:
         return aligned
-    a, b, *bias = value.inputs
+    a, b = value.inputs[:2]
     if is_known(b):  # as our own kernels have it, so that all methods share one copy
         b = layouts.ensure(b, lambda x: x.has_runs(x.value.shape[2]))
     matrices = (layouts.ensure(x, lambda x: _is_fixed(x) and bool(_matrix(x))) for x in (a, b))
-    inputs = (*matrices, *(layouts.ensure(x, _is_dense) for x in bias))
-    return replace(value, op=LibraryGemm(), inputs=inputs)
+    return replace(value, op=LibraryGemm(), inputs=(*matrices, *_bias(value, layouts)))
 
 
 def place_conv(value: Value, layouts: Layouts) -> Value:
     assert isinstance(value.op, Conv)
-    inputs = tuple(layouts.ensure(x, _is_dense) for x in value.inputs)
+    inputs = (*(layouts.ensure(x, _is_dense) for x in value.inputs[:2]), *_bias(value, layouts))
     return replace(value, op=LibraryConv(value.op), inputs=inputs)
 
 
