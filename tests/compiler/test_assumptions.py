@@ -90,3 +90,14 @@ def test_an_operator_without_a_kernel_runs_in_pytorch_with_a_warning(device):
         program, check = compiled(forward, randn((5, 4)), device)
     assert program.report.fallback_ops == ["aten.linalg_svdvals.default", "aten.sort.default"]
     check(torch.randn(5, 4))
+
+
+def test_cuda_kernels_never_promise_that_pointers_are_apart():
+    """With such a promise the compiler loads activations before the kernel has waited for them."""
+    built = fuseline.build(
+        lambda x: F.rms_norm(x, [64]) + x, randn((4, 64)), targets=["cuda:sm_90"]
+    )
+    (module,) = built._flat.header["variants"][0]["modules"]
+    source = bytes(built._flat.blobs[module["source"]]).decode()
+    assert "wait_for_producer();" in source
+    assert "__restrict" not in source

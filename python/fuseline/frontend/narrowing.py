@@ -114,8 +114,10 @@ def narrowed(
     keep_float32: Sequence[str],
     results: torch.dtype | None = None,
 ) -> nn.Module:
-    """A copy that computes in `dtype`. Its float results come back as `results`, or as they were."""
+    """A copy that computes in `dtype`. Float results come back as `results`, or as they were."""
     kept = {id(p) for part in _kept_modules(module, keep_float32) for p in part.parameters()}
+    norms = (x for x in module.modules() if isinstance(x, nn.modules.batchnorm._BatchNorm))
+    kept |= {id(p) for norm in norms for p in norm.parameters()}  # they fold into wider constants
     memo: dict[int, Any] = {id(buffer): buffer for buffer in module.buffers()}
     for p in module.parameters():
         narrows = p.is_floating_point() and id(p) not in kept

@@ -30,11 +30,9 @@ def _pointer_type(pointer: Pointer) -> str:
 
 
 def _function(arguments: Arguments, attributes: str, lines: list[str]) -> str:
-    # A const __restrict__ pointer is read through a cache whose loads may cross the wait.
-    pointers = (
-        f"{_pointer_type(x)}{' __restrict__' * (x.access == 'w')} {x.name}"
-        for x in arguments.pointers
-    )
+    # No pointer is __restrict__, not even an output: the compiler would conclude that the inputs
+    # never change, and move their loads before the wait.
+    pointers = (f"{_pointer_type(x)} {x.name}" for x in arguments.pointers)
     parameters = ", ".join([*pointers, *(f"int64_t {x.name}_" for x in arguments.symbols)])
     head = f'extern "C" __global__ void {attributes} NAME({parameters}) {{'
     return "\n".join([head, *(f"  {line}" for line in lines), "}", ""])
