@@ -11,10 +11,8 @@ from torch import nn
 from torch.nn.utils import prune
 
 import fuseline
-from fuseline.errors import FuselineError, FuselineWarning
+from fuseline.errors import FuselineError
 from tests.cases.case import net, randn
-
-pytestmark = pytest.mark.filterwarnings("ignore:The tensor attribute")
 
 ONE = torch.ones(1)
 Pair = namedtuple("Pair", "first count")
@@ -51,11 +49,9 @@ def test_a_reassigned_buffer_is_state_of_its_own_type(wrapper, dtype):
 
 
 def test_a_buffer_that_cannot_be_state_is_named():
-    with pytest.raises(FuselineError, match=r"'total'.*from torch\.int64 to torch\.float32"):
+    with pytest.raises(FuselineError, match=r"'total'.*from torch\.int64.* to torch\.float32"):
         on_cpu(counter(0), ONE)
-    with pytest.raises(FuselineError, match=r"'total'.*two names"):
-        on_cpu(nn.Sequential(*[counter()] * 2), ONE)
-    with pytest.warns(FuselineWarning, match=r"'total'.*changes its shape"):
+    with pytest.raises(FuselineError, match=r"changes '0.total'"):
         on_cpu(nn.Sequential(counter(update=lambda *x: torch.cat(x))), ONE)
 
 
@@ -133,3 +129,35 @@ def test_an_input_reaches_a_kept_module_unrounded():
     model, step = nn.Sequential(net(lambda _, t: t.sin())), torch.tensor([999.0])
     program = on_cpu(model, step, dtype=torch.bfloat16, keep_float32=["0"])
     torch.testing.assert_close(program(step), step.sin())
+
+
+LARGE = {
+    "a cast": lambda m, x, n: x + n.float(),
+    "a range": lambda m, x, n: x * torch.arange(100_000.0, 100_004),
+    "an attribute": lambda m, x, n: x - m.table,
+    "a product of attributes": lambda m, x, n: torch.maximum(x, m.small * 1000),
+    "a scatter": lambda m, x, n: x.index_add(0, n - 100_000, n / 1),
+    "a join": lambda m, x, n: torch.cat([x, torch.where(x > 1, n.float(), 2e5)]),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("form", LARGE)
+def test_dtype_leaves_what_half_would_keep_in_float32(form, dtype):
+    model, args = net(LARGE[form]), (torch.arange(4.0), torch.arange(100_000, 100_004))
+    model.table, model.small = torch.full((4,), 100_001.0), torch.full((4,), 101.0)
+    torch.testing.assert_close(on_cpu(model, *args, dtype=dtype)(*args), model(*args))
+
+
+@pytest.mark.parametrize(
+    ("names", "dtype"),
+    [("_keep_in_fp32_modules", torch.float16), ("_keep_in_fp32_modules_strict", torch.bfloat16)],
+)
+def test_dtype_honours_what_the_model_keeps_in_float32(names, dtype):
+    inner = net(
+        lambda m, x: m.wo(x) + m.shift, wo=nn.Linear(4, 4), shift=nn.Parameter(torch.randn(4) * 1e5)
+    )
+    inner.wo.weight.data *= 1e6
+    setattr(inner, names, ["wo", "sh*t"])
+    model, x = nn.Sequential(inner), torch.arange(4.0)
+    torch.testing.assert_close(on_cpu(model, x, dtype=dtype)(x), model(x))

@@ -57,6 +57,15 @@ def test_weights_may_change(freeze, programs):
     assert [x.report.weight_bytes > 0 for x in programs] == ([True] * 2 if freeze else [False])
 
 
+def test_frozen_weights_may_get_other_memory():
+    model, x = nn.Linear(4, 4), torch.randn(2, 4)
+    fast = torch.compile(model, backend="fuseline", options=FREEZE)
+    for _ in range(3):
+        torch.testing.assert_close(fast(x), model(x))
+        model.weight.data = torch.empty(4, 4)  # which frees the old, for the next to take its place
+        model.weight.data = torch.randn(4, 4)
+
+
 def test_a_buffer_that_changes_is_not_frozen_for_long(programs):
     def forward(m, x):
         m.calls.add_(1)

@@ -95,6 +95,10 @@ class MethodParser {
               dtype_named(json["dtype"].string()), list(json["shape"], expr_),
               output || (mutated && mutated->boolean())};
     if (port.shape.size() > kMaxRank) fail(port.label, " has over ", kMaxRank, " axes");
+    if (const Json* strides = json.find("strides")) {
+      port.strides = list(*strides, expr_);
+      if (port.strides.size() != port.shape.size()) fail(port.label, " lacks a stride for an axis");
+    }
     port.max_bytes = size_of(port.dtype);
     for (const Expr& size : port.shape) {
       const auto [least, most] = size.bounds(low_, high_);

@@ -113,6 +113,7 @@ struct Port {
   bool mutated = false;  // An output always is.
   std::vector<int64_t> min_shape, max_shape;
   int64_t max_bytes = 0;
+  std::vector<Expr> strides;  // In elements. Empty unless the result turns on an input's.
 };
 
 struct Method {

@@ -56,6 +56,20 @@ void check_sizes(const Port& port, const Tensor& tensor, Symbols symbols) {
   }
 }
 
+void check_strides(const Port& port, const Tensor& tensor, Symbols symbols) {
+  int64_t dense = 1;
+  for (size_t axis = port.strides.size(); axis-- > 0; dense *= tensor.shape[axis]) {
+    const int64_t due = port.strides[axis](symbols);
+    const int64_t given =
+        tensor.strides.empty() ? dense : tensor.strides[axis] / size_of(tensor.dtype);
+    if (given == due || tensor.shape[axis] == 1 || bytes_of(tensor) == 0) continue;
+    fail<BadInput>(port.label, ": expected a stride of ", due, " on axis ", axis, ", got ", given,
+                   ". The model's result turns on its strides, through as_strided or a write to "
+                   "what contiguous() or reshape() returns.\nLay it out like the example, or use "
+                   "clone() in the model.");
+  }
+}
+
 // An expanded tensor has several elements at one address.
 void check_writable(const Port& port, const Tensor& tensor) {
   if (bytes_of(tensor) == 0) return;
@@ -101,6 +115,7 @@ void bind_symbols(const Method& method, std::span<const Tensor> inputs,
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
     check_sizes(method.inputs[i], inputs[i], symbols);
+    check_strides(method.inputs[i], inputs[i], symbols);
     if (method.inputs[i].mutated) check_writable(method.inputs[i], inputs[i]);
   }
   for (const Requirement& requirement : method.requirements) {

@@ -10,6 +10,7 @@ import torch
 from fuseline.backends.backend import Backend
 from fuseline.errors import FuselineError, FuselineWarning
 from fuseline.frontend.capture import Captured
+from fuseline.frontend.torch_patches import compile_lock
 from fuseline.frontend.variants import Variant
 from fuseline.ir import index as ix
 from fuseline.ir.graph import Graph, HostCall
@@ -58,6 +59,13 @@ def compile_methods(
     methods: Mapping[str, Captured], backends: Sequence[Backend], settings: Settings
 ) -> FlatProgram:
     """One program whose methods share weights and state, with a variant for each backend."""
+    with compile_lock:
+        return _compile_methods(methods, backends, settings)
+
+
+def _compile_methods(
+    methods: Mapping[str, Captured], backends: Sequence[Backend], settings: Settings
+) -> FlatProgram:
     config = Config({**settings.options, BITS: _BITS.get(settings.quantize or "")})
     chooser = Chooser(config.get("fuseline.language"))
     for variant in (x for method in methods.values() for x in method.variants):
@@ -114,4 +122,4 @@ def _review_fallbacks(graphs: Sequence[Graph], warned: set[str], *, allowed: boo
     if calls and names not in warned:
         warned.add(names)
         message = f"PyTorch will run these operators, which have no kernel: {names}"
-        warnings.warn(message, FuselineWarning, stacklevel=5)
+        warnings.warn(message, FuselineWarning, stacklevel=6)

@@ -53,7 +53,8 @@ def backend(
 @dataclass
 class _Entry:
     run: Callable[[Sequence[Any]], list[Any]]
-    weights: list[tuple[torch.Tensor, int]]  # and versions. No other tensor can get their ids.
+    # With their versions and memory, so that no other tensor can get their ids or addresses.
+    weights: list[tuple[torch.Tensor, int, torch.UntypedStorage]]
 
 
 class _Compiled:
@@ -97,7 +98,9 @@ class _Compiled:
         sizes = ((x, args[x[0]].shape[x[1]]) for x in self._dynamic)
         bounds = (-size if axis in self._exact else _bound(size) for axis, size in sizes)
         weights = (args[n] for n in self._frozen)
-        versions = ((id(x), x.is_inference() or x._version) for x in weights)
+        versions = (
+            (id(x), x.data_ptr(), x.stride(), x.is_inference() or x._version) for x in weights
+        )
         shapes = (args[n].shape for n in self._unguarded)
         return (*bounds, *shapes, *(args[n] for n in self._numbers), *versions)
 
@@ -110,19 +113,22 @@ class _Compiled:
                 raise
             warnings.warn(f"PyTorch will run a whole graph: {error}", FuselineWarning, stacklevel=1)
             return _Entry(lambda args: list(self._module(*args)), [])
-        return _Entry(run, [(args[n], args[n]._version) for n in self._frozen])
+        weights = (args[n] for n in self._frozen)
+        return _Entry(run, [(x, x._version, x.untyped_storage()) for x in weights])
 
     def _thaw(self, args: Sequence[Any]) -> None:
         """Leave out of the frozen weights what changes unseen, and buffers that have changed."""
         if any(args[n].is_inference() for n in self._frozen):
             message = "weights made under inference_mode cannot be frozen: changes go untracked."
             warnings.warn(message, FuselineWarning, stacklevel=1)
-        seen = {id(x): version for entry in self._entries.values() for x, version in entry.weights}
+        weights = (each for entry in self._entries.values() for each in entry.weights)
+        seen = {id(x): (version, storage.data_ptr()) for x, version, storage in weights}
 
         def stays(x: torch.Tensor) -> bool:
             if x.is_inference():
                 return False
-            return isinstance(x, torch.nn.Parameter) or seen.get(id(x), x._version) == x._version
+            now = x._version, x.untyped_storage().data_ptr()
+            return isinstance(x, torch.nn.Parameter) or seen.get(id(x), now) == now
 
         self._frozen = [n for n in self._frozen if stays(args[n])]
 

@@ -35,12 +35,17 @@ def out_of_place(target: OpOverload) -> OpOverload | None:
     return found if names[0] == names[1] else None
 
 
+def may_alias(target: Any) -> bool:
+    """Whether it is an operator whose result may be in an operand's memory."""
+    if not isinstance(target, OpOverload):
+        return False
+    declared = any(result.alias_info is not None for result in target._schema.returns)
+    return declared or any(part in str(target) for part in _MAY_ALIAS)
+
+
 def _is_fresh(node: Node) -> bool:
     """Whether a node's result shares memory with nothing before it."""
-    target = node.target
-    if not isinstance(target, OpOverload) or any(part in str(target) for part in _MAY_ALIAS):
-        return False
-    return all(result.alias_info is None for result in target._schema.returns)
+    return isinstance(node.target, OpOverload) and not may_alias(node.target)
 
 
 def _is_private(mutation: Node) -> bool:

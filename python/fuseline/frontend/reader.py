@@ -18,8 +18,8 @@ from fuseline.frontend.arguments import Call, complete, origin_of
 from fuseline.frontend.decompose import decompose
 from fuseline.frontend.fallback import Fallback, name_of, needs_pytorch
 from fuseline.frontend.matching import declined, matches
+from fuseline.frontend.meeting import PRODUCTS, saturate
 from fuseline.frontend.mutation import is_in_place, out_of_place
-from fuseline.frontend.narrowing import PRODUCTS, saturate
 from fuseline.frontend.sizes import Sizes
 from fuseline.frontend.storage import in_storage_order
 from fuseline.ir import scalar as sc

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from fuseline.errors import FuselineError
 from fuseline.frontend.examples import tensor_of
+from fuseline.frontend.export import Exported
 from fuseline.frontend.reader import GraphReader
 from fuseline.frontend.size_one import Axis, tensor_arguments
 from fuseline.frontend.sizes import Sizes
@@ -33,7 +33,7 @@ class Reading:
 
     def __init__(
         self,
-        program: ExportedProgram,
+        exported: Exported,
         narrow_to: DType | None = None,
         keep_float32: Sequence[str] = (),
         *,
@@ -42,7 +42,8 @@ class Reading:
         refused: list[tuple[Origin, str]] | None = None,
     ) -> None:
         """If `plain`, no plugin's kernel is looked for."""
-        self.program, self._two_is_meant = program, two_is_meant
+        self.exported, self._two_is_meant = exported, two_is_meant
+        self.program = program = exported.program
         self._options = (
             narrow_to,
             tuple(keep_float32),
@@ -76,6 +77,7 @@ class Reading:
         for (n, axis), size in (fixed or {}).items():
             sizes.fix(tensor_arguments(self.program)[n].shape[axis], size)
         reader = GraphReader(sizes, *self._options, self._refused)
+        self._states: dict[str, Value] = {}
         given = [(spec, self._placeholder(spec, example, reader)) for spec, example in examples]
         results = map(reader.result, reader.run(self.program.graph_module, [x for _, x in given]))
 
@@ -113,7 +115,9 @@ class Reading:
             if example.layout is not torch.strided:
                 raise UnsupportedError("it is sparse. Pass its .to_dense(), or its parts")
             sizes.declare(name, example.shape)
-            return Value(Input(name), (), sizes.shape(example), dtype_of(example.dtype))
+            matter = spec.arg.name in self.exported.strided
+            strides = tuple(map(sizes.index, example.stride())) if matter else None
+            return Value(Input(name, strides), (), sizes.shape(example), dtype_of(example.dtype))
         except UnsupportedError as error:
             if self._refused is None:
                 raise FuselineError(f"cannot compile '{name}': {error}.") from None
@@ -127,5 +131,6 @@ class Reading:
             raise UnsupportedError("it is on the meta device, and has no values. Load the weights")
         data = self._tensors[name] = data.detach().cpu()
         if (False, name) in self.mutated:
-            return Value(State(name, data), (), tuple(data.shape), dtype_of(data.dtype))
+            state = Value(State(name, data), (), tuple(data.shape), dtype_of(data.dtype))
+            return self._states.setdefault(name, state)
         return data

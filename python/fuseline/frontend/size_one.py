@@ -5,41 +5,19 @@ rows. `variants.py` then exports the model again with such sizes fixed at 1.
 """
 
 import itertools
-import logging
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx import Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-_TORCH = str(Path(torch.__file__).parent) + "/"
+from fuseline.frontend.torch_patches import silenced
 
 Axis = tuple[int, int]  # which of the tensor arguments, and which of its axes
-
-
-@contextmanager
-def watching_branches() -> Iterator[list[torch.SymBool]]:
-    """Collects the conditions on sizes that code outside torch asks for the truth of."""
-    conditions: list[torch.SymBool] = []
-    plain: Callable[[torch.SymBool], bool] = torch.SymBool.__bool__
-
-    def watched(self: torch.SymBool) -> bool:
-        frame = sys._getframe(1)
-        frame = frame.f_back or frame if frame.f_code.co_name == "__bool__" else frame
-        if not frame.f_code.co_filename.startswith(_TORCH):
-            conditions.append(self)
-        return plain(self)
-
-    with mock.patch.object(torch.SymBool, "__bool__", watched):
-        yield conditions
 
 
 def tensor_arguments(program: ExportedProgram) -> list[torch.Tensor]:
@@ -53,6 +31,14 @@ def symbol_of(size: int | torch.SymInt) -> Any:
     """The one SymPy symbol that the size of an argument depends on, or None."""
     symbols = () if isinstance(size, int) else size.node.expr.free_symbols
     return next(iter(symbols)) if len(symbols) == 1 else None
+
+
+def _solved(size: Any) -> dict[Any, int]:
+    """The value of its symbol in the example."""
+    if (symbol := symbol_of(size)) is None:
+        return {}
+    offset, at_one = (int(size.node.expr.subs(symbol, k)) for k in (0, 1))
+    return {symbol: (size.node.hint - offset) // (at_one - offset)}
 
 
 def _at(size: int | torch.SymInt, values: dict[Any, int]) -> int | None:
@@ -87,9 +73,8 @@ class _ShapeCheck(Interpreter):
 
 def _holds(program: ExportedProgram, values: dict[Any, int]) -> bool:
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
-    quiet = mock.patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True)
     try:
-        with mode, quiet, torch.no_grad():
+        with mode, silenced(FakeTensorMode.__module__), torch.no_grad():
             _ShapeCheck(program, values).run()
     except Exception:
         return False
@@ -105,8 +90,7 @@ def turning_points(
     for n, x in enumerate(tensor_arguments(program)):
         for axis, size in enumerate(x.shape):
             if isinstance(size, torch.SymInt) and (symbol := symbol_of(size)) is not None:
-                offset, at_one = (int(size.node.expr.subs(symbol, k)) for k in (0, 1))
-                examples[symbol] = (size.node.hint - offset) // (at_one - offset)
+                examples |= _solved(size)
                 if program.range_constraints[symbol].lower <= 2:
                     axes.setdefault(symbol, set()).add((n, axis))
     tested = [x for x in {x.node.expr for x in conditions} if x.free_symbols <= examples.keys()]
@@ -119,3 +103,19 @@ def turning_points(
                 if turns or (count in (1, len(axes)) and not _holds(program, values)):
                     found.append(ones)
     return [{axis for symbol in ones for axis in axes[symbol]} for ones in found]
+
+
+def at_other_sizes(program: ExportedProgram, args: Any, kwargs: Any) -> list[tuple[Any, Any]]:
+    """The examples again, without values: with each dynamic size one off, and with each at 1."""
+    fakes = tensor_arguments(program)
+    sizes = (size for x in fakes for size in x.shape if isinstance(size, torch.SymInt))
+    examples = {symbol: value for size in sizes for symbol, value in _solved(size).items()}
+    ranges = program.range_constraints
+    near = {x: n + 1 if n < ranges[x].upper else n - 1 for x, n in examples.items()}
+    ones = {x: 1 if ranges[x].lower <= 2 else n for x, n in examples.items()}
+
+    def resized(values: dict[Any, int]) -> tuple[Any, Any]:
+        shapes: Any = ([_at(size, values) for size in x.shape] for x in fakes)
+        return tree_map_only(torch.Tensor, lambda x: x.new_empty(next(shapes)), (args, kwargs))  # type: ignore[no-any-return]
+
+    return [resized(values) for values in (near, ones) if values != examples]

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim
 
 from fuseline.errors import FuselineError
-from fuseline.frontend.export import as_module, export, functional
+from fuseline.frontend.export import Exported, as_module, export
 from fuseline.frontend.size_one import Axis, turning_points
 from fuseline.ir import index as ix
 from fuseline.ir.dtype import DType
@@ -17,19 +17,17 @@ from fuseline.kernels.constants import torch_dtype
 from fuseline.plugins.readers import UnsupportedError
 
 
-def _exported(
-    function: Callable[..., Any], types: tuple[tuple[Shape, DType], ...]
-) -> ExportedProgram:
+def _exported(function: Callable[..., Any], types: tuple[tuple[Shape, DType], ...]) -> Exported:
     def dim(size: Index) -> Any:
         return Dim.STATIC if isinstance(size, int) else Dim.AUTO(max=max(size.hi, 2))
 
     examples = [torch.empty([*map(ix.upper, shape)], dtype=torch_dtype(x)) for shape, x in types]
     dims = [[*map(dim, shape)] for shape, _ in types]
-    program = functional(export(as_module(lambda xs: function(*xs)), (examples,), {}, (dims,)))
+    exported = export(as_module(lambda xs: function(*xs)), (examples,), {}, (dims,))
     sizes = {(n, d): size for n, (shape, _) in enumerate(types) for d, size in enumerate(shape)}
-    if any(all(ix.lower(sizes[x]) <= 1 for x in axes) for axes in turning_points(program)):
+    if any(all(ix.lower(sizes[x]) <= 1 for x in axes) for axes in turning_points(exported.program)):
         raise UnsupportedError("it is not the same for a size of 1")
-    return program
+    return exported
 
 
 def traced(

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 
 from fuseline.errors import FuselineError
+from fuseline.frontend.export import Exported
 from fuseline.frontend.reading import Reading
 from fuseline.frontend.size_one import Axis
 from fuseline.ir import index as ix
@@ -15,7 +15,7 @@ from fuseline.ir.graph import Constant, Graph, Input, State, Value
 from fuseline.ir.index import Index, Symbol
 
 # Exports with static sizes on some axes. Returns the program and its own turning points.
-Export = Callable[[Mapping[Axis, int]], tuple[ExportedProgram, list[set[Axis]]]]
+Export = Callable[[Mapping[Axis, int]], tuple[Exported, list[set[Axis]]]]
 
 
 @dataclass
@@ -48,7 +48,9 @@ def _interface(reading: Reading) -> Any:
         (x.rank, x.dtype, x.is_held and x.op) if isinstance(x, Value) else x
         for x in reading.returned
     ]
-    return reading.program.call_spec.out_spec, results, reading.mutated
+    exported = reading.exported
+    effects = reading.mutated, exported.write_backs
+    return reading.program.call_spec.out_spec, results, effects
 
 
 def find_variants(
@@ -66,11 +68,11 @@ def find_variants(
             continue
         fixed: dict[Axis, Index] = {axis: 1 if x in ones else x for axis, x in symbols.items()}
         try:
-            program, more = export_at(
+            exported, more = export_at(
                 {x: ix.evaluate(sizes[x], dict.fromkeys(ones, 1)) for x in axes}
             )
             pending += [axes | others for others in more]
-            other = Reading(program)
+            other = Reading(exported)
             special = other.graph(fixed)
             pairs = (
                 (size, special.inputs[n].shape[d])
@@ -80,7 +82,11 @@ def find_variants(
             special.requires += [
                 (1 - ix.maximum(a - b, b - a), f"the size {b}") for a, b in pairs if a != b
             ]
-            if _interface(other) != _interface(reading):
+            own, general = other.exported, reading.exported
+            fussier = not (
+                own.ordered.keys() <= general.ordered.keys() and own.strided <= general.strided
+            )
+            if fussier or _interface(other) != _interface(reading):
                 raise FuselineError("it then returns or changes other things")
             found[ones] = None if _serves(reading, fixed, special) else special
         except FuselineError as error:
@@ -92,7 +98,7 @@ def find_variants(
 def _serves(reading: Reading, fixed: Mapping[Axis, Index], special: Graph) -> bool:
     """Whether the general graph comes to the same at those sizes."""
     try:
-        return _same_graph(Reading(reading.program).graph(fixed), special)
+        return _same_graph(Reading(reading.exported).graph(fixed), special)
     except Exception:  # with a size that its shapes contradict, anything can go wrong
         return False
 

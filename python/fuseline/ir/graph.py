@@ -61,6 +61,7 @@ class Op:
 @dataclass(eq=False)
 class Input(Op):
     name: str
+    strides: Shape | None = None  # that the caller's must have, if the result turns on them
 
 
 @dataclass(eq=False)

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim
 
 from fuseline.errors import FuselineError
-from fuseline.frontend.export import export, functional
-from fuseline.frontend.narrowing import narrowed
+from fuseline.frontend.export import Exported, Exporter, Method
+from fuseline.frontend.narrowing import Narrowed
 from fuseline.llm.limits import check_attention, check_windows
 from fuseline.plugins.readers import readers
 
@@ -100,7 +100,7 @@ def _our_attention(model: Any) -> Iterator[None]:
 
 def export_model(
     model: Any, max_batch: int, max_length: int, chunk: int, dtype: torch.dtype | None
-) -> ExportedProgram:
+) -> Exported:
     """A graph from (ids, positions, count) to logits, for any batch and up to `chunk` tokens."""
     readers()  # defines the operator
     # The methods have their own bounds. With a narrow one here, export would take a size as known.
@@ -111,5 +111,9 @@ def export_model(
     args = tuple(torch.ones(shape, dtype=torch.int32, device=device) for shape in shapes)
     with _our_attention(model):
         module: nn.Module = _LastLogits(model, [max_batch, max_length])
-        module = module if dtype is None else narrowed(module, dtype, (), torch.float32)
-        return functional(export(module, args, {}, (tokens, tokens, batch)))
+        narrowed = None if dtype is None else Narrowed(module, dtype, (), torch.float32)
+        module = narrowed.module if narrowed else module
+        method = Method(
+            narrowed.wrap(module) if narrowed else module, args, {}, (tokens, tokens, batch)
+        )
+        return Exporter(module, [method]).exported[0]

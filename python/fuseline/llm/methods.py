@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from torch.export import ExportedProgram
-
 from fuseline.frontend.capture import Captured
+from fuseline.frontend.export import Exported
 from fuseline.frontend.reading import Reading
 from fuseline.frontend.variants import Variant
 from fuseline.ir import index as ix
@@ -33,9 +32,7 @@ def _state(name: str, shape: Shape, dtype: DType, *, visible: bool = False) -> V
 class Methods:
     """The model is read once for each method, with the sizes that the method fixes."""
 
-    def __init__(
-        self, program: ExportedProgram, max_batch: int, max_length: int, chunk: int
-    ) -> None:
+    def __init__(self, program: Exported, max_batch: int, max_length: int, chunk: int) -> None:
         self._reading = Reading(program)
         self._rows: Index = Symbol("s0", 1, max_batch) if max_batch > 1 else 1
         self._prefill = self._reading.graph({(0, 0): self._rows, (0, 1): Symbol("s1", 1, chunk)})

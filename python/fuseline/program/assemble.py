@@ -75,15 +75,18 @@ class Assembler:
         def tensor(name: str, value: Value) -> Json:
             return {"name": name, "dtype": value.dtype.value, "shape": list(value.shape)}
 
-        names = [value.op.name for value in graph.inputs if isinstance(value.op, Input)]
-        inputs = zip(names, graph.inputs, strict=True)
+        def given(x: Value) -> Json:
+            assert isinstance(x.op, Input)
+            strides = {} if x.op.strides is None else {"strides": x.op.strides}
+            return {**tensor(x.op.name, x), "mutated": x in graph.updates, **strides}
+
         described = {
             "name": method.name,
             "symbols": _symbols(graph.inputs),
             "requires": [
                 {"holds": x, "text": why} for x, why in graph.requires if ix.lower(x) <= 0
             ],
-            "inputs": [{**tensor(name, x), "mutated": x in graph.updates} for name, x in inputs],
+            "inputs": [*map(given, graph.inputs)],
             "outputs": [tensor(f"output{n}", x) for n, x in enumerate(graph.outputs)],
             "arena_bytes": size,
             "steps": steps,

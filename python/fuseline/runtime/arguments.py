@@ -1,12 +1,13 @@
 """From the arguments of a Python call to a method's flat inputs."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from itertools import zip_longest
 from typing import Any
 
 from fuseline.errors import FuselineError
 from fuseline.program.flat import Json
+from fuseline.runtime.results import Records, result_builder
 
 
 class Arguments:
@@ -25,6 +26,9 @@ class Arguments:
         # Most models take nothing but tensors, and then there is no tree to walk.
         self._only_tensors = list(self._trees.values()) == flat
         self._in_order = self._only_tensors and list(self._trees) == self._names
+        self._method = method
+        self._ordered: list[Json] = call.get("ordered", [])
+        self.written: list[Json] = call.get("written", [])
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if self._in_order and not kwargs and len(args) == self._count:
@@ -34,12 +38,58 @@ class Arguments:
             missing = [f"'{name}' is missing" for name in self._trees if name not in given]
             extra = [f"'{name}' is unexpected" for name in given if name not in self._trees]
             raise self._refusal(", ".join(missing + extra))
-        if self._only_tensors:
+        if self._only_tensors and not self._ordered:
             return tuple(map(given.__getitem__, self._trees))
         inputs = [None] * self._count
         for name, tree in self._trees.items():
             _collect(tree, given[name], name, inputs)
+        for each in self._ordered:
+            name, holder = self._part(given, each["path"])
+            if (keys := [key for key in holder if key in each["keys"]]) != each["keys"]:
+                raise FuselineError(
+                    f"{name}: expected the keys in the order {each['keys']}, got {keys}.\n"
+                    "The model's result depends on their order. Keep the example's."
+                )
         return tuple(inputs)
+
+    def writer(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], records: Records
+    ) -> Callable[[list[Any]], None]:
+        """What gives the caller's lists and dicts their new contents, from a call's values."""
+        given = self._by_name(args, kwargs)
+        positional = [given[name] for name in self._names]
+        parts = dict(
+            _parts((positional, {x: given[x] for x in self._method["call"]["kwargs"]}), ())
+        )
+        holders = [parts[tuple(each["path"])] for each in self.written]
+        for each, holder in zip(self.written, holders, strict=True):
+            twice = sum(x is holder for x in parts.values()) > 1
+            if twice or not isinstance(holder, MutableMapping | list | deque):
+                raise FuselineError(
+                    f"{self._part(given, each['path'])[0]}: the model changes it.\n"
+                    "Pass a list or a dict that is nowhere else among the arguments."
+                )
+
+        def write(values: list[Any]) -> None:
+            for each, holder in zip(self.written, holders, strict=True):
+                contents = result_builder(self._method, records, each["contents"], parts)(values)
+                if isinstance(holder, MutableMapping):
+                    for key in holder.keys() - contents.keys():
+                        del holder[key]
+                    holder.update(contents)
+                else:
+                    holder.clear()
+                    holder.extend(contents)
+
+        return write
+
+    def _part(self, given: dict[str, Any], path: list[Any]) -> tuple[str, Any]:
+        """Its name in messages, and the part of the arguments that a path leads to."""
+        if len(path) == 1:
+            return "keyword arguments", given
+        name = self._names[path[1]] if path[0] == 0 else path[1]
+        found = dict(_parts(given[name], ()))[tuple(path[2:])]
+        return f"argument '{name}{''.join(f'[{key!r}]' for key in path[2:])}'", found
 
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if len(args) > len(self._names):
@@ -57,6 +107,19 @@ class Arguments:
         return FuselineError(
             f"Wrong arguments: {problem}.\nCall the program as it was compiled: program({usage})."
         )
+
+
+def _parts(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    yield path, value
+    children: Any = ()
+    if isinstance(value, Mapping):
+        children = value.items()
+    elif isinstance(value, tuple | list | deque):
+        children = enumerate(value)
+    elif not hasattr(value, "shape"):
+        children = getattr(value, "__dict__", {}).items()
+    for key, child in children:
+        yield from _parts(child, (*path, key))
 
 
 def _collect(tree: Json, value: Any, path: str, inputs: list[Any]) -> None:

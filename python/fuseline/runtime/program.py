@@ -42,7 +42,8 @@ class Program:
         self._device = device
         self._records = records or {}
         self._ports: list[Json] = method["inputs"]
-        self._flatten = Arguments(method).flatten
+        self._arguments = Arguments(method)
+        self._flatten = self._arguments.flatten
         self._build_result = result_builder(method, self._records)
         self._session = _native.Session(native)
         self._profile: Profile | None = None
@@ -60,6 +61,7 @@ class Program:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = self._flatten(args, kwargs)
+        write = self._arguments.written and self._arguments.writer(args, kwargs, self._records)
         values = self._runner.call(inputs)
         if values is None:
             inputs = tuple(map(imported, inputs, (port["name"] for port in self._ports)))
@@ -70,6 +72,8 @@ class Program:
             values = call_with_copies(self._runner, inputs, self._ports, self._device.torch_name)
         if self._host:
             values.append(self._host.take_held(inputs))
+        if write:
+            write(values)
         return self._build_result(values)
 
     def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:

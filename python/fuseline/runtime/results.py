@@ -54,8 +54,16 @@ class NamedValues(tuple[Any, ...]):
         return values
 
 
-def result_builder(method: Json, records: Records) -> Builder:
-    """Walks the result's tree once, so that a call does not have to."""
+def result_builder(
+    method: Json,
+    records: Records,
+    result: Json | None = None,
+    given: Mapping[Any, Any] | None = None,
+) -> Builder:
+    """Walks the result's tree once, so that a call does not have to.
+
+    It may be another `result`, which has parts of the arguments in it: `given`, by their paths.
+    """
     names = [symbol["name"] for symbol in method["symbols"]]
     count = len(method["outputs"])
 
@@ -72,6 +80,8 @@ def result_builder(method: Json, records: Records) -> Builder:
         if "size" in tree:
             size = tree["size"]
             return lambda values: evaluate(size, dict(zip(names, values[count:], strict=False)))
+        if "argument" in tree and given:
+            return lambda _: given[tuple(tree["argument"])]
         if "held" in tree:
             return lambda values: values[-1](tree["held"])
         if "dict" in tree:
@@ -85,4 +95,4 @@ def result_builder(method: Json, records: Records) -> Builder:
         items = [build(item) for item in tree[sequence.__name__]]
         return lambda values: sequence([item(values) for item in items])
 
-    return build(method["call"]["result"])
+    return build(result or method["call"]["result"])

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from fuseline.errors import FuselineWarning
 from fuseline.frontend.arguments import origin_of
 from fuseline.frontend.capture import capture
-from fuseline.frontend.narrowing import PRODUCTS
+from fuseline.frontend.meeting import PRODUCTS
 from fuseline.pipeline import Settings
 from fuseline.runtime import Device
 from fuseline.tools.judge import Judge, producer
