@@ -261,6 +261,14 @@ def overlapping_views():
     return Model(step, whole=whole, head=whole[:2])
 
 
+def weights_that_are_zero_now():
+    def step(m, x):
+        m.first, scale = False, 2 if m.first else 3
+        return x * (m.gain * scale)
+
+    return Model(step, gain=nn.Parameter(torch.zeros(4)), first=True)
+
+
 def iterator():
     return Model(lambda m, x: x * next(m.steps), steps=itertools.count(1))
 
@@ -367,6 +375,7 @@ REFUSED = {
     lazy_tensor_counter: "'total'",
     changing_type: r"'h'.*int64\[4\] to torch.float32",
     overlapping_views: "shares memory with 'head'",
+    weights_that_are_zero_now: "'first'",
     iterator: "'steps'",
     generator: "'steps'",
     queued: "'waiting.queue'",
@@ -595,6 +604,14 @@ def cached_property():
     return Cached()
 
 
+def merged_once():
+    def step(m, x):
+        m.merged = m.inner.weight.t() * 2 if m.merged is None else m.merged
+        return x @ m.merged
+
+    return Model(step, inner=nn.Linear(4, 4), merged=None)
+
+
 def weight_norm():
     with pytest.warns(FutureWarning):
         return nn.utils.weight_norm(nn.Linear(4, 4))
@@ -609,7 +626,7 @@ def hooked():
 HARMLESS = [
     *(statistics, lazy_table, tables_by_size, moved_table, unused_draw, seeded_numpy),
     *(seed_without_noise, counter_and_branches, numbered, cached_table, cached_property),
-    *(weight_norm, hooked),
+    *(merged_once, weight_norm, hooked),
 ]
 
 

@@ -1,7 +1,8 @@
 """Running a model's Python on inputs that have no values, to compare what two calls compute.
 
-A tensor that depends on an input is a fake, with a fingerprint of how it was computed. Any other is
-real, and its values are its fingerprint. So a table is the same whether a call builds or finds it.
+A tensor that depends on an input or a weight is a fake, with a fingerprint of how it was computed.
+Any other is real, and its values are its fingerprint. So a table is the same whether a call builds
+or finds it.
 """
 
 import hashlib
@@ -54,6 +55,10 @@ def keeping_seeds() -> Iterator[None]:
             generator.set_state(state)
 
 
+def _is_view(op: OpOverload) -> bool:
+    return any(x.alias_info for x in op._schema.returns)
+
+
 def _written(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
     parameters = op._schema.arguments if isinstance(op, OpOverload) else []
     given = dict(zip((x.name for x in parameters), args, strict=False)) | kwargs
@@ -73,13 +78,15 @@ class DryRun(TorchDispatchMode):
 
     def __init__(self, weights: Iterable[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._weights = set(map(storage_of, weights))  # too large to hash, and known by identity
+        self._weights = set(map(storage_of, weights))  # whose values may be replaced later
+        self._timeless: set[int] = set()  # the storages that come from those and constants alone
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
         self._numbers: dict[Hashable, int] = {}
         self._sums: dict[int, tuple[int, ...]] = {}
         self._unique = itertools.count()
         self._alive: list[Any] = []  # so that no address serves twice
         self._twins: dict[int, int] = {}  # the fake storage of a real one that was written
+        self._sources: dict[int, int] = {}  # the real storage of a fake one
         self._contents: dict[int, Hashable] = {}  # of each storage that is no constant
         self._symbols: dict[str, str] = {}
         self.forget()
@@ -88,11 +95,14 @@ class DryRun(TorchDispatchMode):
         """Goes back to before the first call."""
         self._twins.clear()
         self._contents.clear()
+        self._timeless.clear()
 
     @contextmanager
     def call(self, *, watches_seed: bool) -> Iterator[None]:
         """What earlier calls left is unlike anything that this one computes."""
-        self._contents = {key: next(self._unique) for key in self._contents}
+        self._contents |= {
+            key: next(self._unique) for key in self._contents.keys() - self._timeless
+        }
         self._symbols = {name: name for name in self._symbols}
         self._own_symbols, self._draws = itertools.count(), itertools.count()
         self._made: set[int] = set()
@@ -126,10 +136,17 @@ class DryRun(TorchDispatchMode):
     def _key(self, x: Tensor) -> int:
         return self._twins.get(storage_of(x), storage_of(x))
 
+    def _has_values(self, x: Any) -> bool:
+        if not isinstance(x, Tensor):
+            return not isinstance(x, _SYMBOLIC)
+        known = self._key(x) not in self._contents and storage_of(x) not in self._weights
+        return known and not isinstance(x, FakeTensor)
+
     def is_constant(self, x: Any) -> bool:
-        if isinstance(x, Tensor):
-            return not isinstance(x, FakeTensor) and self._key(x) not in self._contents
-        return not isinstance(x, _SYMBOLIC)
+        """Whether it is the same at every call."""
+        if not isinstance(x, Tensor):
+            return self._has_values(x)
+        return self._key(x) in self._timeless or self._key(x) not in self._contents
 
     def same_constant(self, a: Tensor, b: Tensor) -> bool:
         constant = self.is_constant(a) and self.is_constant(b)
@@ -177,7 +194,6 @@ class DryRun(TorchDispatchMode):
         leaves, written = tree_leaves((args, kwargs)), _written(func, args, kwargs)
         given = {storage_of(x) for x in leaves if isinstance(x, Tensor)}
         self.read |= given
-        self.written |= set(map(storage_of, written))
         is_pure = isinstance(func, OpOverload) and func.namespace in ("aten", "prims")
         is_pure = is_pure and not is_random(func)
         if is_pure and _SHAPED_LIKE.match(func.__name__) and isinstance(args[0].numel(), int):
@@ -185,7 +201,7 @@ class DryRun(TorchDispatchMode):
             args = (like.expand(args[0].shape), *args[1:])
             leaves = tree_leaves((args, kwargs))
         own = all(storage_of(x) in self._made for x in written)
-        if is_pure and own and all(map(self.is_constant, leaves)):
+        if is_pure and own and all(map(self._has_values, leaves)):
             result = func(*args, **kwargs)
             if "empty" in func.__name__:
                 result.zero_()
@@ -193,7 +209,15 @@ class DryRun(TorchDispatchMode):
             self._made |= set(map(storage_of, made)) - (set() if "lift" in func.__name__ else given)
             self._alive.append(made)
             return result
-        return self._on_fakes(func, args, kwargs, written)
+        timeless = is_pure and own and all(map(self.is_constant, leaves))
+        result = self._on_fakes(func, args, kwargs, written)
+        made = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+        if timeless:
+            self._timeless.update(map(self._key, made))
+            self._made |= set(map(storage_of, made)) - given if not _is_view(func) else set()
+        else:
+            self._timeless.difference_update(map(self._key, written))
+        return result
 
     def _on_fakes(self, func: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         operands = self.fingerprint((args, kwargs))
@@ -204,15 +228,18 @@ class DryRun(TorchDispatchMode):
             operands = operands, next(self._draws)
 
         def twin(x: Tensor) -> Tensor:
-            return (
-                x if isinstance(x, FakeTensor) else self._fakes.from_tensor(x, static_shapes=True)
-            )
+            if isinstance(x, FakeTensor):
+                return x
+            fake = self._fakes.from_tensor(x, static_shapes=True)
+            self._sources[storage_of(fake)] = storage_of(x)
+            return fake
 
         fakes = tree_map_only(Tensor, twin, (args, kwargs))
         with self._fakes:
             result = func(*fakes[0], **fakes[1])
         self._alive.append((args, kwargs, fakes, result))
         self._twins |= {storage_of(x): storage_of(twin(x)) for x in written}
+        self.written |= {self._sources.get(storage_of(x), storage_of(x)) for x in written}
         results = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
         new = [x for x in results if self._key(x) not in self._contents]
         if func is torch.ops.aten.add.Tensor and not kwargs:  # any order of a sum will do

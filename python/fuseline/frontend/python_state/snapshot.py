@@ -120,7 +120,8 @@ class Snapshot:
             here = new.places[0]
             for name in self._changed_attributes(old, new):
                 place = Place(here, Kind.ATTRIBUTE, name)
-                replaced(place, *(x.attributes.get(name, ABSENT) for x in (old, new)), [place])
+                was, now = (x.attributes.get(name, ABSENT) for x in (old, new))
+                replaced(place, was, now, [place])
             whole = old.hides_other_than(new)
             if not identical(old.items, new.items):
                 before, after = old.by_key(), new.by_key()
