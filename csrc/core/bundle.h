@@ -7,11 +7,11 @@
 
 namespace fuseline {
 
-// Read-only bytes, and whatever keeps them alive: a mapped file, or the buffer that lends them.
+// Read-only bytes, and whatever keeps them alive: their own pages, or the buffer that lends them.
 struct Blob {
   std::shared_ptr<const std::byte> data;
   size_t size = 0;
-  bool mapped = false;  // In a file's mapping, so the pages around it stay readable too.
+  bool mapped = false;  // In whole pages from mmap, which Metal can use where they lie.
 
   std::string_view view() const { return {reinterpret_cast<const char*>(data.get()), size}; }
 };
@@ -22,11 +22,12 @@ struct Bundle {
   std::vector<Blob> blobs;
 };
 
-// Maps a .fuse file and checks all its checksums. While the blobs live, the file may be replaced
-// or removed, but not changed in place.
+// Reads a .fuse file and checks all its checksums. The result does not depend on the file.
 Bundle read_bundle(const std::string& path);
+// Checks as much, and keeps no blob in memory.
+std::string read_header(const std::string& path);
 
-// The same for the bytes of a file, at any alignment. The blobs point into them.
+// A bundle from the bytes of a file, at any alignment. The blobs point into them.
 Bundle unpack_bundle(const Blob& file);
 
 }  // namespace fuseline

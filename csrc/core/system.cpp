@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -67,6 +68,15 @@ void parallel_for(size_t count, const std::function<void(size_t)>& work) {
   for (size_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, drain));
   drain();
   for (auto& helper : helpers) helper.get();
+}
+
+std::shared_ptr<std::byte> allocate_pages(size_t bytes) {
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  madvise(data, bytes, MADV_HUGEPAGE);  // Even for a few: neighbours merge, and share huge pages.
+#endif
+  return {static_cast<std::byte*>(data), [bytes](std::byte* pages) { munmap(pages, bytes); }};
 }
 
 File::File(const std::string& path, int flags)

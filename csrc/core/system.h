@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -15,6 +16,10 @@ int thread_count();
 
 // Calls `work` for each index below `count`, on short-lived threads, and rethrows a failure.
 void parallel_for(size_t count, const std::function<void(size_t)>& work);
+
+// Fresh pages, huge where the system has them, which return to it when they are freed. `bytes` is
+// not zero. Throws std::bad_alloc.
+std::shared_ptr<std::byte> allocate_pages(size_t bytes);
 
 // An open file. A failure to open it is a state to test, with the reason in errno.
 class File {

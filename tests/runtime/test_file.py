@@ -1,8 +1,10 @@
+import shutil
 import signal
 import subprocess
 import sys
 from functools import reduce
 from operator import getitem
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,8 +14,10 @@ from fuseline.errors import FuselineError
 from fuseline.program import file
 from fuseline.program.flat import FlatProgram
 from fuseline.runtime import Program, load
+from tests.harness import run_python
 from tests.runtime import programs as p
 
+FILES = Path(__file__).parents[1] / "files"
 X = p.WEIGHT
 STEP = ("methods", 0, "steps", 0)
 
@@ -39,6 +43,54 @@ def test_a_loaded_program_can_replace_its_own_file(path):
     assert path.read_bytes() == before
     assert_array_equal(program(X), 3 * X)
     assert list(path.parent.iterdir()) == [path]
+
+
+OVERWRITTEN = """
+import sys, numpy as np, fuseline
+path, device, pixels = sys.argv[1], sys.argv[2], np.load(sys.argv[3])
+whole = open(path, "rb").read()
+program = fuseline.load(path, device)
+expected = program(pixels)
+for content in bytes(len(whole)), b"":
+    with open(path, "wb") as file:
+        file.write(content)
+    program.reset()
+    for each in program, program.session():
+        assert all(map(np.array_equal, each(pixels), expected))
+    program.save(path + ".again")
+    assert open(path + ".again", "rb").read() == whole
+"""
+
+
+def test_a_loaded_program_does_not_depend_on_its_file(device, tmp_path):
+    path = shutil.copyfile(FILES / "classifier.fuse", tmp_path / "model.fuse")
+    run_python("-c", OVERWRITTEN, path, device, FILES / "pixels.npy")
+
+
+REWRITTEN = """
+import sys, threading, numpy as np, fuseline
+path, x = sys.argv[1], np.ones((3, 4), np.float32)
+whole, expected = open(path, "rb").read(), fuseline.load(path)(x)
+def rewrite():
+    for _ in range(30):
+        with open(path, "wb") as file:
+            file.write(whole)
+        fuseline.load(path)
+writer = threading.Thread(target=rewrite)
+writer.start()
+while writer.is_alive():
+    try:
+        assert (fuseline.load(path)(x) == expected).all()
+    except fuseline.FuselineError as error:
+        assert "Cannot load" in str(error)
+"""
+
+
+def test_a_file_that_is_rewritten_while_it_loads_is_whole_or_refused(path):
+    flat = p.flat(p.biased())
+    flat.blobs.append(memoryview(bytes(range(256)) * (1 << 15)))
+    file.write(flat, path)
+    run_python("-c", REWRITTEN, path)
 
 
 def test_state_is_saved_at_its_initial_value(path):
