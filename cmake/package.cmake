@@ -22,7 +22,7 @@ endif()
 # It has the runtime within it, so that it works wherever it is put.
 add_library(fuseline_npy OBJECT csrc/run/npy.cpp)
 target_link_libraries(fuseline_npy PUBLIC fuseline_runtime)
-add_executable(fuseline-run csrc/run/main.cpp)
+add_executable(fuseline-run csrc/run/main.cpp csrc/run/outputs.cpp)
 target_link_libraries(fuseline-run PRIVATE fuseline_npy fuseline_api)
 
 if(SKBUILD)
@@ -49,6 +49,13 @@ include(CMakePackageConfigHelpers)
 write_basic_package_version_file(fuselineConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(TARGETS fuseline EXPORT fuselineConfig
         LIBRARY DESTINATION ${lib} ${links} INCLUDES DESTINATION ${include})
+# In place of the link, -lfuseline finds a linker script. Apple's linker reads none, and gets a copy.
+if(SKBUILD AND APPLE)
+  install(FILES $<TARGET_FILE:fuseline> DESTINATION ${lib} RENAME libfuseline.dylib)
+elseif(SKBUILD)
+  file(GENERATE OUTPUT script/libfuseline.so CONTENT "INPUT($<TARGET_SONAME_FILE_NAME:fuseline>)\n")
+  install(FILES ${PROJECT_BINARY_DIR}/script/libfuseline.so DESTINATION ${lib})
+endif()
 install(TARGETS fuseline-run DESTINATION ${bin})
 install(DIRECTORY csrc/include/ DESTINATION ${include})
 install(EXPORT fuselineConfig NAMESPACE fuseline:: DESTINATION ${lib}/cmake/fuseline)

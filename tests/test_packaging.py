@@ -44,10 +44,12 @@ def test_wheel_from_sdist(tmp_path):
     folder = run_python("-S", "-m", "fuseline", "config", "--cmake-dir", **environment).strip()
     assert Path(folder).is_relative_to(site)
     files, examples = ROOT / "tests" / "files", tmp_path / "examples"
+    by_hand = f"-I{site}/fuseline/include", f"-L{site}/fuseline/lib", "-lfuseline"
     for command in (
         ("cmake", "-S", ROOT / "examples" / "cpp", "-B", examples, f"-Dfuseline_DIR={folder}"),
         ("cmake", "--build", examples, "--target", "classify"),
         (examples / "classify", files / "classifier.fuse", files / "green.ppm"),
+        ("c++", "-std=c++20", ROOT / "examples/cpp/classify.cpp", *by_hand, "-o", examples / "a"),
         (site / "bin/fuseline-run", files / "classifier.fuse", files / "pixels.npy", "--repeat=1"),
     ):
         subprocess.run(command, env=os.environ | {"PATH": scripts}, check=True)

@@ -2,12 +2,14 @@
 #include <algorithm>
 #include <charconv>
 #include <chrono>
+#include <csignal>
 #include <cstdio>
 #include <cstring>
 #include <filesystem>
 
 #include "fuseline/fuseline.hpp"
 #include "run/npy.h"
+#include "run/outputs.h"
 
 namespace {
 
@@ -80,19 +82,18 @@ npy::Array read_array(const std::string& path) try {
   throw std::runtime_error("Cannot read '" + path + "': " + error.what() + ".");
 }
 
-void write_arrays(const std::string& folder, const std::vector<npy::Array>& arrays) {
+void write_arrays(const Options& options, const std::vector<npy::Array>& arrays) {
+  const std::string& folder = options.out;
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   if (error) throw std::runtime_error("Cannot make '" + folder + "': " + error.message() + ".");
+  Outputs files;
   for (size_t i = 0; i < arrays.size(); ++i) {
     const std::string path = folder + "/output" + std::to_string(i) + ".npy";
-    const std::string bytes = npy::format(arrays[i]);
-    const Stream file(std::fopen(path.c_str(), "wb"), std::fclose);
-    if (!file || std::fwrite(bytes.data(), bytes.size(), 1, file.get()) != 1 ||
-        std::fflush(file.get()) != 0) {
-      throw std::runtime_error("Cannot write '" + path + "': " + std::strerror(errno) + ".");
-    }
+    refuse_to_overwrite(path, options.files);
+    files.write(path, npy::format(arrays[i]));
   }
+  files.commit();
 }
 
 std::vector<fuseline::Tensor> views(std::vector<npy::Array>& arrays) {
@@ -133,13 +134,14 @@ void run(const Options& options) {
   fuseline::Session session(program);
   const auto call = [&] { session.run(given, results); };
   call();
-  if (!options.out.empty()) write_arrays(options.out, outputs);
+  if (!options.out.empty()) write_arrays(options, outputs);
   if (options.repeat > 0) print_latency(options.repeat, program.device(), call);
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
+  std::signal(SIGXFSZ, SIG_IGN);  // So that a limit on a file's size is an error like a full disk.
   const std::vector<std::string> words(argv + 1, argv + argc);
   if (std::ranges::count(words, "--help") + std::ranges::count(words, "-h") > 0) {
     std::fputs(kUsage, stdout);

@@ -108,3 +108,30 @@ def test_an_older_processor_rebuilds_or_says_what_is_missing(tmp_path):
     assert "built for x86-64-v3, and this device is x86-64-v2" in error and "Install g++" in error
     assert run(*arguments, **older).returncode == 0
     assert_logits(np.load(tmp_path / "output0.npy"))
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+@pytest.mark.parametrize("position", [0, 1], ids=["model", "tensor"])
+def test_it_never_overwrites_an_input(tmp_path, position, link):
+    files, output = [CLASSIFIER, PIXELS], tmp_path / "output1.npy"
+    before = files[position].read_bytes()
+    files[position] = tmp_path / "given" if link else output
+    files[position].write_bytes(before)
+    if link:
+        link(files[position], output)
+    done = run(*files, "--out", tmp_path / ".." / tmp_path.name, "--device", "cpu")
+    assert done.returncode == 1 and "would overwrite the input" in done.stderr
+    assert output.read_bytes() == before and set(tmp_path.iterdir()) == {files[position], output}
+
+
+def test_a_full_disk_leaves_the_old_outputs(tmp_path):
+    """There is room for the kernels, which are loaded from a file, and for the first output."""
+    outputs = [p.port("a", [4]), p.port("b", [1 << 20])]
+    p.load(p.method([], outputs, [])).save(tmp_path / "model.fuse")
+    (out := tmp_path / "out").mkdir()
+    (out / "output0.npy").write_text("old")
+    command = [Path(sysconfig.get_path("scripts"), "fuseline-run"), "model.fuse", "--out", out]
+    limited = ["sh", "-c", 'ulimit -f 1024 && exec "$@"', "sh", *command]
+    done = subprocess.run(limited, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == 1 and "output1.npy': File too large" in done.stderr
+    assert [x.read_text() for x in out.iterdir()] == ["old"]

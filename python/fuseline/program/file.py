@@ -3,16 +3,13 @@
 import io
 import json
 import os
-import secrets
-import shutil
 import struct
-from contextlib import suppress
-from pathlib import Path
 from typing import BinaryIO
 
 from fuseline._native import crc32c
 from fuseline.errors import FuselineError
 from fuseline.ir.index import round_up
+from fuseline.outputs import write_files
 from fuseline.program.flat import FlatProgram
 
 MAGIC = b"FUSELINE"
@@ -25,23 +22,9 @@ CHUNK_BYTES = 4 << 20
 
 def write(flat: FlatProgram, path: str | os.PathLike[str]) -> None:
     """Replaces the file in one step: a reader sees the old program or the new, never a part."""
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
+    if os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113 (they never raise)
         raise FuselineError(f"Cannot save '{path}': it exists and is not a file.")
-    temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with temporary.open("xb") as file:
-            with suppress(OSError):
-                shutil.copymode(target, temporary)
-            _write_to(file, flat)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    except OSError as error:
-        raise FuselineError(f"Cannot save '{path}': {error.strerror}.") from error
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
+    write_files({path: lambda file: _write_to(file, flat)})
 
 
 def to_bytes(flat: FlatProgram) -> bytes:

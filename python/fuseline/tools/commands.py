@@ -101,7 +101,9 @@ def compile(
         from fuseline.tools.files import read_tensors
         from fuseline.tools.inspection import contents, described
         from fuseline.tools.models import open_source
+        from fuseline.tools.overwrites import refuse_overwrites
 
+        refuse_overwrites([out], model, inputs or ())
         x = open_source(model, read_tensors(inputs or ()))
         options = {**_options(dtype, quantize, keep_float32), "fallback": fallback, "tune": tune}
         if target:
@@ -124,8 +126,9 @@ def run(
 ) -> None:
     """Runs a model once, and writes its results."""
     with working("Running"):
-        from fuseline.tools.files import write_tensors
+        from fuseline.tools.files import tensor_paths, write_tensors
         from fuseline.tools.models import arrays_in, call_of
+        from fuseline.tools.overwrites import refuse_overwrites
 
         program, tensors = _loaded(model, inputs, device, dtype, quantize, keep_float32)
         if tensors and not inputs:
@@ -134,7 +137,10 @@ def run(
             )
         args, kwargs = call_of(program, tensors)
         results = list(arrays_in(program(*args, **kwargs)))
-        pairs = zip(write_tensors(results, out), results, strict=True)
+        paths = tensor_paths(len(results), out)
+        refuse_overwrites(paths, model, inputs or ())
+        write_tensors(results, paths)
+        pairs = zip(paths, results, strict=True)
     written = [
         {"file": str(path), "dtype": str(x.dtype), "shape": list(x.shape)} for path, x in pairs
     ]
@@ -190,6 +196,9 @@ def profile(
 ) -> None:
     """Shows where the time goes, by dispatch and by module."""
     with working("Profiling"):
+        from fuseline.tools.overwrites import refuse_overwrites
+
+        refuse_overwrites([trace, explain], model, inputs or ())
         program, tensors = _loaded(model, inputs, device, dtype, quantize, keep_float32)
         args, kwargs = _on_device(program, tensors)
         found = program.profile(*args, **kwargs)

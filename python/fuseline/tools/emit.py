@@ -1,5 +1,6 @@
 """`fuseline emit`: what the backends of one language generate for a model."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 from fuseline import api
 from fuseline.errors import FuselineError
 from fuseline.frontend.capture import capture
+from fuseline.outputs import write_files
 from fuseline.plugins.choice import Chooser
 from fuseline.plugins.view import Node, blaming
 from fuseline.steps import Config, in_order, run_steps
+from fuseline.tools.overwrites import refuse_overwrites
 
 _OWN = {"cpp": ("cpu", "cpp"), "cuda": ("cuda:sm_90", "cu"), "metal": ("metal", "metal")}
 
@@ -44,10 +47,7 @@ def emit(model: Any, language: str, folder: Path) -> list[Path]:
     files = {folder / name: text for name, text in found}
     if not files:
         raise FuselineError(f"no backend in the language '{language}' takes a part of this model.")
-    try:
-        for path, text in files.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise FuselineError(f"cannot write to '{folder}': {error}") from None
+    if isinstance(model, str | os.PathLike):
+        refuse_overwrites([*files], os.fspath(model), ())
+    write_files(files, make_folders=True)
     return list(files)

@@ -3,13 +3,16 @@
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
 
 from fuseline.errors import FuselineError
+from fuseline.outputs import write_files
 
 Array = np.ndarray[Any, Any]
 Given = dict[int | str, Array]  # by position, or by name
@@ -42,13 +45,16 @@ def _read(path: Path) -> dict[str | None, Array]:
         return {(f"#{n}" if unnamed else name): found[name] for n, name in enumerate(found)}
 
 
+def name_and_file(word: str) -> tuple[str, str]:
+    name, equals, file = word.partition("=")
+    return (name, file) if equals and not Path(word).exists() else ("", word)
+
+
 def read_tensors(words: Sequence[str]) -> Given:
     """Each word is a file, or `name=file`. An archive's tensors have their names."""
     given: Given = {}
     for word in words:
-        label, _, file = (
-            word.partition("=") if not Path(word).exists() and "=" in word else ("", "", word)
-        )
+        label, file = name_and_file(word)
         try:
             found = _read(Path(file))
         except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -98,13 +104,17 @@ def in_order(given: Given, types: Mapping[str, str]) -> list[Array]:
     return [named[name] for name in types]
 
 
-def write_tensors(tensors: Sequence[Any], folder: Path) -> list[Path]:
-    """As output0.npy and so on. NumPy's files have no bfloat16, so that becomes float32."""
-    paths = [folder / f"output{n}.npy" for n in range(len(tensors))]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for path, x in zip(paths, map(np.asarray, tensors), strict=True):
-            np.save(path, x.astype(np.float32) if x.dtype == ml_dtypes.bfloat16 else x)
-    except OSError as error:
-        raise FuselineError(f"cannot write to '{folder}': {error.strerror}.") from None
-    return paths
+def tensor_paths(count: int, folder: Path) -> list[Path]:
+    return [folder / f"output{n}.npy" for n in range(count)]
+
+
+def write_tensors(tensors: Sequence[Any], paths: Sequence[Path]) -> None:
+    """NumPy's files have no bfloat16, so that becomes float32."""
+
+    def save(x: Array, file: BinaryIO) -> None:
+        # Given a real file, NumPy goes through C's stdio, and loses the reason for a failure.
+        stream: Any = SimpleNamespace(write=file.write)
+        np.save(stream, x.astype(np.float32) if x.dtype == ml_dtypes.bfloat16 else x)
+
+    pairs = zip(paths, map(np.asarray, tensors), strict=True)
+    write_files({path: partial(save, x) for path, x in pairs}, make_folders=True)

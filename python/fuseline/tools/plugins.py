@@ -8,6 +8,7 @@ from pathlib import Path
 from string import Template
 
 from fuseline.errors import FuselineError
+from fuseline.outputs import Content, write_files
 from fuseline.plugins.registry import registry
 from fuseline.plugins.sources import KINDS, is_ours
 from fuseline.plugins.validation import validate
@@ -109,10 +110,11 @@ def new_plugin(given: str) -> list[Path]:
             raise FuselineError(f"{path} exists already.")
     if any(f"project:{names['Name']}" in registry().names(kind) for kind in KINDS):
         raise FuselineError(f"./plugins has a {names['Name']} already.")
-    folder.mkdir(exist_ok=True)
-    module.write_text(_MODULE.substitute(names))
-    test.write_text(_TEST.substitute(names))
-    start = "" if package.exists() else _PACKAGE
-    with package.open("a") as file:
-        file.write(start + _ENTRIES.substitute(names))
+    start = package.read_bytes() if package.exists() else _PACKAGE.encode()
+    files: dict[Path, Content] = {
+        module: _MODULE.substitute(names),
+        test: _TEST.substitute(names),
+        package: lambda file: file.write(start + _ENTRIES.substitute(names).encode()),
+    }
+    write_files(files, make_folders=True)
     return [package, module, test]

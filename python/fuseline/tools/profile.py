@@ -4,10 +4,9 @@ import json
 import os
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from fuseline.errors import FuselineError
+from fuseline.outputs import write_files
 from fuseline.runtime import Program
 from fuseline.runtime.loading import variant_of
 from fuseline.runtime.sizes import evaluate
@@ -86,14 +85,8 @@ class Profile:
                 begin = {"ph": "B", "ts": now, "name": dispatch.label, "cat": "dispatch"}
                 now += dispatch.seconds * 1e6
                 events += [{**begin, "args": vars(dispatch)}, {"ph": "E", "ts": now}]
-        write_text(path, json.dumps({"traceEvents": [{**x, "pid": 1, "tid": 1} for x in events]}))
-
-
-def write_text(path: str | os.PathLike[str], text: str) -> None:
-    try:
-        Path(path).write_text(text, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise FuselineError(f"cannot write '{path}': {error.strerror}.") from None
+        trace = {"traceEvents": [{**x, "pid": 1, "tid": 1} for x in events]}
+        write_files({path: json.dumps(trace)})
 
 
 def profile(program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Profile:
