@@ -1,10 +1,11 @@
-"""`fuseline_config.yaml`, in the current folder or the nearest above it."""
+"""`fuseline_config.yaml`, the user's own in the current folder or the nearest above it."""
 
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fuseline.errors import FuselineError, suggestion
+from fuseline.plugins.trust import is_trusted
 
 FILE = "fuseline_config.yaml"
 
@@ -16,7 +17,8 @@ class Configuration(NamedTuple):
 
 def read_configuration() -> Configuration:
     here = Path.cwd()
-    path = next((x / FILE for x in (here, *here.parents) if (x / FILE).is_file()), None)
+    found = (x / FILE for x in (here, *here.parents) if (x / FILE).is_file())
+    path = next(filter(is_trusted, found), None)
     if path is None:
         return Configuration({})
     try:

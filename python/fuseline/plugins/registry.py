@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from fuseline.errors import FuselineError, FuselineWarning, suggestion
-from fuseline.plugins import sources
+from fuseline.plugins import sources, trust
 from fuseline.plugins.config import Configuration, read_configuration
 from fuseline.plugins.sources import Source
 
@@ -86,7 +86,7 @@ class Registry:
 
 
 @lru_cache(maxsize=8)
-def _registry(_folder: str, _home: str | None, switch: str | None) -> Registry:
+def _registry(_folder: str, switch: str | None, *_environment: str | None) -> Registry:
     return Registry(discovers=(switch or "").lower() not in ("0", "false", "no", "off"))
 
 
@@ -95,8 +95,8 @@ def registry() -> Registry:
     try:
         folder = os.getcwd()  # noqa: PTH109
     except FileNotFoundError:  # it has been removed, and has no plugins
-        return _registry("", None, "0")
-    return _registry(folder, os.environ.get("HOME"), os.environ.get("FUSELINE_PLUGINS"))
+        return _registry("", "0")
+    return _registry(folder, *map(os.environ.get, ("FUSELINE_PLUGINS", "HOME", trust.VARIABLE)))
 
 
 def list_kernels(source: str | None = None) -> list[str]:

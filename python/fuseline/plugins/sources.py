@@ -15,6 +15,7 @@ from typing import Any
 from fuseline.errors import FuselineError, suggestion
 from fuseline.plugins.config import Configuration
 from fuseline.plugins.decorators import label_of
+from fuseline.plugins.trust import is_trusted
 
 KINDS = ("kernels", "backends", "steps")
 ENTRY_POINTS = "fuseline.plugins"
@@ -158,8 +159,13 @@ def core() -> Source:
 def discover(configuration: Configuration) -> Iterator[Source]:
     """The sources after the core, in order."""
     home = Path(os.path.expanduser("~"))  # noqa: PTH111 (it does not raise where there is none)
-    usual = {"project": Path("plugins"), "user": home / ".fuseline" / "plugins"}
-    folders = {name: x for name, x in usual.items() if is_ours(x)} | configuration.plugin_sources
+    usual = {"project": Path.cwd() / "plugins", "user": home / ".fuseline" / "plugins"}
+    named = {x.resolve() for x in configuration.plugin_sources.values()}
+    folders = {
+        name: x
+        for name, x in usual.items()
+        if is_ours(x) and (x.resolve() in named or is_trusted(x))
+    } | configuration.plugin_sources
     seen: set[Path] = set()
     for name, folder in folders.items():
         if (folder := folder.resolve()) not in seen:
@@ -169,4 +175,7 @@ def discover(configuration: Configuration) -> Iterator[Source]:
         from importlib.metadata import entry_points
 
         for entry in sorted(entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name):
-            yield Source(entry.name, f"installed as {entry.value}", entry.load)
+            # `python -c` puts the current folder on the path, where nobody installed anything.
+            place = Path(str(entry.dist.locate_file(""))).resolve() if entry.dist else None
+            if place != Path.cwd() or is_trusted(place / entry.module.partition(".")[0]):
+                yield Source(entry.name, f"installed as {entry.value}", entry.load)

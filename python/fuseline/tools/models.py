@@ -98,11 +98,11 @@ def _pretrained(name: str, given: Given) -> Source:
     from fuseline.frontend.examples import tensor_of
 
     try:
-        config = transformers.AutoConfig.from_pretrained(name)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         own = getattr(
             transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel
         )
-        model = own.from_pretrained(name, dtype=torch.float32).eval()
+        model = own.from_pretrained(name, dtype=torch.float32, trust_remote_code=False).eval()
     except (OSError, ValueError, ImportError) as error:
         raise FuselineError(f"cannot load the model '{name}': {error}") from None
     if not given:

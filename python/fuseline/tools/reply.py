@@ -33,7 +33,7 @@ def load_tokenizer(name: str) -> Any:
     except ImportError:
         raise FuselineError('Tokenizers need transformers: pip install ".[llm]".') from None
     try:
-        return AutoTokenizer.from_pretrained(name)
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise FuselineError(f"Cannot load the tokenizer of '{name}': {error}") from error
 
