@@ -47,6 +47,53 @@ def test_quantised_weights_pass():
     assert fuseline.verify(small_qwen2(), (tokens(1, 5),), device="cpu", quantize="int8").ok
 
 
+def classifier(classes):
+    torch.manual_seed(classes)
+    return nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, classes), nn.Softsign())
+
+
+@pytest.mark.parametrize(
+    ("classes", "options"),
+    [
+        (10, {"quantize": "int4"}),
+        (2, {"quantize": "int4"}),
+        (1, {"quantize": "int8"}),
+        (1, {"dtype": torch.bfloat16}),
+    ],
+)
+def test_a_small_result_of_zeros_fails(classes, options, monkeypatch):
+    def infinite_size(op, dtype, *args):
+        result = syntax.operation(op, dtype, *args)
+        return syntax.infix("mul", result, syntax.Text("1e30f")) if op == "abs" else result
+
+    model = classifier(classes)
+    x = max(torch.randn(9, 1, 64), key=lambda x: model(x).norm())
+    assert fuseline.verify(model, (x,), device="cpu", **options).ok
+    monkeypatch.setattr("fuseline.backends.render.operation", infinite_size)
+    assert fuseline.compile(model, (x,), device="cpu", **options)(x).abs().max() < 1e-20
+    assert not fuseline.verify(model, (x,), device="cpu", **options).ok
+
+
+@pytest.mark.parametrize("options", [{"quantize": "int4"}, {"quantize": "int8"}])
+def test_a_small_result_that_nearly_cancels_passes(options):
+    model, x = classifier(1), torch.randn(1, 64)
+    with torch.no_grad():
+        model[2].bias -= model[:3](x)[0]
+        error = fuseline.compile(model[:3], (x,), device="cpu", **options)(x)[0]
+        model[2].bias += error / (1 if options["quantize"] == "int4" else 0.2)
+    found = fuseline.verify(model, (x,), device="cpu", **options)
+    assert found.ok and found.error > (0.9 if options["quantize"] == "int4" else 0.1)
+
+
+def test_a_wrong_input_to_a_decision_is_found(monkeypatch):
+    def cosine_for_tanh(op, *args):
+        return syntax.operation("cos" if op == "tanh" else op, *args)
+
+    monkeypatch.setattr("fuseline.backends.render.operation", cosine_for_tanh)
+    model = net(lambda m, x: m.logits(x).argmax(-1), logits=classifier(10))
+    assert fuseline.verify(model, randn((8, 64)), device="cpu").first_bad.module == "logits.1"
+
+
 def test_a_planted_wrong_kernel_is_found(device, monkeypatch):
     def sine_for_tanh(op, *args):
         return syntax.operation("sin" if op == "tanh" else op, *args)

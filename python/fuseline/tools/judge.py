@@ -1,5 +1,6 @@
 """One program with extra outputs, held against PyTorch in its own types and in float64."""
 
+import math
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -17,11 +18,13 @@ from fuseline.pipeline import Settings, compile_methods
 from fuseline.runtime import Device, Program
 from fuseline.runtime.loading import variant_of
 from fuseline.tools.accuracy import Mismatch, relative_error
+from fuseline.tools.noise import Disturbance, Noise
 from fuseline.tools.reference import Reference
 
 _ANY_OF_EQUALS = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode")
 _QUANTISED = {"int8": 2.0**-5, "int4": 2.0**-1}  # a further relative error
 _ENOUGH = 32  # elements, for their error not to be luck
+_SEVERAL = 8  # elements, for them not all to be near zero by luck
 _USELESS = 0.25  # a relative error that is too much even if eager has it too
 
 
@@ -87,12 +90,29 @@ class Judge:
         program = self.reading.program
         eager = Reference(program, given, chosen, inputs, wide=False).follow(self.leaves, {})
         exact = Reference(program, given, chosen, {}, wide=True).follow(self.leaves, self.weights)
+
+        def disturbed(disturb: Disturbance) -> dict[Node, torch.Tensor]:
+            small = {x for x, y in given.items() if y.numel() < _ENOUGH}
+            reference = Reference(program, small, chosen, {}, wide=True, disturb=disturb)
+            return reference.follow(self.leaves, self.weights).values
+
+        placeholders = {x.name for x in program.graph.find_nodes(op="placeholder")}
+        weights = placeholders.difference(program.graph_signature.user_inputs)
+        floats = (x.dtype for x in given.values() if x.is_floating_point())
+        bits = int(self.settings.quantize.removeprefix("int")) if self.settings.quantize else None
+        noise = Noise(disturbed, weights, self._rounding(*floats), bits)
+        # A decision that is not float64's needs an input that is right. One that overflows in
+        # eager too is left out, since that may be what the model asks.
+        turned = (x for x in chosen if not torch.equal(chosen[x], exact.values[x]))
+        causes = {
+            y for x in turned for y in inputs[producer(x)] if eager.values[y].isfinite().all()
+        }
         outcome = Round(stored, exact.peaks)
         for node, actual in given.items():
             if node in chosen and getattr(producer(node).target, "_opname", "") in _ANY_OF_EQUALS:
                 continue
-            if node in wanted or node in chosen:
-                self._hold(node, actual, eager.values[node], exact.values[node], outcome)
+            if node in wanted or node in chosen or node in causes:
+                self._hold(node, actual, eager.values[node], exact.values[node], noise, outcome)
         return outcome
 
     def _hold(
@@ -101,6 +121,7 @@ class Judge:
         actual: torch.Tensor,
         eager: torch.Tensor,
         exact: torch.Tensor,
+        noise: Noise,
         outcome: Round,
     ) -> None:
         if not actual.is_floating_point():
@@ -113,18 +134,33 @@ class Judge:
             return
         if actual.is_floating_point():  # a fused kernel may be right where eager overflows
             eager = eager.where(eager.isfinite() | ~exact.isfinite(), exact.to(eager.dtype))
+        tolerance, count = self._tolerance(actual), actual.numel()
         try:
-            error = relative_error(actual, eager, exact, self._tolerance(actual))
-            if error > _USELESS + self._tolerance(actual) and actual.numel() >= _ENOUGH:
+            try:
+                error = relative_error(actual, eager, exact, tolerance)
+            except Mismatch:
+                if not (0 < count < _ENOUGH and actual.is_floating_point()):
+                    raise
+                tolerance = _with_luck(tolerance, noise.relative(node, exact), count)
+                error = relative_error(actual, eager, exact, tolerance)
+            if error > _USELESS + tolerance and count >= _ENOUGH:
                 raise Mismatch(f"has relative error {error:.1e}. So has eager's, in these types")
             outcome.errors[node] = error
         except Mismatch as mismatch:
             outcome.bad[node] = f"its result {mismatch}"
 
+    def _rounding(self, *dtypes: torch.dtype) -> float:
+        types = (self.settings.dtype, *dtypes)
+        return max((torch.finfo(x).eps for x in types if x and x.is_floating_point), default=0)
+
     def _tolerance(self, x: torch.Tensor) -> float:
         """For roundings that eager does not make, or that the type of a result does not show."""
-        types = (self.settings.dtype, x.dtype)
-        rounding = max((torch.finfo(x).eps for x in types if x and x.is_floating_point), default=0)
-        more = rounding * (8 if self.reading.narrows else 1)
-        more += _QUANTISED.get(self.settings.quantize or "", 0)
-        return more * max(_ENOUGH / max(x.numel(), 1), 1)
+        more = self._rounding(x.dtype) * (8 if self.reading.narrows else 1)
+        return more + _QUANTISED.get(self.settings.quantize or "", 0)
+
+
+def _with_luck(tolerance: float, noise: float, count: int) -> float:
+    """A few elements may happen to be small, or their errors large: by so many deviations."""
+    deviations = 2 + 3 / math.sqrt(count)
+    most = min(tolerance * _ENOUGH / count, tolerance + _USELESS if count >= _SEVERAL else math.inf)
+    return min(max(tolerance, deviations * noise), most)

@@ -1,6 +1,6 @@
 """An exported program run by PyTorch on the CPU, keeping what its nodes give."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,9 @@ class Reference(Interpreter):
     imposed: Mapping[Node, torch.Tensor]  # what the later nodes get in place of these results
     inputs: Mapping[Node, Mapping[Node, torch.Tensor]]  # what these nodes get in place of theirs
     wide: bool  # whether every float is float64
+    disturb: Callable[[Node, torch.Tensor], torch.Tensor] | None = (
+        None  # changes each node's floats
+    )
 
     def __post_init__(self) -> None:
         super().__init__(self.program.graph_module)
@@ -67,6 +70,7 @@ class Reference(Interpreter):
         if isinstance(result, torch.Tensor):
             if result.is_floating_point() and result.numel() and result.layout is torch.strided:
                 result = result.to(self._placed(getattr(n.meta.get("val"), "dtype", result.dtype)))
+                result = self.disturb(n, result) if self.disturb else result
                 if n.op == "call_function":
                     self.peaks[n] = float(result.nan_to_num(0, 0, 0).abs().max())
             if n in self.kept:
