@@ -10,7 +10,7 @@ from torch.export import Dim
 
 import fuseline
 from fuseline import FuselineError
-from tests.cases.case import net, randn
+from tests.cases.case import randn
 from tests.harness import CUDA_TARGET, compiled, convert, home, run_python
 
 
@@ -73,16 +73,17 @@ def test_token_out_of_range(device, token):
 
 
 def test_index_out_of_range_writes_nothing(device):
-    def forward(m, index, row):
-        return m.cache.index_copy_(1, index, row) + 0
+    def forward(cache, index, row):
+        return cache.index_copy_(1, index, row) + 0
 
-    model = net(forward, cache=torch.zeros(2, 4, 8))
-    index, row = convert((torch.tensor([1]), torch.randn(2, 1, 8)), device)
-    program, check = compiled(model, (index, row), device)
+    args = torch.zeros(2, 4, 8), torch.tensor([1]), torch.randn(2, 1, 8)
+    cache, index, row = convert(args, device)
+    program, check = compiled(forward, (cache, index, row), device)
     with pytest.raises(FuselineError, match="out of range"):
-        program(index + 3, row)  # unchecked, this would land in the next batch entry
+        program(cache, index + 3, row)  # unchecked, this would land in the next batch entry
         program.synchronize()
-    check(index, row)
+    assert not cache.any()
+    check(cache, index, row)
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,7 @@ fuseline_program::fuseline_program(Bundle bundle, const char* device,
                                    std::span<const fuseline_fallback> given)
     : program(place(std::move(bundle), device)), fallbacks(program->plan(), given) {
   if (program->plan().generation) return;
+  states = export_ports(program->plan().state_ports);
   for (const Method& method : program->plan().methods) {
     const fuseline_port* inputs = ports.emplace_back(export_ports(method.inputs)).data();
     const fuseline_port* outputs = ports.emplace_back(export_ports(method.outputs)).data();
@@ -87,6 +88,11 @@ const char* fuseline_device(const fuseline_program* program) {
 const fuseline_method* fuseline_methods(const fuseline_program* program, size_t* count) {
   if (count) *count = program ? program->methods.size() : 0;
   return program ? program->methods.data() : nullptr;
+}
+
+const fuseline_port* fuseline_states(const fuseline_program* program, size_t* count) {
+  if (count) *count = program ? program->states.size() : 0;
+  return program ? program->states.data() : nullptr;
 }
 
 fuseline_status fuseline_output_shape(const fuseline_program* program, size_t method,

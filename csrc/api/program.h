@@ -9,9 +9,10 @@ struct fuseline_program {
 
   std::shared_ptr<const fuseline::Program> program;
   fuseline::api::Fallbacks fallbacks;
-  // What `fuseline_methods` lends.
+  // What `fuseline_methods` and `fuseline_states` lend.
   std::vector<std::vector<fuseline_port>> ports;
   std::vector<fuseline_method> methods;
+  std::vector<fuseline_port> states;
 };
 
 namespace fuseline::api {

@@ -13,11 +13,17 @@ struct fuseline_session {
       : session(std::make_shared<Session>(loaded.program)), fallbacks(loaded.fallbacks) {
     const Plan& plan = loaded.program->plan();
     if (plan.generation) {
-      generator.emplace(session);
+      generator.emplace(session, poll);
     } else {
       for (const Method& method : plan.methods) session->prepare(method);
     }
   }
+
+  static_assert(std::atomic<bool>::is_always_lock_free, "A signal handler sets it.");
+  std::atomic<bool> interrupted = false;
+  Poll poll = [this] {
+    if (interrupted.load(std::memory_order_relaxed)) fail<Interrupted>("The call was interrupted.");
+  };
 
   Turns turns;
   std::shared_ptr<Session> session;
@@ -35,6 +41,7 @@ template <class Work>
 fuseline_status in_turn(fuseline_session* session, const Work& work) {
   return guarded([&] {
     const std::lock_guard turn(required(session, "session")->turns);
+    session->interrupted.store(false, std::memory_order_relaxed);
     work(*session);
   });
 }
@@ -48,10 +55,25 @@ void launch(fuseline_session& self, size_t index, std::span<const fuseline_tenso
   import_tensors(outputs.data(), method.outputs, self.outputs);
   check_memory(self.inputs, method.inputs);
   check_memory(self.outputs, method.outputs);
-  self.session->run(method, self.inputs, self.outputs, stream,
-                    [&self, stream](const HostStep& step, const Call& call) {
-                      self.fallbacks.run(step, call, stream, self.scratch);
-                    });
+  self.session->run(
+      method, self.inputs, self.outputs, stream,
+      [&self, stream](const HostStep& step, const Call& call) {
+        self.fallbacks.run(step, call, stream, self.scratch);
+      },
+      self.poll);
+}
+
+std::vector<Tensor> import_state(const fuseline_session& self, const fuseline_tensor* given,
+                                 size_t count) {
+  if (self.generator) {
+    fail<BadInput>("The program is a language model, whose cache follows from its prompts.");
+  }
+  const Plan& plan = self.session->program().plan();
+  check_state_count(plan, count);
+  std::vector<Tensor> tensors;
+  import_tensors(given, plan.state_ports, tensors);
+  check_memory(tensors, plan.state_ports);
+  return tensors;
 }
 
 GenerationOptions options_of(int64_t max_new_tokens, const fuseline_sampling* sampling) {
@@ -100,6 +122,24 @@ fuseline_status fuseline_reset(fuseline_session* session) {
   return in_turn(session, [](fuseline_session& self) {
     self.generator ? self.generator->reset() : self.session->reset();
   });
+}
+
+fuseline_status fuseline_get_state(fuseline_session* session, const fuseline_tensor* tensors,
+                                   size_t count, void* stream) {
+  return in_turn(session, [&](fuseline_session& self) {
+    self.session->get_state(import_state(self, tensors, count), stream);
+  });
+}
+
+fuseline_status fuseline_set_state(fuseline_session* session, const fuseline_tensor* tensors,
+                                   size_t count, void* stream) {
+  return in_turn(session, [&](fuseline_session& self) {
+    self.session->set_state(import_state(self, tensors, count), stream);
+  });
+}
+
+void fuseline_interrupt(fuseline_session* session) {
+  if (session) session->interrupted.store(true, std::memory_order_relaxed);
 }
 
 fuseline_status fuseline_generate(fuseline_session* session, const int64_t* prompt, size_t length,

@@ -33,6 +33,9 @@ struct Call;
 // Runs a host step. On a GPU it enqueues its work on the call's stream. It may throw.
 using HostHandler = std::function<void(const HostStep&, const Call&)>;
 
+// Throws if the caller wants the call to stop, and otherwise takes a few nanoseconds.
+using Poll = std::function<void()>;
+
 // One run of a method. Inputs and outputs are in the device's memory, dense and aligned to 16
 // bytes; an empty one may be null.
 struct Call {
@@ -41,6 +44,9 @@ struct Call {
   Symbols symbols;
   std::span<std::byte* const> inputs, outputs;
   const HostHandler& host;
+  // An executor calls it wherever the host has control between two steps, on the caller's thread
+  // and with no lock held.
+  const Poll& poll;
 
   // Where `ref` points, its offset included. Throws if the offset is out of range.
   std::byte* address(const Ref& ref) const;

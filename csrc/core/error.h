@@ -22,6 +22,10 @@ struct BadFile : Error {
 struct OutOfMemory : Error {
   using Error::Error;
 };
+// The host asked the call to stop.
+struct Interrupted : Error {
+  using Error::Error;
+};
 // The system or the driver does not load a module's binary.
 struct BadBinary : Error {
   using Error::Error;

@@ -84,6 +84,7 @@ class MethodParser {
       return Requirement{expr_(item["holds"]), item["text"].string()};
     });
     for (const Json& item : json["steps"].items()) add_step(item);
+    method_.writes_state = writes_state_;
     return std::move(method_);
   }
 
@@ -161,6 +162,7 @@ class MethodParser {
     if (ref.writes && space == Space::Input && !method_.inputs[ref.index].mutated) {
       fail("it writes to an input that is not marked as mutated");
     }
+    writes_state_ |= ref.writes && space == Space::State;
     return ref;
   }
 
@@ -261,10 +263,33 @@ class MethodParser {
 
   const Plan& plan_;
   Method method_;
+  mutable bool writes_state_ = false;
   std::vector<std::string> names_;
   std::vector<int64_t> low_, high_;
   std::function<Expr(const Json&)> expr_ = [this](const Json& json) { return Expr(json, names_); };
 };
+
+// A state that has no type is its bytes.
+Port state_port(const Json& json) {
+  const std::string& name = json["name"].string();
+  const int64_t bytes = json["bytes"].integer();
+  Port port{name, "state '" + name + "'", DType::UInt8};
+  port.max_shape = {bytes};
+  if (const Json* dtype = json.find("dtype")) {
+    port.dtype = dtype_named(dtype->string());
+    port.max_shape = list(json["shape"], [](const Json& x) { return at_least(0, x, "a size"); });
+  }
+  if (port.max_shape.size() > kMaxRank) fail(port.label, " has over ", kMaxRank, " axes");
+  port.min_shape = port.max_shape;
+  port.max_bytes = size_of(port.dtype);
+  for (const int64_t size : port.max_shape) {
+    port.shape.emplace_back(size);
+    port.max_bytes = checked_multiply(port.max_bytes, std::max<int64_t>(size, 1));
+  }
+  if (std::ranges::count(port.max_shape, 0) > 0) port.max_bytes = 0;
+  if (port.max_bytes != bytes) fail(port.label, " has a shape that is not of ", bytes, " bytes");
+  return port;
+}
 
 Generation generation(const Json& json) {
   const auto size = [&](const char* name) { return small(1, json[name], name); };
@@ -301,6 +326,7 @@ Plan parse_plan(const Json& variant, Sizes blob_sizes) {
     }
     return state;
   });
+  plan.state_ports = list(variant["states"], state_port);
   for (const Json& json : variant["methods"].items()) {
     plan.methods.push_back(MethodParser(plan).parse(json));
     plan.arena_bytes = std::max(plan.arena_bytes, plan.methods.back().arena_bytes);

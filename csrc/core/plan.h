@@ -104,7 +104,7 @@ struct Requirement {
   std::string text;
 };
 
-// An input or an output of a method.
+// An input or an output of a method, or a state.
 struct Port {
   std::string name;
   std::string label;  // For messages: "input 'pixels'".
@@ -122,6 +122,7 @@ struct Method {
   std::vector<Port> inputs, outputs;
   int64_t arena_bytes = 0;
   std::vector<Step> steps;
+  bool writes_state = false;
 };
 
 // What makes a program a language model.
@@ -157,6 +158,7 @@ struct Plan {
   std::vector<Kernel> kernels;
   std::vector<Weight> weights;
   std::vector<State> states;
+  std::vector<Port> state_ports;  // Each state as a tensor.
   std::vector<Method> methods;
   int64_t arena_bytes = 0;  // What the largest method needs.
   std::optional<Generation> generation;

@@ -42,26 +42,41 @@ Session::~Session() {
 }
 
 void Session::run(const Method& method, std::span<const Tensor> inputs,
-                  std::span<const Tensor> outputs, Stream stream, const HostHandler& host) {
+                  std::span<const Tensor> outputs, Stream stream, const HostHandler& host,
+                  const Poll& poll) {
   const auto turn = take_turn();
   symbols_.resize(method.symbols.size());
   bind_symbols(method, inputs, symbols_);
   check_outputs(method, outputs, symbols_);
   check_apart(method, inputs, outputs, spans_);
   raise_flag("an earlier call");
+  check_state_is_valid();
   stage(inputs, outputs);
+
+  // An executor plans a call before it runs any step, and a failure until then costs no state.
+  bool begun = false;
+  const HostHandler on_host_step = [&begun, &host](const HostStep& step, const Call& call) {
+    begun = true;
+    host(step, call);
+  };
+  const Poll on_poll = [&begun, &poll] {
+    begun = true;
+    poll();
+  };
 
   const size_t count = inputs.size();
   const std::span addresses(addresses_);
-  const Call call{method, storage_, symbols_, addresses.first(count), addresses.subspan(count),
-                  host};
+  const auto ins = addresses.first(count), outs = addresses.subspan(count);
+  const Call call{method, storage_, symbols_, ins, outs, on_host_step, on_poll};
   const bool blocks = program_->device().info().uses_host_memory ||
                       !std::ranges::all_of(inputs, &Tensor::on_device) ||
                       !std::ranges::all_of(outputs, &Tensor::on_device);
+  writes_unchecked_ |= method.writes_state;
   try {
     enqueue(*executor_, stream, [&] {
       for (size_t i = 0; i < count; ++i) staging_[i].copy_in(*executor_, inputs[i]);
       executor_->run(call);
+      begun = true;
       for (size_t i = 0; i < count; ++i) {
         if (method.inputs[i].mutated) staging_[i].copy_out(*executor_, inputs[i]);
       }
@@ -69,19 +84,22 @@ void Session::run(const Method& method, std::span<const Tensor> inputs,
         staging_[count + i].copy_out(*executor_, outputs[i]);
       }
     });
+    if (blocks) executor_->wait();
   } catch (...) {
+    if (begun && method.writes_state) invalidate_state();
     if (blocks) take_flag();  // This call has raised, so the next one should not.
     throw;
   }
   if (!blocks) return;
-  executor_->wait();
   raise_flag("this call");
+  writes_unchecked_ = false;
 }
 
 void Session::prepare(const Method& method) {
   constexpr int samples = 48;  // In equal ratios from the least sizes to the greatest.
   const auto turn = take_turn();
-  const HostHandler none;
+  const HostHandler no_host;
+  const Poll no_poll;
   std::vector<int64_t> sizes(method.symbols.size());
   for (int sample = 0; sample <= (sizes.empty() ? 0 : samples); ++sample) {
     std::ranges::transform(method.symbols, sizes.begin(), [&](const Symbol& symbol) {
@@ -90,7 +108,7 @@ void Session::prepare(const Method& method) {
       const int64_t size = std::llround(least * std::pow(range, 1.0 * sample / samples));
       return std::min(size, symbol.max);
     });
-    executor_->prepare({method, storage_, sizes, {}, {}, none});
+    executor_->prepare({method, storage_, sizes, {}, {}, no_host, no_poll});
   }
 }
 
@@ -132,12 +150,62 @@ void Session::reset() {
   });
   executor_->wait();
   take_flag();
+  state_is_valid_ = true;
+  writes_unchecked_ = false;
+}
+
+void Session::get_state(std::span<const Tensor> tensors, Stream stream) {
+  const auto turn = take_turn();
+  check_state(program_->plan(), tensors, true);
+  std::vector<Staging> states = stage_state(tensors);
+  executor_->wait();
+  raise_flag("an earlier call");
+  check_state_is_valid();
+  enqueue(*executor_, stream, [&] {
+    for (size_t i = 0; i < tensors.size(); ++i) states[i].copy_out(*executor_, tensors[i]);
+  });
+  executor_->wait();
+}
+
+void Session::set_state(std::span<const Tensor> tensors, Stream stream) {
+  const auto turn = take_turn();
+  check_state(program_->plan(), tensors, false);
+  std::vector<Staging> states = stage_state(tensors);
+  enqueue(*executor_, stream, [&] {
+    if (!tensors.empty()) invalidate_state();  // Until the last copy has succeeded.
+    for (size_t i = 0; i < tensors.size(); ++i) states[i].copy_in(*executor_, tensors[i]);
+  });
+  executor_->wait();
+  take_flag();
+  state_is_valid_ = true;
+  writes_unchecked_ = false;
+}
+
+std::vector<Staging> Session::stage_state(std::span<const Tensor> tensors) const {
+  std::vector<Staging> states;
+  states.reserve(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const Memory borrowed(Memory(), storage_.states[i]);
+    states.push_back(Staging::onto(borrowed, program_->device(), tensors[i]));
+  }
+  return states;
+}
+
+void Session::invalidate_state() {
+  if (!program_->plan().generation) state_is_valid_ = false;
+}
+
+void Session::check_state_is_valid() const {
+  if (state_is_valid_) return;
+  fail("An earlier call failed or was interrupted, and may have left the state half updated.\n",
+       "Call reset() or set_state() first.");
 }
 
 void Session::synchronize(const char* which) {
   const auto turn = take_turn();
   executor_->wait();
   raise_flag(which);
+  writes_unchecked_ = false;
 }
 
 bool Session::idle() {
@@ -159,6 +227,7 @@ bool Session::take_flag() {
   auto* flag = reinterpret_cast<volatile int32_t*>(storage_.flag);
   if (*flag == 0) return false;
   *flag = 0;
+  if (writes_unchecked_) invalidate_state();
   return true;
 }
 
@@ -166,7 +235,8 @@ void Session::raise_flag(const char* when) {
   if (!take_flag()) return;
   fail("An index was out of range, an integer was divided by zero or an assertion failed in ", when,
        ", so its results are not valid.\nCheck the token ids, positions or other indices among "
-       "its inputs.");
+       "its inputs.",
+       state_is_valid_ ? "" : " The state is lost, so call reset() or set_state().");
 }
 
 void Session::refuse_host_step(const HostStep& step, const Call& /*call*/) {

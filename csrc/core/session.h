@@ -10,6 +10,10 @@ namespace fuseline {
 
 // One user of a program: an arena, a copy of the state, and the flag for an index out of range.
 // Any thread may call it, and calls take turns.
+//
+// A call that writes state, and fails once it has begun, may leave it half updated. The session
+// then refuses to run or to give its state, until `reset` or `set_state`. A language model's does
+// not, since its generator knows what the cache holds.
 class Session {
  public:
   explicit Session(std::shared_ptr<const Program> program);
@@ -19,14 +23,20 @@ class Session {
 
   // Runs one of the program's methods. Tensors that it does not accept are refused before anything
   // is launched. If all of them are on a GPU, the call is ordered on `stream` and does not wait.
-  void run(const Method& method, std::span<const Tensor> inputs, std::span<const Tensor> outputs,
-           Stream stream = nullptr, const HostHandler& host = refuse_host_step);
+  void run(
+      const Method& method, std::span<const Tensor> inputs, std::span<const Tensor> outputs,
+      Stream stream = nullptr, const HostHandler& host = refuse_host_step,
+      const Poll& poll = [] {});
 
   // Optional: spends a moment now, so that the first call of each size is quicker.
   void prepare(const Method& method);
 
   // Gives the state its initial values, and forgets an index out of range.
   void reset();
+  // These copy the whole state, a tensor for each of the plan's, after all calls so far and on
+  // `stream`, and wait. `set_state` forgets what `reset` does, and changes nothing if it refuses.
+  void get_state(std::span<const Tensor> tensors, Stream stream = nullptr);
+  void set_state(std::span<const Tensor> tensors, Stream stream = nullptr);
 
   // Waits for all calls, and throws if one of them met an index out of range, blaming `which`.
   void synchronize(const char* which = "an earlier call");
@@ -44,6 +54,9 @@ class Session {
 
   std::unique_lock<Turns> take_turn();
   void stage(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
+  std::vector<Staging> stage_state(std::span<const Tensor> tensors) const;
+  void invalidate_state();
+  void check_state_is_valid() const;
   bool take_flag();
   void raise_flag(const char* when);
 
@@ -51,6 +64,8 @@ class Session {
   Turns turns_;
   std::vector<Memory> memory_;
   Storage storage_;
+  bool state_is_valid_ = true;
+  bool writes_unchecked_ = false;  // A call that writes state may have raised the flag.
 
   // For the call in progress: its inputs, then its outputs. They are kept so that it allocates
   // nothing.

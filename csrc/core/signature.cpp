@@ -126,6 +126,24 @@ void check_outputs(const Method& method, std::span<const Tensor> outputs, Symbol
   }
 }
 
+void check_state_count(const Plan& plan, size_t count) {
+  if (count != plan.states.size()) {
+    fail<BadInput>("The program has ", plan.states.size(), " states, not ", count, ".");
+  }
+}
+
+void check_state(const Plan& plan, std::span<const Tensor> tensors, bool written) {
+  check_state_count(plan, tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const Port& port = plan.state_ports[i];
+    if (tensors[i].dtype != port.dtype || !std::ranges::equal(tensors[i].shape, port.max_shape)) {
+      fail<BadInput>(port.label, ": expected ", describe(port), ", got ", describe(tensors[i]),
+                     ".");
+    }
+    if (written) check_writable(port, tensors[i]);
+  }
+}
+
 void check_apart(const Method& method, std::span<const Tensor> inputs,
                  std::span<const Tensor> outputs, std::vector<Span>& spans) {
   const size_t count = inputs.size();

@@ -14,6 +14,10 @@ void check_input_count(const Method& method, size_t count);
 void check_output_count(const Method& method, size_t count);
 void check_outputs(const Method& method, std::span<const Tensor> outputs, Symbols symbols);
 
+// A tensor for each state, of its type and shape. `written` if they are to receive the state.
+void check_state_count(const Plan& plan, size_t count);
+void check_state(const Plan& plan, std::span<const Tensor> tensors, bool written);
+
 // Kernels take their tensors to be apart, so what the model writes may overlap nothing else.
 // `spans` is scratch.
 void check_apart(const Method& method, std::span<const Tensor> inputs,

@@ -27,16 +27,30 @@ struct Twins {
   Tensor given, dense;
 };
 
-}  // namespace
-
-std::byte* Staging::prepare(Device& device, Executor& executor, const Tensor& tensor) {
+// Whether the device can address the tensor.
+bool is_reachable(const Device& device, const Tensor& tensor) {
   const bool on_host = device.info().uses_host_memory;
   if (tensor.on_device && on_host) {
     fail<BadInput>("A program on ", device.info().name,
                    " takes host memory, and cannot reach a GPU's memory.");
   }
+  return tensor.on_device || on_host;
+}
+
+}  // namespace
+
+Staging Staging::onto(Memory memory, const Device& device, const Tensor& tensor) {
+  Staging staging;
+  const Route route = is_reachable(device, tensor) ? Route::WithinDevice : Route::FromHost;
+  staging.capacity_ = bytes_of(tensor);
+  staging.route_ = staging.capacity_ == 0 ? Route::InPlace : route;
+  staging.memory_ = std::move(memory);
+  return staging;
+}
+
+std::byte* Staging::prepare(Device& device, Executor& executor, const Tensor& tensor) {
+  const bool reachable = is_reachable(device, tensor);
   const size_t bytes = bytes_of(tensor);
-  const bool reachable = tensor.on_device || on_host;
   const bool aligned = reinterpret_cast<uintptr_t>(tensor.data) % kAlignment == 0;
   if (bytes == 0 || (reachable && aligned && is_dense(tensor))) {
     route_ = Route::InPlace;

@@ -12,6 +12,9 @@ class Staging {
   // executor, so it comes before `begin`.
   std::byte* prepare(Device& device, Executor& executor, const Tensor& tensor);
 
+  // Stands in for `tensor` with `memory`, which is the device's and has room for it.
+  static Staging onto(Memory memory, const Device& device, const Tensor& tensor);
+
   // These do nothing for a tensor that is used in place.
   void copy_in(Executor& executor, const Tensor& tensor);
   void copy_out(Executor& executor, const Tensor& tensor);

@@ -32,6 +32,7 @@ void CpuExecutor::run(const Call& call) {
   }
   ThreadPool& pool = ThreadPool::shared();
   for (const Launch& launch : schedule.launches) {
+    call.poll();
     if (launch.kernel) {
       pool.run(launch.tasks, kWork, &launch);
     } else {

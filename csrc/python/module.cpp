@@ -9,6 +9,7 @@
 #include "metal/metal.h"
 #include "python/generation.h"
 #include "python/runner.h"
+#include "python/state.h"
 
 namespace fuseline::python {
 namespace {
@@ -82,6 +83,14 @@ void define_bundles(py::module_& module) {
   module.def("best_device", &best_device, ReleaseGil());
   module.def("unpack_bundle", [](const py::bytes& file) { return unpack_bundle(borrow(file)); });
   module.def("read_bundle", &read_bundle, ReleaseGil());
+  module.def("read_header", [](const std::string& path) {
+    std::string header;
+    {
+      const py::gil_scoped_release released;
+      header = read_header(path);
+    }
+    return py::bytes(header);
+  });
   module.def("crc32c", [](const py::buffer& bytes) {
     const Blob blob = borrow(bytes);
     const py::gil_scoped_release released;
@@ -113,6 +122,8 @@ void define_programs(py::module_& module) {
         return std::make_shared<Session>(std::move(program));
       }))
       .def("reset", &Session::reset, ReleaseGil())
+      .def("get_state", &get_state)
+      .def("set_state", &set_state)
       .def("synchronize", [](Session& self) { self.synchronize(); }, ReleaseGil());
   py::class_<Runner>(module, "Runner")
       .def(py::init<std::shared_ptr<Session>, std::string_view, py::object>())

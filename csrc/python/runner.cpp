@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "core/signature.h"
+#include "python/signals.h"
 
 namespace fuseline::python {
 namespace {
@@ -98,10 +99,10 @@ void Runner::launch(std::span<const Tensor> inputs, std::span<const Tensor> outp
                     bool on_device) const {
   Stream stream = on_device ? Torch::if_imported()->current_stream(gpu_) : nullptr;
   const py::gil_scoped_release released;
-  session_->run(method_, inputs, outputs, stream,
-                [this, stream](const HostStep& step, const Call& call) {
-                  run_host_step(step, call, stream);
-                });
+  session_->run(
+      method_, inputs, outputs, stream,
+      [this, stream](const HostStep& step, const Call& call) { run_host_step(step, call, stream); },
+      SignalPoll());
 }
 
 py::object Runner::allocate(size_t output, Kind kind, Symbols symbols, Scratch& scratch,

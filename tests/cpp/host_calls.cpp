@@ -1,4 +1,10 @@
 // What the public interface does, and what it refuses.
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+#include <thread>
+
 #include "host.h"
 
 using namespace host;
@@ -37,6 +43,64 @@ void sessions_have_their_own_state() {
   first.enqueue({batch.input}, batch.outputs);
   first.synchronize();
   CHECK(batch.seen == 2);
+}
+
+void state_is_copied_out_and_in() {
+  const Program program = classifier();
+  CHECK(program.states().size() == 1);
+  const Port& port = program.states()[0];  // This file gives it no type.
+  CHECK(port.name == std::string("seen") && port.dtype == FUSELINE_UINT8 && port.rank == 1);
+  CHECK(port.min_shape[0] == 8 && port.max_shape[0] == 8);
+  Session first(program), second(program);
+  Batch batch(3);
+  batch.run(first);
+  int64_t seen = -1;
+  const int64_t four[] = {4};
+  const Tensor state = tensor(&seen, port.dtype, {port.max_shape, port.rank});
+  CHECK((first.get_state({state}), seen == 3));
+  seen = 40;
+  second.set_state({state});
+  CHECK_FAILS(BAD_ARGUMENT, "has 1 states, not 2", second.set_state({state, state}));
+  CHECK_FAILS(BAD_ARGUMENT, "state 'seen': expected uint8[8], got uint8[4]",
+              second.set_state({tensor(&seen, port.dtype, four)}));
+  CHECK_FAILS(BAD_ARGUMENT, "but no data",
+              second.get_state({tensor(nullptr, port.dtype, {port.max_shape, port.rank})}));
+  CHECK((batch.run(second), batch.seen == 43));
+}
+
+void does_not_depend_on_its_file() {
+  const auto copy =
+      std::filesystem::temp_directory_path() / ("fuseline" + std::to_string(getpid()));
+  std::ofstream(copy, std::ios::binary) << bytes("classifier.fuse");
+  const Program program(copy.string(), "cpu");
+  std::filesystem::resize_file(copy, 0);
+  std::filesystem::remove(copy);
+  Session session(program);
+  Batch batch(4);
+  CHECK((batch.run(session), batch.matches_eager()));
+}
+
+void is_interrupted() {
+  static Session* running = nullptr;
+  std::function<void()> hook = [] {};
+  Fallbacks table = demo_operators();
+  auto& scale = table["demo.scale.default"];
+  scale = [&hook, scale](const FallbackCall& call) { hook(), scale(call); };
+  Session session(Program(path("fallbacks.fuse"), "cpu", table));
+  running = &session;
+  hook = [] { std::thread([] { running->interrupt(); }).join(); };
+  CHECK_FAILS(INTERRUPTED, "interrupted", look_up(session, {}));
+  std::signal(SIGUSR1, [](int) { running->interrupt(); });
+  hook = [] { std::raise(SIGUSR1); };
+  CHECK_FAILS(INTERRUPTED, "interrupted", look_up(session, {}));
+  hook = [] {};
+  session.interrupt();  // No call is in progress.
+  CHECK(look_up(session, {7, 0, 2, 1}) == std::array<float, 4>{31, 61, 1, 211});
+
+  Session model(Program(path("sentence.fuse")));
+  CHECK_FAILS(INTERRUPTED, "interrupted",
+              model.generate(Ids{1}, 9, [&](int64_t) { return model.interrupt(), true; }));
+  CHECK(replies_of(model)({1, 2, 3}, 2, 99) == Ids{4, 5});
 }
 
 void takes_strided_outputs() {
@@ -134,8 +198,9 @@ void calls_the_hosts_fallbacks() {
 
 void generates() {
   const Program program(path("sentence.fuse"));
-  CHECK(program.methods().empty());
+  CHECK(program.methods().empty() && program.states().empty());
   Session session(program);
+  CHECK_FAILS(BAD_ARGUMENT, "is a language model", session.get_state({}));
   const auto reply = replies_of(session);
   CHECK(reply({1, 2}, 40, 99) == Ids{3, 4, 5, 6, 7, 8, 9, 4, 2, 10, 0});
   CHECK(reply({1, 2, 3}, 2, 99) == Ids{4, 5});
@@ -160,6 +225,9 @@ void generates() {
 int main() {
   describes_its_methods();
   sessions_have_their_own_state();
+  state_is_copied_out_and_in();
+  does_not_depend_on_its_file();
+  is_interrupted();
   takes_strided_outputs();
   refuses_bad_tensors();
   loads_from_memory_at_any_alignment();

@@ -56,7 +56,7 @@ def test_run_refuses(outputs, message):
         p.load(p.biased()).run([X], outputs)
 
 
-def test_a_pickle_holds_the_program_at_its_initial_state(device):
+def test_a_pickle_holds_the_program_and_its_state(device):
     program, pixels = (
         fuseline.load(FILES / "classifier.fuse", device),
         np.load(FILES / "pixels.npy"),
@@ -66,7 +66,7 @@ def test_a_pickle_holds_the_program_at_its_initial_state(device):
     assert twin.report == program.report
     again, seen = twin(pixels)
     assert_array_equal(again, logits)
-    assert seen == 4
+    assert seen == 8
 
 
 WORKERS = """

@@ -29,7 +29,8 @@ enum {
   FUSELINE_BAD_FILE = 2,     /* Absent, truncated, damaged, foreign, or of a later format. */
   FUSELINE_UNAVAILABLE = 3,  /* Loading needs a device, library, compiler or fallback function. */
   FUSELINE_OUT_OF_MEMORY = 4,
-  FUSELINE_FAILED = 5 /* Anything else, such as an index out of range or a device's fault. */
+  FUSELINE_FAILED = 5,     /* Anything else, such as an index out of range or a device's fault. */
+  FUSELINE_INTERRUPTED = 6 /* By fuseline_interrupt. */
 };
 
 /* The message of this thread's latest failure, or "". It lasts until its next failure. */
@@ -88,8 +89,8 @@ typedef struct fuseline_fallback {
   void* context;
 } fuseline_fallback;
 
-/* Loads a .fuse file, which holds executable code: load only what you trust. The file may then be
- * replaced or removed, but not changed in place.
+/* Loads a .fuse file, which holds executable code: load only what you trust. The program does not
+ * depend on the file afterwards.
  *
  * `device` is "cuda", "cuda:1", "metal", "cpu", or "auto" or NULL for the first of these that is
  * present and that the file was built for. Each operator that has no kernel needs a fallback.
@@ -107,7 +108,7 @@ fuseline_status fuseline_load_memory(const void* data, size_t size, const char* 
 /* Its sessions keep what they need of it. NULL is ignored. */
 void fuseline_program_free(fuseline_program* program);
 
-/* An input or an output. */
+/* An input, an output or a state. */
 typedef struct fuseline_port {
   const char* name;
   fuseline_dtype dtype;
@@ -129,6 +130,11 @@ typedef struct fuseline_method {
  * like. A compiled model has one method, "forward". A language model has none: it generates. */
 const char* fuseline_device(const fuseline_program* program);
 const fuseline_method* fuseline_methods(const fuseline_program* program, size_t* count);
+
+/* The tensors that a session keeps from call to call, under the model's names for them. Each has
+ * one shape. One that the file gives no type is a row of FUSELINE_UINT8. A language model has none.
+ * The list lasts until the program is freed. */
+const fuseline_port* fuseline_states(const fuseline_program* program, size_t* count);
 
 /* Fills `shape`, which has room for that output's rank, with its sizes in a call on such inputs.
  * Their data is not read. */
@@ -152,7 +158,10 @@ void fuseline_session_free(fuseline_session* session);
  * which a session keeps the latest 64.
  *
  * `stream` is a cudaStream_t of the device's primary context, or NULL for the default stream.
- * Other devices ignore it. A call on another stream than the last is ordered after that one. */
+ * Other devices ignore it. A call on another stream than the last is ordered after that one.
+ *
+ * A call that fails once it has begun may leave the state half updated. If there is any, calls and
+ * fuseline_get_state then fail until fuseline_reset or fuseline_set_state. */
 fuseline_status fuseline_run(fuseline_session* session, size_t method,
                              const fuseline_tensor* inputs, size_t input_count,
                              const fuseline_tensor* outputs, size_t output_count, void* stream);
@@ -168,6 +177,20 @@ fuseline_status fuseline_synchronize(fuseline_session* session);
 
 /* Gives the state its initial values. A language model forgets its cache. */
 fuseline_status fuseline_reset(fuseline_session* session);
+
+/* These copy the whole state out or in, after all calls so far, and wait. They take a tensor for
+ * each of fuseline_states, in that order, on the host or on the device. If one of them does not
+ * fit, nothing changes. `stream` is as for fuseline_run. */
+fuseline_status fuseline_get_state(fuseline_session* session, const fuseline_tensor* tensors,
+                                   size_t count, void* stream);
+fuseline_status fuseline_set_state(fuseline_session* session, const fuseline_tensor* tensors,
+                                   size_t count, void* stream);
+
+/* Asks the session's call in progress to stop with FUSELINE_INTERRUPTED, and returns at once. The
+ * CPU stops between two steps, and a generation between two tokens or chunks of its prompt. Work
+ * that a GPU has been given runs on. With no call in progress it does nothing. It is safe on any
+ * thread and in a signal handler. NULL is ignored. */
+void fuseline_interrupt(fuseline_session* session);
 
 /* All zeros takes the likeliest token. */
 typedef struct fuseline_sampling {

@@ -121,6 +121,12 @@ class Program {
     return {first, count};
   }
 
+  std::span<const Port> states() const {
+    size_t count = 0;
+    const Port* first = fuseline_states(handle_.get(), &count);
+    return {first, count};
+  }
+
   std::vector<int64_t> output_shape(detail::Tensors inputs, size_t output,
                                     size_t method = 0) const {
     const auto all = methods();
@@ -174,6 +180,17 @@ class Session {
 
   void synchronize() { detail::check(fuseline_synchronize(handle_.get())); }
   void reset() { detail::check(fuseline_reset(handle_.get())); }
+
+  // A tensor for each of the program's `states()`.
+  void get_state(detail::Tensors tensors, void* stream = nullptr) {
+    detail::check(fuseline_get_state(handle_.get(), tensors.data(), tensors.size(), stream));
+  }
+  void set_state(detail::Tensors tensors, void* stream = nullptr) {
+    detail::check(fuseline_set_state(handle_.get(), tensors.data(), tensors.size(), stream));
+  }
+
+  // Stops the call in progress, from another thread or from a signal handler.
+  void interrupt() noexcept { fuseline_interrupt(handle_.get()); }
 
   // `on_token` returns whether to go on.
   void generate(std::span<const int64_t> prompt, int64_t max_new_tokens,

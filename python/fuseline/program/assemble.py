@@ -127,6 +127,8 @@ class Assembler:
             if op.name not in self._states:
                 initial = None if op.initial is None else self._blobs.add_tensor(op.initial)
                 self._states[op.name] = {"name": op.name, "bytes": buffer.nbytes, "blob": initial}
+                if all(isinstance(size, int) for size in value.shape):
+                    self._states[op.name] |= {"dtype": value.dtype.value, "shape": [*value.shape]}
                 self._states[op.name] |= {"visible": True} if op.visible else {}
             return list(self._states).index(op.name)
         return buffer.index

@@ -1,11 +1,14 @@
 """The callable that `compile` and `load` return."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
 
 from fuseline import _native
 from fuseline.errors import FuselineError
+from fuseline.outputs import write_files
 from fuseline.program.flat import FlatProgram, Json
 from fuseline.runtime.arguments import Arguments
 from fuseline.runtime.device import Device
@@ -19,6 +22,7 @@ from fuseline.runtime.loading import (
 )
 from fuseline.runtime.report import Report
 from fuseline.runtime.results import Records, result_builder
+from fuseline.runtime.state import state_values
 
 if TYPE_CHECKING:
     from fuseline.tools.profile import Profile
@@ -44,6 +48,7 @@ class Program:
         self._ports: list[Json] = method["inputs"]
         self._flatten = Arguments(method).flatten
         self._build_result = result_builder(method, self._records)
+        self._state_names: list[str] = [state["name"] for state in variant["states"]]
         self._session = _native.Session(native)
         self._profile: Profile | None = None
         self._host = None
@@ -94,6 +99,18 @@ class Program:
         """Gives the state its initial values."""
         self._session.reset()
 
+    def get_state(self) -> dict[str, np.ndarray[Any, Any]]:
+        """A copy of the state after all calls so far, by the model's own names."""
+        return dict(zip(self._state_names, self._session.get_state(), strict=True))
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Replaces the whole state with a copy of these arrays, or tensors on any device.
+
+        Raises:
+            FuselineError: The names, shapes or types are not those of `get_state`. Nothing changes.
+        """
+        self._session.set_state(state_values(state, self._state_names))
+
     def synchronize(self) -> None:
         """Waits for all calls so far, and raises if one of them met an index out of range."""
         self._session.synchronize()
@@ -102,8 +119,20 @@ class Program:
         """Writes the program, with its state's initial values, as one file that `load` reads."""
         save_program(self._native, path)
 
+    def __copy__(self) -> Self:
+        twin = self.session()
+        twin.set_state(self.get_state())
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.__copy__()  # The weights never change, so this too shares them.
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return reduce_program(type(self), self._native, self._device.name)
+        state = self.get_state()
+        return *reduce_program(type(self), self._native, self._device.name), state
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self.set_state(state)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> "Profile":
         """Times each dispatch on these arguments. Neither they nor the state change."""
@@ -115,9 +144,8 @@ class Program:
     def explain(self, path: str | os.PathLike[str]) -> None:
         """Writes an HTML page on what was fused and why, with the last profile if there is one."""
         from fuseline.tools.explain import page
-        from fuseline.tools.profile import write_text
 
-        write_text(path, page(self, self._profile))
+        write_files({path: page(self, self._profile)})
 
     def __repr__(self) -> str:
         return f"<fuseline.Program on {self._device.name}, {self.report.dispatches} dispatches>"

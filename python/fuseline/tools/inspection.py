@@ -33,7 +33,7 @@ def _method(method: Json) -> Json:
 
 def contents(path: str) -> list[Json]:
     """An entry for each target."""
-    header = json.loads(_native.read_bundle(os.fsencode(path)).header)
+    header = json.loads(_native.read_header(os.fsencode(path)))
     try:
         return [
             {

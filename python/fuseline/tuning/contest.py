@@ -95,6 +95,7 @@ class Contest:
                 self._call(candidate.name, each)
         except FuselineError as error:
             self._excuse(candidate, str(error))
+            vars(self).pop("_runners", None)  # their session may have lost its state
             return False
         return True
 
