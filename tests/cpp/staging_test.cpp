@@ -28,7 +28,8 @@ class SeparateDevice final : public Device {
 };
 
 constexpr const char* kHeader = R"({"variants": [{
-  "target": "cpu", "arch": "", "modules": [], "kernels": [], "states": [],
+  "target": "cpu", "arch": "", "modules": [], "kernels": [],
+  "states": [{"name": "s", "bytes": 8, "dtype": "int32", "shape": [2]}],
   "weights": [{"name": "w", "blob": 0}],
   "methods": [{
     "name": "forward", "symbols": [], "requires": [], "arena_bytes": 0,
@@ -36,6 +37,11 @@ constexpr const char* kHeader = R"({"variants": [{
     "outputs": [{"name": "y", "dtype": "int32", "shape": [2]}],
     "steps": [{"kind": "host", "label": "add", "operator": "add", "args": [], "kwargs": {},
                "inputs": [], "outputs": [], "held": []}]
+  }, {
+    "name": "step", "symbols": [], "requires": [], "arena_bytes": 0, "inputs": [], "outputs": [],
+    "steps": [{"kind": "host", "label": "step", "operator": "step", "args": [], "kwargs": {},
+               "inputs": [], "held": [], "outputs": [{"dtype": "int32", "shape": [2], "ref":
+                 {"space": "state", "index": 0, "offset": 0, "bytes": 8, "access": "w"}}]}]
   }]}]})";
 
 using Four = std::array<int32_t, 4>;
@@ -60,6 +66,24 @@ void run(Session& session, Four& x, Four& y, bool on_device) {
   };
   const Tensor input = view(x), output = view(y);
   session.run(session.program().method("forward"), {&input, 1}, {&output, 1}, nullptr, add);
+}
+
+void loses_its_state_to_a_late_failure(Session& session) {
+  const Method& step = session.program().method("step");
+  const auto fails = [](const HostStep&, const Call& call) {
+    *reinterpret_cast<int32_t*>(call.storage.flag) = 1;
+  };
+  const int64_t shape[] = {2}, strides[] = {8};
+  Four saved{5, 6, 7, 8}, found{};
+  const Tensor from{reinterpret_cast<std::byte*>(&saved), DType::Int32, shape, strides},
+      to{reinterpret_cast<std::byte*>(&found), DType::Int32, shape};
+  session.run(step, {}, {}, nullptr, fails);
+  CHECK_THROWS(session.get_state({&to, 1}), "in an earlier call");
+  CHECK_THROWS(session.get_state({&to, 1}), "half updated");
+  CHECK_THROWS(session.run(step, {}, {}, nullptr, fails), "half updated");
+  session.set_state({&from, 1});
+  session.get_state({&to, 1});
+  CHECK(found == Four{5, 7, 0, 0});
 }
 
 }  // namespace
@@ -91,5 +115,6 @@ int main() {
   CHECK_THROWS(run(session, x, y, true), "in an earlier call");
   run(session, x, y, false);
   CHECK_THROWS(run(session, x, y, false), "in this call");
+  loses_its_state_to_a_late_failure(session);  // So far, no method that failed wrote state.
   return check::failed;
 }

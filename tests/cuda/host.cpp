@@ -84,6 +84,18 @@ void uses_the_callers_memory() {
   }
 }
 
+void copies_state_on_the_device() {
+  const Program program(path("classifier.fuse"), "cuda");
+  Session first(program), second(program);
+  const Port& port = program.states()[0];
+  const Tensor state = tensor(upload({0, 0}), port.dtype, {port.max_shape, port.rank}, On::Device);
+  Batch batch(3);
+  batch.run(first);
+  first.get_state({state});
+  second.set_state({state});
+  CHECK((batch.run(second), batch.seen == 6));
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -94,5 +106,6 @@ int main(int count, char** arguments) {
   generates(arguments[1]);
   falls_back(arguments[2]);
   uses_the_callers_memory();
+  copies_state_on_the_device();
   return check::failed;
 }
