@@ -73,12 +73,18 @@ struct Barrier {
 #undef FL_SEND
   }
 
-  // Of a multiple of 16 aligned bytes, which the barrier expects.
+  // Of a multiple of 16 aligned bytes, which the barrier expects. On sm_120, a copy to the
+  // cluster's memory calls the driver, which reserves gigabytes of stack. The other form needs
+  // CUDA 12.8.
   template <bool Once>
   FL_INLINE void copy_bulk(void* to, const void* from, int bytes) {
     asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-        "[%0], [%1], %2, [%3], %4;"
+#if __CUDA_ARCH__ >= 1000
+        "cp.async.bulk.shared::cta"
+#else
+        "cp.async.bulk.shared::cluster"
+#endif
+        ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
         :
         : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(address()), "l"(cache_policy<Once>())
         : "memory");

@@ -13,6 +13,8 @@
 //   row(unit, which)        that row of the weights
 //   weights(), scales()     row-major constants; scales are read in aligned runs of 16 bytes
 //   prologue(x, scratch)    all threads wait for the producer, and write x to shared memory
+//   spilled_x()             optional: global memory for an x too long for that. Every block writes
+//                           the same values to it.
 //   fetch(unit)             the epilogue's reads, issued before the product
 //   store(unit, sums, fetched)
 #pragma once
@@ -39,10 +41,12 @@ FL_INLINE void gemv(const Op& op) {
   constexpr int pitch = F::bytes(Columns);
   constexpr int scale_pitch = (ceil_div(F::scale_bytes(Columns), 16) + !aligned) * 16;
 
+  constexpr bool spills = requires { op.spilled_x(); };
+
   // backends/cuda/decode_tiling.py adds up the same sizes.
   struct Shared {
     alignas(128) char ring[slots][Rows * (pitch + scale_pitch)];
-    alignas(16) T x[depth];
+    alignas(16) T x[spills ? 8 : depth];
     int64_t scratch[32];
     Stream<Stages> streams[Warps];
     float sums[most_groups * Rows][slices];
@@ -117,7 +121,9 @@ FL_INLINE void gemv(const Op& op) {
 #pragma unroll 1
   for (int turn = Stages; turn < Stages + Ahead && exists(turn); ++turn) request_piece(turn, false);
 
-  op.prologue(shared.x, shared.scratch);
+  T* x = shared.x;
+  if constexpr (spills) x = op.spilled_x();
+  op.prologue(x, shared.scratch);
   auto fetched = op.fetch(first_unit + min(int(threadIdx.x), units - 1));
   __syncthreads();
 
@@ -132,7 +138,7 @@ FL_INLINE void gemv(const Op& op) {
     }
     stream.wait(turn);
     Lanes<float, Rows> sums =
-        lane_dots<Op::bits, Columns>(shared.x + piece.slice * Columns, operands, piece.width);
+        lane_dots<Op::bits, Columns>(x + piece.slice * Columns, operands, piece.width);
 #pragma unroll
     for (int r = 0; r < Rows; ++r) sums[r] = team_reduce<32>(sums[r], Sum{});
     if (threadIdx.x % 32 == 0) {

@@ -114,9 +114,16 @@ FL_INLINE T* in_block(T* p, int rank) {
   return p;
 }
 
-// A barrier for the cluster that publishes shared memory. A full release would fence the device.
+// Fences of shared memory alone came with CUDA 12.8. Before it, they take in the whole device's.
+#define FL_HAS_SHARED_FENCES (100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1208)
+
+// A barrier for the cluster that publishes shared memory.
 FL_INLINE void sync_cluster() {
+#if FL_HAS_SHARED_FENCES
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+#else
+  asm volatile("fence.acq_rel.cluster;" ::: "memory");
+#endif
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 

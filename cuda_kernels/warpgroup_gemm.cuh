@@ -17,7 +17,7 @@
 //   scattered               whether A's rows come in pieces that straddle sectors
 #pragma once
 
-#include "warpgroup_sums.cuh"
+#include "packed_gemm.cuh"
 #include "warpgroups.cuh"
 
 namespace fl {

@@ -48,8 +48,12 @@ FL_INLINE void acquire_registers() {
 // After a barrier, for operands that copy_async has brought. Its proxy fence only acquires: a full
 // one would wait for all of this thread's loads and stores.
 FL_INLINE void begin_products() {
+#if FL_HAS_SHARED_FENCES
   asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::
                    : "memory");
+#else
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 

@@ -19,7 +19,10 @@ def pytest_addoption(parser):
     parser.addoption(
         "--emulate-cuda", action="store_true", help="run just the cuda tests, on tests/cuda"
     )
-    parser.addoption("--emulated-arch", choices=["sm_90", "sm_80"], default="sm_90")
+    parser.addoption("--emulated-arch", choices=emulator.CARDS, default="sm_90")
+    parser.addoption(
+        "--built-for", choices=emulator.CARDS, help="compile for this card, whichever is present"
+    )
     parser.addoption(
         "--eager-on-cpu", action="store_true", help="keep the shared cases' tensors on the host"
     )
@@ -46,6 +49,11 @@ def pytest_configure(config):
             raise pytest.UsageError("--emulate-cuda needs x86-64 Linux and a CPU build of PyTorch.")
         emulator.install(config.getoption("--emulated-arch"))
         Device.torch_name = "cpu"  # The emulator's memory is the host's, so fallbacks can use it.
+    if arch := config.getoption("--built-for"):
+        targets = importlib.import_module("fuseline.backends.targets")
+        usual, units = targets._cuda, targets._MULTIPROCESSORS[arch]
+        targets._cuda = lambda *_: usual(arch, units)
+        config.addinivalue_line("filterwarnings", "ignore:The program was built for")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,6 +1,7 @@
 #include "api/program.h"
 
 #include <algorithm>
+#include <cstdio>
 
 #include "api/boundary.h"
 #include "core/devices.h"
@@ -11,10 +12,18 @@ using namespace fuseline::api;
 
 namespace {
 
-std::shared_ptr<const Program> place(Bundle bundle, const char* name) {
-  const bool any = !name || std::string_view(name) == "auto";
-  std::shared_ptr<Device> device = open_device_named(any ? best_device(bundle) : name);
-  return std::make_shared<Program>(std::move(bundle), std::move(device));
+void warn(const std::string& message) {
+  if (!message.empty()) std::fprintf(stderr, "fuseline: warning: %s\n", message.c_str());
+}
+
+std::shared_ptr<const Program> place(Bundle bundle, const char* given) {
+  const bool any = !given || std::string_view(given) == "auto";
+  const auto [name, passed_over] =
+      any ? best_device(bundle) : std::pair(std::string(given), std::string());
+  warn(passed_over);
+  auto program = std::make_shared<Program>(std::move(bundle), open_device_named(name));
+  warn(program->warning());
+  return program;
 }
 
 std::vector<fuseline_port> export_ports(std::span<const Port> ports) {

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "core/bundle.h"
+#include "core/error.h"
 #include "core/fork.h"
 #include "core/plan.h"
 
@@ -95,6 +96,11 @@ class Executable {
   virtual std::unique_ptr<Executor> executor() const = 0;
 };
 
+// Kernels that were written for another architecture need something that this device lacks.
+struct Unsupported : Error {
+  using Error::Error;
+};
+
 class Device {
  public:
   struct Info {
@@ -122,7 +128,12 @@ class Device {
 
   // Whether a binary that was built for `arch` runs here.
   virtual bool accepts(std::string_view arch) const = 0;
-  // Compiles for this device a module that was written for `arch`. Several threads call it at once.
+  // Whether a step that was tiled for `arch`, another than this device's, can be launched as it is.
+  virtual bool can_launch(const KernelStep& /*step*/, std::string_view /*arch*/) const {
+    return true;
+  }
+  // Compiles for this device a module that was written for `arch`, or throws Unsupported. Several
+  // threads call it at once.
   virtual std::string build(std::string_view source, std::string_view arch) const = 0;
   // Takes one binary for each of the plan's modules. The plan outlives the result; the binaries
   // do not. Throws on a kind of step that this device cannot run, and BadBinary where building

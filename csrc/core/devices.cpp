@@ -44,19 +44,20 @@ std::shared_ptr<Device> open_device_named(std::string_view name) {
   return cuda::open(ordinal);
 }
 
-std::string best_device(const Bundle& bundle) {
+std::pair<std::string, std::string> best_device(const Bundle& bundle) {
   const std::vector<std::string> targets = targets_of(bundle);
   const auto has = [&](const char* target) { return std::ranges::count(targets, target) > 0; };
   // Looking for a GPU starts its driver, so the bundle is asked first.
-  if (has("cuda") && cuda::device_count() > 0) return "cuda";
-  if (has("metal") && metal::is_present()) return "metal";
-  if (has("cpu") || !(has("cuda") || has("metal"))) return "cpu";
-  if (has("cuda")) return "cuda";
+  const auto [cards, warning] = has("cuda") ? cuda::usable_devices() : cuda::Devices{};
+  if (!cards.empty()) return {cards.front(), ""};
+  if (has("metal") && metal::is_present()) return {"metal", warning};
+  if (has("cpu") || !(has("cuda") || has("metal"))) return {"cpu", warning};
+  if (has("cuda")) return {"cuda", ""};
   if (metal::build_kind() == "emulated") {
     fail("The program needs Metal, which this build only emulates.\n",
          "Pass device=\"metal\" to run it on the emulator.");
   }
-  return "metal";
+  return {"metal", ""};
 }
 
 std::string build_module(std::string_view target, std::string_view arch, std::string_view source) {

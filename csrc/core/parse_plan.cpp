@@ -175,13 +175,17 @@ class MethodParser {
   }
 
   KernelStep kernel(const Json& json) const {
-    return {index_below(plan_.kernels.size(), json["kernel"], "kernel"),
+    const auto sizes = [&](const Json& item) {
+      return LaunchSizes{array<3>(item["grid"], expr_),
+                         integers<3>(1, item["block"], "a block's size"),
+                         at_least(0, item["scratch"], "scratch")};
+    };
+    return {sizes(json),
+            index_below(plan_.kernels.size(), json["kernel"], "kernel"),
             list(json["buffers"], [&](const Json& item) { return ref(item); }),
             list(json["scalars"], expr_),
-            array<3>(json["grid"], expr_),
-            integers<3>(1, json["block"], "a block's size"),
-            at_least(0, json["scratch"], "scratch"),
-            json["dependent"].boolean()};
+            json["dependent"].boolean(),
+            optional(json.find("portable"), sizes)};
   }
 
   GemmStep gemm(const Json& json) const {

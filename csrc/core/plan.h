@@ -27,14 +27,18 @@ struct Ref {
   bool is_callers() const { return space == Space::Input || space == Space::Output; }
 };
 
-struct KernelStep {
-  size_t kernel = 0;
-  std::vector<Ref> buffers;
-  std::vector<Expr> scalars;
+struct LaunchSizes {
   std::array<Expr, 3> grid;
   std::array<int64_t, 3> block{};
   int64_t scratch = 0;
+};
+
+struct KernelStep : LaunchSizes {
+  size_t kernel = 0;
+  std::vector<Ref> buffers;
+  std::vector<Expr> scalars;
   bool dependent = false;
+  std::optional<LaunchSizes> portable;  // Those of its portable form, if it has one.
 };
 
 enum class Activation : uint8_t { None, Relu, GeluTanh };
@@ -135,6 +139,7 @@ struct Plan {
   struct Module {
     size_t source = 0;
     std::optional<size_t> binary;
+    bool portable = false;  // Whether it is to be built in its portable form.
   };
   struct Kernel {
     size_t module = 0;

@@ -4,59 +4,44 @@
 
 #include "core/error.h"
 #include "core/extents.h"
-#include "core/json.h"
 #include "core/system.h"
+#include "core/variants.h"
 
 namespace fuseline {
 namespace {
 
 constexpr size_t kWeightAlignment = 256;
 
-// The first variant whose binaries run on the device, or else the first to rebuild from source.
-std::optional<size_t> choose_variant(std::span<const Json> variants, const Device& device) {
-  std::optional<size_t> choice;
-  for (size_t i = 0; i < variants.size(); ++i) {
-    if (variants[i]["target"].string() != device.info().target) continue;
-    if (device.accepts(variants[i]["arch"].string())) return i;
-    if (!choice) choice = i;
-  }
-  return choice;
-}
-
 }  // namespace
 
 Program::Program(Bundle bundle, std::shared_ptr<Device> device)
     : device_(std::move(device)), bundle_(std::move(bundle)) {
   device_->refuse_if_inherited();
-  parse_header();
-  check_largest_sizes();
-  load_kernels();
+  load_best_variant();
   place_weights();
   if (!device_->info().uses_host_memory) release_weight_blobs();
 }
 
-void Program::parse_header() {
-  std::vector<int64_t> sizes;
-  sizes.reserve(blob_count());
-  for (const Blob& blob : bundle_.blobs) sizes.push_back(static_cast<int64_t>(blob.size));
-  std::string targets;
-  try {
-    const Json header = Json::parse(bundle_.header);
-    const auto variants = header["variants"].items();
-    if (variants.empty()) fail("it has no variant");
-    if (const auto choice = choose_variant(variants, *device_)) {
-      variant_ = *choice;
-      plan_ = parse_plan(variants[variant_], sizes);
-      return;
+void Program::load_best_variant() {
+  const Device::Info& info = device_->info();
+  const std::string remedy = concat("Compile the model on this device, or build it with \"",
+                                    info.target, ":", info.arch, "\" among its targets.");
+  std::string archs;
+  for (Variant& variant : variants_for(bundle_, *device_)) {
+    variant_ = variant.index;
+    plan_ = std::move(variant.plan);
+    archs += concat(archs.empty() ? "" : " and ", plan_.arch);
+    check_largest_sizes();
+    if (!can_launch(plan_, *device_) || !load_kernels()) continue;
+    if (variant.portable_modules > 0) {
+      warning_ = concat("The program was built for ", plan_.arch, ". On this ", info.arch, ", ",
+                        variant.portable_modules, " of its ", plan_.modules.size(),
+                        " kernels take a portable form, which is slower.\n", remedy);
     }
-    for (const Json& variant : variants) {
-      targets += concat(targets.empty() ? "" : " and ", variant["target"].string());
-    }
-  } catch (const Error& error) {
-    fail<BadFile>("The program is malformed: ", error.what(), ".");
+    return;
   }
-  fail("The program was compiled for ", targets, ", and cannot run on ", device_->info().name,
-       ". Compile the model for that device.");
+  fail("The program was built for ", archs, ", and its kernels need instructions or shared memory ",
+       "that this ", info.arch, " lacks.\n", remedy);
 }
 
 // Other sizes are checked when a call first has them.
@@ -69,19 +54,24 @@ void Program::check_largest_sizes() const {
   }
 }
 
-void Program::load_kernels() {
+bool Program::load_kernels() {
   std::string why;
-  if (!device_->accepts(plan_.arch)) {
+  if (!device_->accepts(plan_.arch) ||
+      std::ranges::any_of(plan_.modules, &Plan::Module::portable)) {
     why = concat("were built for ", plan_.arch, ", and this device is ", device_->info().arch);
   } else {
     try {
-      return load_modules(false);
+      load_modules(false);
+      return true;
     } catch (const BadBinary& error) {
       why = concat("do not load here (", error.what(), ")");
     }
   }
   try {
     load_modules(true);
+    return true;
+  } catch (const Unsupported&) {
+    return false;
   } catch (const Error& error) {
     fail("The program's kernels ", why, ". Building them again failed:\n", error.what());
   }
@@ -91,9 +81,12 @@ void Program::load_modules(bool from_source) {
   std::vector<std::string> binaries(plan_.modules.size());
   parallel_for(binaries.size(), [&](size_t i) {
     const Plan::Module& module = plan_.modules[i];
-    binaries[i] = module.binary && !from_source
-                      ? std::string(bundle_.blobs[*module.binary].view())
-                      : device_->build(bundle_.blobs[module.source].view(), plan_.arch);
+    if (module.binary && !from_source) {
+      binaries[i] = bundle_.blobs[*module.binary].view();
+      return;
+    }
+    const char* form = module.portable ? "#define FL_PORTABLE\n" : "";
+    binaries[i] = device_->build(concat(form, bundle_.blobs[module.source].view()), plan_.arch);
   });
   executable_ = device_->load(plan_, binaries);
 }

@@ -9,12 +9,14 @@ namespace fuseline {
 // of sessions on any threads.
 class Program {
  public:
-  // Takes the bundle's variant for the device's target. Where the device uses host memory, the
+  // Takes the bundle's best variant that works on the device. Where that uses host memory, the
   // blobs are the weights; elsewhere they are released once the device has them.
   Program(Bundle bundle, std::shared_ptr<Device> device);
 
   Device& device() const { return *device_; }
   const Plan& plan() const { return plan_; }
+  // Why it is slower than if it had been compiled for this device, or else empty.
+  const std::string& warning() const { return warning_; }
   const Method& method(std::string_view name) const;
   const Executable& executable() const { return *executable_; }
   std::byte* weight(size_t index) const { return weights_[index].get(); }
@@ -27,9 +29,10 @@ class Program {
   Blob blob(size_t index) const;
 
  private:
-  void parse_header();
+  void load_best_variant();
   void check_largest_sizes() const;
-  void load_kernels();
+  // False if they cannot be built for this device.
+  bool load_kernels();
   void load_modules(bool from_source);
   void place_weights();
   void release_weight_blobs();
@@ -38,6 +41,7 @@ class Program {
   Bundle bundle_;
   size_t variant_ = 0;
   Plan plan_;
+  std::string warning_;
   std::vector<Memory> weights_;
   std::unique_ptr<Executable> executable_;
 };

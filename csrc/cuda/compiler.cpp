@@ -30,8 +30,11 @@ std::string compile(const std::string& source, const std::string& target) {
   if (!api.version.starts_with("12.")) options.push_back("--minimal");
   const auto status = api.nvrtcCompileProgram.unchecked(program, options.size(), options.data());
   if (status != nvrtcResult{}) {
-    fail("NVRTC ", api.version, " failed with ", api.nvrtcGetErrorString(status), " for ", target,
-         ":\n", log_of(program));
+    const std::string message =
+        concat("NVRTC ", api.version, " failed with ", api.nvrtcGetErrorString(status), " for ",
+               target, ":\n", log_of(program));
+    if (status == NVRTC_ERROR_COMPILATION) throw BadSource(message);
+    throw Error(message);
   }
   size_t size = 0;
   api.nvrtcGetCUBINSize(program, &size);

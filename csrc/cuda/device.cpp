@@ -8,6 +8,7 @@
 #include "cuda/cuda.h"
 #include "cuda/executor.h"
 #include "cuda/explain.h"
+#include "cuda/requirements.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -89,9 +90,19 @@ class CudaDevice final : public Device {
     return built_for / 10 == gpu_.capability() / 10 && built_for <= gpu_.capability();
   }
 
-  std::string build(std::string_view source, std::string_view /*arch*/) const override {
-    if (gpu_.capability() < 80) fail("The kernels need sm_80 or later, not ", info().arch, ".");
-    return cuda::build(source, info().arch);
+  // Only kernels for sm_90 use wgmma and clusters, and those have a portable form.
+  bool can_launch(const KernelStep& step, std::string_view arch) const override {
+    return step.scratch <= gpu_.max_shared_bytes() && !(arch == "sm_90" && step.portable);
+  }
+
+  std::string build(std::string_view source, std::string_view arch) const override {
+    check_compiler();
+    try {
+      return cuda::build(source, info().arch);
+    } catch (const BadSource& error) {
+      if (arch == info().arch) throw;
+      throw Unsupported(error.what());
+    }
   }
 
   std::unique_ptr<Executable> load(const Plan& plan,
@@ -103,7 +114,7 @@ class CudaDevice final : public Device {
   Gpu& gpu_;
 };
 
-int count_or_throw() {
+int device_count() {
   int count = 0;
   driver().cuInit(0);
   driver().cuDeviceGetCount(&count);
@@ -112,19 +123,28 @@ int count_or_throw() {
 
 }  // namespace
 
-int device_count() {
-  try {
-    return count_or_throw();
-  } catch (const Error&) {
-    return 0;
+Devices usable_devices() {
+  std::vector<std::string> names;
+  std::string why, absent;
+  int count = 0;
+  const auto check = [] {
+    check_driver();
+    check_compiler();
+  };
+  if (succeeds(why, check)) succeeds(absent, [&] { count = device_count(); });
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    if (succeeds(why, [&] { check_card(ordinal); })) names.push_back(concat("cuda:", ordinal));
   }
+  return {names, why.empty() ? why : concat("The GPU is not used: ", why)};
 }
 
 std::unique_ptr<Device> open(int ordinal) {
   return explaining(concat("cuda:", ordinal, " is not available"), [&] {
-    if (const int count = count_or_throw(); ordinal < 0 || ordinal >= count) {
+    check_driver();
+    if (const int count = device_count(); ordinal < 0 || ordinal >= count) {
       fail("this machine has ", count, " CUDA device(s). fuseline.devices() lists them.");
     }
+    check_card(ordinal);
     return std::make_unique<CudaDevice>(Gpu::get(ordinal));
   });
 }

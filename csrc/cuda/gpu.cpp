@@ -3,6 +3,26 @@
 #include "core/error.h"
 
 namespace fuseline::cuda {
+namespace {
+
+CUdevice device_at(int ordinal) {
+  CUdevice device = 0;
+  driver().cuDeviceGet(&device, ordinal);
+  return device;
+}
+
+int attribute(int ordinal, CUdevice_attribute name) {
+  int value = 0;
+  driver().cuDeviceGetAttribute(&value, name, device_at(ordinal));
+  return value;
+}
+
+}  // namespace
+
+int capability_of(int ordinal) {
+  return 10 * attribute(ordinal, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+         attribute(ordinal, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+}
 
 Gpu& Gpu::get(int ordinal) {
   static std::mutex mutex;
@@ -13,21 +33,14 @@ Gpu& Gpu::get(int ordinal) {
   return *gpu;
 }
 
-Gpu::Gpu(int ordinal) {
-  CUdevice device = 0;
-  driver().cuDeviceGet(&device, ordinal);
-  const auto attribute = [&](CUdevice_attribute name) {
-    int value = 0;
-    driver().cuDeviceGetAttribute(&value, name, device);
-    return value;
-  };
-  capability_ = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-                attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+Gpu::Gpu(int ordinal)
+    : capability_(capability_of(ordinal)),
+      max_shared_bytes_(attribute(ordinal, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)) {
   info_ = {.name = concat("cuda:", ordinal),
            .target = "cuda",
            .arch = concat("sm_", capability_),
-           .units = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)};
-  driver().cuDevicePrimaryCtxRetain(&context_, device);
+           .units = attribute(ordinal, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)};
+  driver().cuDevicePrimaryCtxRetain(&context_, device_at(ordinal));
   const Current current(*this);
   driver().cuStreamCreate(&capture_stream_, CU_STREAM_NON_BLOCKING);
 }

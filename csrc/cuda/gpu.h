@@ -14,6 +14,9 @@ namespace fuseline::cuda {
 // Puts some work on a stream.
 using Enqueue = std::function<void(CUstream)>;
 
+// 90 for sm_90. It makes no context.
+int capability_of(int ordinal);
+
 // A card and its primary context, which PyTorch uses too. It lasts as long as the process, so
 // nothing depends on the order in which things are destroyed at exit.
 class Gpu {
@@ -35,7 +38,8 @@ class Gpu {
   };
 
   const Device::Info& info() const { return info_; }
-  int capability() const { return capability_; }  // 90 for sm_90
+  int capability() const { return capability_; }
+  int max_shared_bytes() const { return max_shared_bytes_; }  // of a block
 
   Memory allocate(size_t bytes) const;
 
@@ -62,7 +66,7 @@ class Gpu {
   explicit Gpu(int ordinal);
 
   Device::Info info_;
-  int capability_ = 0;
+  int capability_, max_shared_bytes_;
   CUcontext context_ = nullptr;
   CUstream capture_stream_ = nullptr;
   std::mutex mutex_;

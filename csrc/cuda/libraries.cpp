@@ -20,17 +20,13 @@ namespace {
 std::vector<std::string> added_directories;
 
 // What to ask the loader for, best first. A bare name searches the system's directories.
-std::vector<std::string> candidates(const std::vector<std::string>& files) {
+std::vector<std::string> candidates(const std::string& file) {
   const auto lock = lock_process();
   std::vector<std::string> paths;
-  for (const std::string& file : files) {
-    for (const std::filesystem::path directory : added_directories) {
-      if (std::error_code error; exists(directory / file, error)) {
-        paths.push_back(directory / file);
-      }
-    }
+  for (const std::filesystem::path directory : added_directories) {
+    if (std::error_code error; exists(directory / file, error)) paths.push_back(directory / file);
   }
-  paths.insert(paths.end(), files.begin(), files.end());
+  paths.push_back(file);
   return paths;
 }
 
@@ -65,17 +61,37 @@ void add_library_directories(std::vector<std::string> directories) {
   std::ranges::move(directories, std::back_inserter(added_directories));
 }
 
-Library::Library(const std::vector<std::string>& files, const std::string& remedy)
+// It needs none of the functions that an old driver lacks, and does not start the driver.
+int driver_version() try {
+  const Library library({"libcuda.so.1"}, "");
+  int version = 0;
+  decltype(Driver::cuDriverGetVersion)(library, "cuDriverGetVersion").unchecked(&version);
+  return version;
+} catch (const Error&) {
+  return 0;
+}
+
+std::vector<std::string> versions_of(const std::string& library) {
+  std::vector files{library + ".so.13", library + ".so.12"};
+  if (driver_version() / 1000 == 12) std::ranges::reverse(files);
+  return files;
+}
+
+Library::Library(const std::vector<std::string>& files, const std::string& remedy, Prefer prefer)
     : name_(files.front()) {
-  for (const std::string& file : files) {
-    handle_ = dlopen(file.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-    if (handle_) return;
-  }
+  const auto opens = [&](const std::string& path, int mode) {
+    handle_ = dlopen(path.c_str(), RTLD_LAZY | mode);
+    return handle_ != nullptr;
+  };
+  const auto is_loaded = [&](const std::string& file) { return opens(file, RTLD_NOLOAD); };
+  if (prefer == Prefer::Loaded && std::ranges::any_of(files, is_loaded)) return;
   std::string reason;
-  for (const std::string& path : candidates(files)) {
-    handle_ = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL);
-    if (handle_) return;
-    if (reason.empty()) reason = dlerror();
+  for (const std::string& file : files) {
+    if (is_loaded(file)) return;
+    for (const std::string& path : candidates(file)) {
+      if (opens(path, RTLD_LOCAL)) return;
+      if (reason.empty()) reason = dlerror();
+    }
   }
   fail("cannot open ", name_, " (", reason, ").\n", remedy);
 }

@@ -7,6 +7,13 @@
 #include "metal/barriers.h"
 
 namespace fuseline::metal {
+namespace {
+
+// Of a command buffer. macOS may kill one that holds up the display, and the GPU can start on the
+// first while the host encodes the next.
+constexpr size_t kMaxDispatches = 32;
+
+}  // namespace
 
 void MetalExecutor::upload(std::byte* device, const std::byte* host, size_t bytes) {
   wait();
@@ -56,6 +63,8 @@ MetalExecutor::Schedule MetalExecutor::resolve(const Call& call) const {
       batch.dispatches.back().barrier = barriers.precede(step, call.symbols);
     } else {
       batch.host = &std::get<HostStep>(step.work);
+    }
+    if (batch.host || batch.dispatches.size() == kMaxDispatches) {
       schedule.emplace_back();
       barriers = {};
     }

@@ -5,8 +5,8 @@
 
 namespace fuseline::metal {
 
-// A call is one command buffer, or one more for each host step that parts its kernels. The host
-// reaches all of the device's memory, so a copy waits for the GPU and then is the host's work.
+// A call is a few command buffers, each ended by a host step or by its length. The host reaches
+// all of the device's memory, so a copy waits for the GPU and then is the host's work.
 class MetalExecutor final : public Executor {
  public:
   MetalExecutor(const Heap& heap, std::span<const Pipeline> pipelines, Queue queue)

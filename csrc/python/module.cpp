@@ -52,7 +52,7 @@ void define_devices(py::module_& module) {
       .def_property_readonly("arch", [](const Device& self) { return self.info().arch; })
       .def_property_readonly("units", [](const Device& self) { return self.info().units; });
   module.def("cpu_arch", &cpu::native_arch);
-  module.def("cuda_device_count", &cuda::device_count, ReleaseGil());
+  module.def("cuda_devices", &cuda::usable_devices, ReleaseGil());
   module.def("metal_build", &metal::build_kind);
   module.def("metal_is_present", &metal::is_present, ReleaseGil());
   module.def("add_library_directories", &cuda::add_library_directories);
@@ -97,6 +97,7 @@ void define_programs(py::module_& module) {
       }))
       .def_property_readonly("header", [](const Program& self) { return py::bytes(self.header()); })
       .def_property_readonly("variant", &Program::variant)
+      .def_property_readonly("warning", &Program::warning)
       .def_property_readonly("blob_count", &Program::blob_count)
       .def_property_readonly("arena_bytes",
                              [](const Program& self) { return self.plan().arena_bytes; })

@@ -15,6 +15,8 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
 ARCH = "FUSELINE_EMULATED_ARCH"
+DRIVER = "FUSELINE_EMULATED_DRIVER"  # the version that it claims, such as 12020
+CARDS = "sm_80", "sm_86", "sm_89", "sm_90", "sm_120", "sm_121"  # and sm_75, which is too old
 
 # Each is empty, and needs the emulator. A process that loads only that has no CUDA device.
 _NAMES = "libcuda.so.1", "libnvrtc.so.13", "libcublasLt.so.13", "libcudnn.so.9"
@@ -81,13 +83,18 @@ def library():
     return emulator
 
 
+def environment(arch):
+    """The variables that give a new process an emulated GPU."""
+    paths = [str(library().with_name(name)) for name in _NAMES]
+    preloaded = dict.fromkeys(os.getenv("LD_PRELOAD", "").split() + paths)
+    return {ARCH: arch, "LD_PRELOAD": " ".join(preloaded)}
+
+
 def install(arch):
     """From now on this process, and those that it starts, have an emulated GPU."""
-    paths = [str(library().with_name(name)) for name in _NAMES]
-    os.environ[ARCH] = arch
-    os.environ["LD_PRELOAD"] = " ".join(dict.fromkeys(os.getenv("LD_PRELOAD", "").split() + paths))
-    for path in paths:
-        ctypes.CDLL(path)
+    os.environ.update(environment(arch))
+    for name in _NAMES:
+        ctypes.CDLL(str(library().with_name(name)))
 
 
 def installed():

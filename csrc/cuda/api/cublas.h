@@ -102,7 +102,7 @@ struct cublasLtMatmulHeuristicResult_t {
 [[noreturn]] void throw_status(cublasStatus_t status, const char* call);
 
 struct Cublas {
-  Library library{{"libcublasLt.so.13", "libcublasLt.so.12"}, install_libraries};
+  Library library{versions_of("libcublasLt"), install_libraries};
   FUSELINE_CUBLAS_FUNCTIONS(FUSELINE_DECLARE_FUNCTION)
 };
 

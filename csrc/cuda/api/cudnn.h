@@ -128,7 +128,9 @@ FUSELINE_CUDNN_CONSTANTS(FUSELINE_DECLARE_CONSTANT)
 struct Cudnn {
   Cudnn();
 
-  Library library{{"libcudnn.so.9"}, install_libraries};
+  Library library{{"libcudnn.so.9"},
+                  "It comes with a CUDA build of PyTorch, or with Fuseline's cudnn extra: "
+                  "pip install \".[cuda,cudnn]\""};
   FUSELINE_CUDNN_FUNCTIONS(FUSELINE_DECLARE_FUNCTION)
 };
 

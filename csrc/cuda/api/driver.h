@@ -42,7 +42,8 @@ using CUmodule = CUmod_st*;
   X(CUdevice_attribute, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)                              \
   X(CUdevice_attribute, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                          \
   X(CUdevice_attribute, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)                          \
-  X(CUfunction_attribute, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 9) \
+  X(CUdevice_attribute, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97)                 \
+  X(CUfunction_attribute, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 9)                   \
   X(CUfunction_attribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)                      \
   X(CUlaunchAttributeID, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)                 \
   X(CUstreamCaptureMode, CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                        \
@@ -54,6 +55,7 @@ using CUmodule = CUmod_st*;
 
 #define FUSELINE_DRIVER_FUNCTIONS(X)                                                               \
   X(cuInit, CUresult(unsigned))                                                                    \
+  X(cuDriverGetVersion, CUresult(int*))                                                            \
   X(cuGetErrorName, CUresult(CUresult, const char**))                                              \
   X(cuGetErrorString, CUresult(CUresult, const char**))                                            \
   X(cuDeviceGetCount, CUresult(int*))                                                              \

@@ -3,6 +3,7 @@
 // lists that tests/cpp/cuda_api.cpp holds against NVIDIA's headers.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -16,9 +17,13 @@ using CUstream = CUstream_st*;
 // A shared library. It is never closed: queued work and other users may outlive us.
 class Library {
  public:
+  // Among several files: whichever the process has already, or the first that is installed.
+  enum class Prefer : uint8_t { Loaded, First };
+
   // Opens one of `files`: a copy that the process has already, else one in the added directories,
   // else the system's. Throws with `remedy` if there is none.
-  Library(const std::vector<std::string>& files, const std::string& remedy);
+  Library(const std::vector<std::string>& files, const std::string& remedy,
+          Prefer prefer = Prefer::Loaded);
 
   void* symbol(const char* name) const;
 
@@ -30,6 +35,12 @@ class Library {
   void* handle_ = nullptr;
   std::string name_;
 };
+
+// The version of CUDA that the driver supports, such as 12030 for 12.3, or 0 if there is none.
+int driver_version();
+
+// A library's files for CUDA 13 and 12: the newest first, unless the driver is too old for it.
+std::vector<std::string> versions_of(const std::string& library);
 
 template <class Signature>
 struct Function;

@@ -12,6 +12,7 @@ namespace fuseline::cuda {
 using nvrtcProgram = _nvrtcProgram*;
 
 FUSELINE_DECLARE_ENUM(nvrtcResult)
+FUSELINE_DECLARE_CONSTANT(nvrtcResult, NVRTC_ERROR_COMPILATION, 6)
 
 // clang-format off
 #define FUSELINE_NVRTC_FUNCTIONS(X)                                                                \
@@ -33,7 +34,8 @@ FUSELINE_DECLARE_ENUM(nvrtcResult)
 struct Nvrtc {
   Nvrtc();
 
-  Library library{{"libnvrtc.so.13", "libnvrtc.so.12"}, install_libraries};
+  // The kernels are faster with a newer one than PyTorch may have loaded.
+  Library library{versions_of("libnvrtc"), install_libraries, Library::Prefer::First};
   FUSELINE_NVRTC_FUNCTIONS(FUSELINE_DECLARE_FUNCTION)
   std::string version;
 };

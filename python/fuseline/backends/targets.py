@@ -12,7 +12,14 @@ from fuseline.errors import FuselineError
 from fuseline.runtime import Device, cpu_arch, devices, resolve_device
 
 # Tilings for a card that is not at hand assume the largest of its generation.
-_MULTIPROCESSORS = {"sm_80": 108, "sm_86": 84, "sm_89": 142, "sm_90": 132}
+_MULTIPROCESSORS = {
+    "sm_80": 108,
+    "sm_86": 84,
+    "sm_89": 142,
+    "sm_90": 132,
+    "sm_120": 188,
+    "sm_121": 48,
+}
 _OLDEST_CUDA = 80
 _METAL_LANGUAGE = "metal3.1"
 

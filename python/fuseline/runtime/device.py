@@ -2,15 +2,21 @@
 
 import re
 import sys
+import warnings
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 from fuseline import _native
-from fuseline.errors import FuselineError
+from fuseline.errors import FuselineError, FuselineWarning
 
-# Where NVIDIA's wheels keep their libraries, under site-packages.
-WHEEL_DIRECTORIES = ("nvidia/cu13/lib", "nvidia/cudnn/lib")
+# Where NVIDIA's wheels keep their libraries, under site-packages. The last two are CUDA 12's.
+WHEEL_DIRECTORIES = (
+    "nvidia/cu13/lib",
+    "nvidia/cudnn/lib",
+    "nvidia/cuda_nvrtc/lib",
+    "nvidia/cublas/lib",
+)
 
 
 @dataclass(frozen=True)
@@ -30,18 +36,33 @@ class Device:
 
 
 def devices() -> list[str]:
-    """The names of the devices that are present, best first. Emulated Metal is not one."""
-    cuda = [f"cuda:{ordinal}" for ordinal in range(_native.cuda_device_count())]
+    """The names of the devices that are present, best first.
+
+    Emulated Metal is not one, nor is a card that is too old, or whose driver is.
+    """
+    _find_libraries()
+    cuda, _ = _native.cuda_devices()
     return [*cuda, *["metal"] * _native.metal_is_present(), "cpu"]
+
+
+def best_device(bundle: _native.Bundle) -> Device:
+    """The first of `devices` that the bundle has a variant for."""
+    _find_libraries()
+    name, passed_over = _native.best_device(bundle)
+    if passed_over:
+        warnings.warn(passed_over, FuselineWarning, stacklevel=1)
+    return resolve_device(name)
 
 
 def resolve_device(name: object = "auto") -> Device:
     """Opens a device, given its name or a torch.device.
 
-    "auto" is the first that is present. If that one does not work, this raises: running on the CPU
+    "auto" is the first of `devices`. If that one does not work, this raises: running on the CPU
     instead would hide the fault.
     """
     text = devices()[0] if name == "auto" else str(name)
+    if name == "auto" and not text.startswith("cuda") and (why := _native.cuda_devices()[1]):
+        warnings.warn(why, FuselineWarning, stacklevel=1)
     match = re.fullmatch(r"(cpu|metal)(?::0)?|cuda(?::([0-9]{1,4}))?", text)
     if not match:
         raise FuselineError(

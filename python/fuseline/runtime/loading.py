@@ -2,13 +2,15 @@
 
 import json
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from fuseline import _native
+from fuseline.errors import FuselineWarning
 from fuseline.program import file
 from fuseline.program.flat import FlatProgram, Json
-from fuseline.runtime.device import Device, resolve_device
+from fuseline.runtime.device import Device, best_device, resolve_device
 
 
 def place_flat(flat: FlatProgram, device: str) -> tuple[_native.Program, Device]:
@@ -46,5 +48,8 @@ def _flat(native: _native.Program) -> FlatProgram:
 
 
 def _place(bundle: _native.Bundle, name: str) -> tuple[_native.Program, Device]:
-    device = resolve_device(_native.best_device(bundle) if name == "auto" else name)
-    return _native.Program(bundle, device.native), device
+    device = best_device(bundle) if name == "auto" else resolve_device(name)
+    native = _native.Program(bundle, device.native)
+    if native.warning:
+        warnings.warn(native.warning, FuselineWarning, stacklevel=1)
+    return native, device

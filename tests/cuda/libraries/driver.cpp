@@ -45,7 +45,15 @@ const std::map<unsigned, const char*> kStatusNames{
 
 constexpr auto anywhere = enter<CUresult, kInvalidValue>;
 
-uint32_t max_shared() { return (capability() >= 90 ? 227 : 163) << 10; }
+struct Card {
+  int multiprocessors, shared_kilobytes;
+};
+
+const std::map<int, Card> kCards{{75, {40, 64}},  {80, {108, 163}}, {86, {84, 99}},
+                                 {89, {142, 99}}, {90, {132, 227}}, {120, {170, 99}},
+                                 {121, {48, 99}}};
+
+uint32_t max_shared() { return kCards.at(capability()).shared_kilobytes << 10; }
 
 std::byte* allocate(size_t bytes) {
   require(bytes > 0, "an allocation of no bytes");
@@ -73,7 +81,7 @@ CUresult transfer(CUstream stream, std::function<void()> work) {
 
 int capability() {
   const char* arch = std::getenv("FUSELINE_EMULATED_ARCH");
-  return arch && std::string_view(arch) == "sm_80" ? 80 : 90;
+  return arch ? std::atoi(arch + sizeof("sm")) : 90;
 }
 
 CUresult in_context(const std::function<void()>& body) {
@@ -111,6 +119,11 @@ CUresult cuInit(unsigned flags) {
   return anywhere([&] { require(flags == 0, "flags must be 0"); });
 }
 
+CUresult cuDriverGetVersion(int* version) {
+  const char* given = std::getenv("FUSELINE_EMULATED_DRIVER");
+  return *version = given ? std::atoi(given) : 13000, CUDA_SUCCESS;
+}
+
 CUresult cuGetErrorName(CUresult status, const char** name) {
   return anywhere([&] { *name = kStatusNames.at(unsigned(status)); });
 }
@@ -132,7 +145,8 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute name, CUdevice) {
   const std::map<CUdevice_attribute, int> attributes{
-      {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, capability() >= 90 ? 132 : 108},
+      {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, kCards.at(capability()).multiprocessors},
+      {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, max_shared()},
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, capability() / 10},
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, capability() % 10}};
   return anywhere([&] {
@@ -189,7 +203,8 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     if (std::strncmp(text, "//", 2) != 0)
       throw Refusal(kInvalidImage, "the emulator runs only PTX");
     Module parsed(text);
-    if (parsed.target > capability()) throw Refusal(kInvalidImage, "it is for a later device");
+    if (parsed.target > capability() || parsed.target / 10 != capability() / 10)
+      throw Refusal(kInvalidImage, "it is for another device");
     *module = new CUmod_st{std::move(parsed)};
   });
 }

@@ -1,4 +1,5 @@
-// Forwards to the real NVRTC, at REAL_NVRTC, but stops before ptxas and gives PTX for the cubin.
+// Forwards to the real NVRTC, at REAL_NVRTC, but gives PTX for the cubin. For sm_90 it stops before
+// ptxas, to save time. For other cards, ptxas says which instructions they lack.
 #include "cuda/api/nvrtc.h"
 
 #include <dlfcn.h>
@@ -49,7 +50,8 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
   std::vector<std::string> options(given, given + count);
   std::vector<const char*> pointers{"--no-cache"};  // Its own cache is in the driver.
   for (std::string& option : options) {
-    if (const size_t at = option.find("=sm_"); at != option.npos) option.replace(at, 3, "=compute");
+    if (const size_t at = option.find("=sm_90"); at != option.npos)
+      option.replace(at, 3, "=compute");
     pointers.push_back(option.c_str());
   }
   return REAL(nvrtcCompileProgram)(program, pointers.size(), pointers.data());

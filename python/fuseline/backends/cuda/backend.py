@@ -6,7 +6,7 @@ from fuseline.backends.cuda.choice import Chooser
 from fuseline.backends.cuda.decode import DecodeAttention, Gemv
 from fuseline.backends.cuda.depthwise import Depthwise
 from fuseline.backends.cuda.folded_norms import absorb_moments, fold_norms
-from fuseline.backends.cuda.launch import WAIT
+from fuseline.backends.cuda.launch import IF_PORTABLE, WAIT, Launch
 from fuseline.backends.cuda.libraries import LibraryConv, LibraryGemm, library_step, match_epilogue
 from fuseline.backends.cuda.products import Product
 from fuseline.backends.cuda.summed_products import join_summed_products
@@ -56,7 +56,8 @@ class CudaBackend(Backend):
     ) -> tuple[str, str, Shape]:
         place = ", ".join(f"block_{x} = blockIdx.{x}" for x in "xyz")
         lines = [f"const int64_t {place};", "const int worker = threadIdx.x;", *body]
-        return _hooked(hooks, "out", f"__launch_bounds__({threads})", lines), "prelude.cuh", grid
+        function = _hooked(hooks, "out", f"__launch_bounds__({threads})", lines)
+        return _struct(hooks) + function, "prelude.cuh", grid
 
     def accepts(self, group: Group, callers: set[Value]) -> bool:
         if not isinstance(group.root.op, LibraryGemm | LibraryConv):
@@ -113,22 +114,44 @@ def _loop_step(group: Group, arguments: Arguments) -> Json:
     )
 
 
-def _hooked(hooks: Hooks, name: str, attributes: str, lines: list[str]) -> str:
-    """The struct of the hooks, and a kernel that has one by this name."""
+def _members(hooks: Hooks) -> dict[str, str]:
+    """The declaration of each of the struct's data, and its value."""
     arguments, index_type = hooks.out.arguments, c_type(hooks.out.index_type)
     members = {f"{_pointer_type(x)} {x.name}": x.name for x in arguments.pointers}
-    members |= {f"{index_type} {x.name}": f"{index_type}({x.name}_)" for x in arguments.symbols}
-    first = f"const NAME_op {name}{{{', '.join(members.values())}}};"
-    return hooks.struct(list(members)) + _function(arguments, attributes, [first, *lines])
+    return members | {
+        f"{index_type} {x.name}": f"{index_type}({x.name}_)" for x in arguments.symbols
+    }
 
 
-def _template_step(group: Group, op: OwnTemplate, arguments: Arguments) -> Json:
-    hooks = Hooks(group, arguments, _DIALECT)
-    launch = op.write(hooks)
+def _struct(hooks: Hooks) -> str:
+    return hooks.struct(list(_members(hooks)))
+
+
+def _hooked(hooks: Hooks, name: str, attributes: str, lines: list[str]) -> str:
+    """A kernel that has the struct of the hooks by this name."""
+    first = f"const NAME_op {name}{{{', '.join(_members(hooks).values())}}};"
+    return _function(hooks.out.arguments, attributes, [first, *lines])
+
+
+def _template_kernel(hooks: Hooks, launch: Launch) -> str:
     attributes = (
         f"__launch_bounds__({launch.threads}{f', {launch.resident}' * bool(launch.resident)})"
     )
     attributes += f" __cluster_dims__{launch.cluster}" if launch.cluster else ""
     lines = [f"fl::{launch.template}<NAME_op, {', '.join(map(str, launch.arguments))}>(op);"]
-    kernel = named(group, _hooked(hooks, "op", attributes, lines), f"{launch.template}.cuh")
-    return kernel_step(kernel, arguments, launch.grid, launch.threads, launch.scratch)
+    return _hooked(hooks, "op", attributes, lines)
+
+
+def _template_step(group: Group, op: OwnTemplate, arguments: Arguments) -> Json:
+    hooks = Hooks(group, arguments, _DIALECT)
+    native, portable = op.write(hooks)
+    source = _template_kernel(hooks, native)
+    if portable != native:
+        source = f"{IF_PORTABLE}\n{_template_kernel(hooks, portable)}#else\n{source}#endif\n"
+    kernel = named(group, _struct(hooks) + source, f"{native.template}.cuh")
+    step, other = (
+        kernel_step(kernel, arguments, x.grid, x.threads, x.scratch) for x in (native, portable)
+    )
+    if portable != native:
+        step["portable"] = {key: other[key] for key in ("grid", "block", "scratch")}
+    return step

@@ -4,8 +4,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from fuseline.backends.backend import Placed, PlacedAttention
-from fuseline.backends.cuda import decode_tiling
-from fuseline.backends.cuda.launch import WAIT, Launch, write_fetch
+from fuseline.backends.cuda.decode_tiling import (
+    DecodeAttentionTiling,
+    GemvTiling,
+    decode_attention_tiling,
+    gemv_tiling,
+)
+from fuseline.backends.cuda.launch import IF_PORTABLE, WAIT, Forms, Launch, write_fetch
+from fuseline.backends.cuda.tiling import PORTABLE, shared_limit
 from fuseline.backends.gpu_templates import (
     as_one_row,
     bits_of,
@@ -23,11 +29,12 @@ from fuseline.fusion.one_row import OneRow
 from fuseline.ir import index as ix
 from fuseline.ir import scalar as sc
 from fuseline.ir.dtype import DType
-from fuseline.ir.graph import State, Value
+from fuseline.ir.graph import Op, State, Value
 from fuseline.kernels.attention import Attention
 
 _LARGEST_GROUP = 16
 _MOST_BATCHES = 64
+_LONGEST_PORTABLE_ROW = 64 * 1024  # bytes that leave a small card room for the weights
 
 
 @dataclass(frozen=True)
@@ -36,25 +43,49 @@ class Gemv(Placed, OneRow):
     multiprocessors: int
     bits: int
 
-    def tiles(self, value: Value, units: int, span: int) -> decode_tiling.GemvTiling | None:
+    def tiles(
+        self, arch: str, value: Value, units: int, span: int, *, spills: bool = False
+    ) -> GemvTiling | None:
         sizes = (value.dtype.itemsize, self.bits, ix.upper(value.inputs[0].shape[2]), units, span)
-        return decode_tiling.gemv_tiling(self.arch, self.multiprocessors, *sizes)
+        return gemv_tiling(arch, self.multiprocessors, *sizes, spills=spills)
 
-    def write(self, hooks: Hooks) -> Launch:
-        units, span = units_of(hooks)
-        tiles = self.tiles(hooks.group.root, units, span)
-        assert tiles is not None
+    def write(self, hooks: Hooks) -> Forms:
+        out, root, (units, span) = hooks.out, hooks.group.root, units_of(hooks)
+        row = Value(Op(), (), root.inputs[0].shape[2:], root.dtype)
+        native = self.tiles(self.arch, root, units, span)
+        assert native is not None
+        fits = native.scratch <= shared_limit(PORTABLE)
+        spills = not fits and ix.upper(row.size) * row.dtype.itemsize > _LONGEST_PORTABLE_ROW
+        portable = native if fits else self.tiles(PORTABLE, root, units, span, spills=spills)
+        assert portable is not None
+
+        def prologue(tiles: GemvTiling) -> None:
+            with hooks.method("void prologue", {}, "T* x, int64_t* scratch"):
+                write_prologue(hooks, "threadIdx.x", WAIT, tiles.threads)
+
+        def launch(tiles: GemvTiling) -> Launch:
+            return Launch("gemv", tiles.arguments, (tiles.blocks,), tiles.threads, tiles.scratch)
+
         write_units(hooks, self.bits)
-        with hooks.method("void prologue", {}, "T* x, int64_t* scratch"):
-            write_prologue(hooks, "threadIdx.x", WAIT, tiles.threads)
+        if spills or portable.threads != native.threads:
+            out.line(IF_PORTABLE)
+            prologue(portable)
+            if spills:
+                name = out.arguments.pointer(row, "w").name
+                out.line(f"FL_INLINE T* spilled_x() const {{ return {name}; }}")
+            out.line("#else")
+            prologue(native)
+            out.line("#endif")
+        else:
+            prologue(native)
         write_fetch(hooks, {"unit": units}, span, partial(unit_epilogue, hooks))
-        return Launch("gemv", tiles.arguments, (tiles.blocks,), tiles.threads, tiles.scratch)
+        return Forms(launch(native), launch(portable))
 
 
 def place_gemv(value: Value, arch: str, multiprocessors: int, layouts: Layouts) -> Value | None:
     """A product of one row with a known weight, if it is one and the row fits in shared memory."""
     op = Gemv(arch, multiprocessors, bits_of(value))
-    if not is_one_row(value) or op.tiles(value, ix.upper(value.size), 1) is None:
+    if not is_one_row(value) or op.tiles(arch, value, ix.upper(value.size), 1) is None:
         return None
     return as_one_row(value, op, layouts)
 
@@ -63,10 +94,11 @@ def place_gemv(value: Value, arch: str, multiprocessors: int, layouts: Layouts) 
 class DecodeAttention(PlacedAttention):
     """Its last input is the workspace in which blocks meet."""
 
-    tiles: decode_tiling.DecodeAttentionTiling
+    tiles: DecodeAttentionTiling
+    portable: DecodeAttentionTiling
 
-    def write(self, hooks: Hooks) -> Launch:
-        group, out, tiles = hooks.group, hooks.out, self.tiles
+    def write(self, hooks: Hooks) -> Forms:
+        group, out = hooks.group, hooks.out
         q, k, v = (operand.value for operand in group.operands)
         batches, heads, keys, shared = *q.shape[:2], k.shape[2], self.attention.group
         # State is as the last call left it, but for the one row that this call appends.
@@ -92,8 +124,12 @@ class DecodeAttention(PlacedAttention):
         out.line(
             f"FL_INLINE char* workspace() const {{ return reinterpret_cast<char*>({workspace}); }}"
         )
-        shape = (tiles.grid(batches), tiles.threads, tiles.scratch, tiles.cluster)
-        return Launch("decode_attention", tiles.arguments, *shape)
+
+        def launch(tiles: DecodeAttentionTiling) -> Launch:
+            shape = (tiles.grid(batches), tiles.threads, tiles.scratch, tiles.cluster)
+            return Launch("decode_attention", tiles.arguments, *shape)
+
+        return Forms(launch(self.tiles), launch(self.portable))
 
 
 def place_decode_attention(value: Value, arch: str, multiprocessors: int) -> Value | None:
@@ -105,9 +141,14 @@ def place_decode_attention(value: Value, arch: str, multiprocessors: int) -> Val
     if not op.cached or queries != 1 or op.group > _LARGEST_GROUP or batches > _MOST_BATCHES:
         return None
     sizes = (size, ix.upper(v.shape[3]), batches, heads // op.group, op.group, ix.upper(k.shape[2]))
-    tiles = decode_tiling.decode_attention_tiling(
-        arch, multiprocessors, value.dtype.itemsize, *sizes
+    tiles, portable = (
+        decode_attention_tiling(x, multiprocessors, value.dtype.itemsize, *sizes)
+        for x in (arch, PORTABLE)
     )
     name = "workspace." + ".".join(map(str, sizes))  # layers of one shape share it
-    workspace = Value(State(name, None), (), (max(tiles.workspace, 1),), DType.UINT8)
-    return replace(value, op=DecodeAttention(op, tiles), inputs=(*value.inputs, workspace))
+    workspace = Value(
+        State(name, None), (), (max(tiles.workspace, portable.workspace),), DType.UINT8
+    )
+    return replace(
+        value, op=DecodeAttention(op, tiles, portable), inputs=(*value.inputs, workspace)
+    )

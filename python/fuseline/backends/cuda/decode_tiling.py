@@ -67,12 +67,24 @@ def _piece_columns(depth: int, most: int, groups: int, warps: int) -> int:
 
 @cache
 def gemv_tiling(
-    arch: str, units_of_device: int, dtype_bytes: int, bits: int, depth: int, units: int, span: int
+    arch: str,
+    units_of_device: int,
+    dtype_bytes: int,
+    bits: int,
+    depth: int,
+    units: int,
+    span: int,
+    *,
+    spills: bool = False,
 ) -> GemvTiling | None:
-    """The tiling for a product with one row, or None if that does not fit in shared memory."""
+    """The tiling for a product with one row, or None if that does not fit in shared memory.
+
+    If it `spills`, the row lies in global memory.
+    """
+    x_bytes = dtype_bytes * (8 if spills else depth)
     rows, (budget, most_warps) = PIECE_ROWS, CODE_BLOCK if bits else PLAIN_BLOCK
     budget = min(budget, shared_limit(arch))
-    room = (budget - depth * dtype_bytes) // (2 * most_warps)  # for each of two stages
+    room = (budget - x_bytes) // (2 * most_warps)  # for each of two stages
     fitting = 8 * min(PIECE_BYTES, max(room, 2048)) // (rows * (bits or 8 * dtype_bytes))
     most_columns = min(max(fitting // 256, 1) * 256, MOST_COLUMNS)
     sums = units * span * ceil_div(depth, most_columns)
@@ -84,7 +96,7 @@ def gemv_tiling(
 
     def tiling(warps: int, stages: int) -> GemvTiling:
         ring = min(pieces, warps * stages) * slot
-        rest = depth * dtype_bytes + 8 * (32 + warps * stages) + 4 * rows * pieces
+        rest = x_bytes + 8 * (32 + warps * stages) + 4 * rows * pieces
         ahead = int(not bits and pieces > warps * (2 * stages + 1))  # it pays on long streams only
         return GemvTiling(blocks, warps, stages, ahead, rows, columns, round_up(ring + rest, 128))
 

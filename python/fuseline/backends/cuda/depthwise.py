@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from fuseline.backends.backend import Placed
-from fuseline.backends.cuda.launch import Launch, write_fetch
+from fuseline.backends.cuda.launch import Forms, Launch, write_fetch
 from fuseline.backends.hooks import Hooks
 from fuseline.backends.operands import Layouts
 from fuseline.backends.placing import FLOATS, bounds
@@ -39,7 +39,7 @@ class Depthwise(Placed):
     def flops(self, value: Value) -> Index:
         return 2 * value.size * ix.product(value.inputs[1].shape[:2])
 
-    def write(self, hooks: Hooks) -> Launch:
+    def write(self, hooks: Hooks) -> Forms:
         batches, rows, columns, channels = hooks.group.root.shape
         lanes, width = self.tiles.lanes, self.tiles.width
         taps = bounds(*hooks.group.operands[1].value.shape[:2])
@@ -59,7 +59,8 @@ class Depthwise(Placed):
         write_fetch(hooks, sizes, lanes, epilogue)
         threads = batches * rows * ix.ceil_div(columns, width) * (channels // lanes)
         grid = (ix.ceil_div(threads, _THREADS),)
-        return Launch("depthwise", (_THREADS, width), grid, _THREADS, 0)
+        launch = Launch("depthwise", (_THREADS, width), grid, _THREADS, 0)
+        return Forms(launch, launch)
 
 
 def depthwise_tilings(value: Value) -> list[DepthwiseTiling]:

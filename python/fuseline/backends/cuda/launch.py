@@ -14,6 +14,7 @@ from fuseline.ir.index import Index, ceil_div
 from fuseline.ir.scalar import Scalar
 
 WAIT = "fl::wait_for_producer();"
+IF_PORTABLE = "#ifdef FL_PORTABLE"  # which the loader defines to get a kernel's portable form
 _FETCHED_REGISTERS = 32  # that an epilogue's reads may hold during the product
 
 
@@ -25,6 +26,13 @@ class Launch(NamedTuple):
     scratch: int
     cluster: tuple[int, int, int] | None = None
     resident: int = 0  # blocks that a multiprocessor's registers must hold, if that matters
+
+
+class Forms(NamedTuple):
+    """A kernel for its own card, and for any card. They may be equal."""
+
+    native: Launch
+    portable: Launch
 
 
 def write_fetch(

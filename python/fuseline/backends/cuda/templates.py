@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from fuseline.backends.backend import Placed, PlacedAttention
-from fuseline.backends.cuda.launch import Launch, write_fetch
+from fuseline.backends.cuda.launch import Forms, Launch, write_fetch
 from fuseline.backends.cuda.tiling import AttentionTiling, GemmTiling
-from fuseline.backends.cuda.warpgroup_tiling import WarpgroupTiling
+from fuseline.backends.cuda.warpgroup_tiling import PackedTiling, WarpgroupTiling
 from fuseline.backends.gpu_templates import CHUNK, write_attention, write_gemm_operands
 from fuseline.backends.hooks import Hooks
 from fuseline.backends.syntax import literal
@@ -39,6 +39,16 @@ def _write_two_parts(hooks: Hooks) -> None:
     hooks.address("b", 1, "batch n k", CHUNK)
 
 
+def _product_launch(
+    template: str,
+    arguments: tuple[int, ...],
+    tiles: GemmTiling | WarpgroupTiling | PackedTiling,
+    shape: tuple[Index, Index, Index],
+) -> Launch:
+    cluster = (tiles.split, 1, 1) if tiles.split > 1 else None
+    return Launch(template, arguments, tiles.grid(*shape), tiles.threads, tiles.scratch, cluster)
+
+
 @dataclass(frozen=True)
 class TiledGemm(Placed):
     """For warpgroups, its second operand is packed, and goes by batch, slab and band."""
@@ -67,7 +77,7 @@ class TiledGemm(Placed):
         out.hooks.update(mean=f"{RESULT}.mean", factor=f"{RESULT}.factor")
         out.line(f"static constexpr float epsilon = {literal(self.epsilon, DType.FLOAT32).code};")
 
-    def write(self, hooks: Hooks) -> Launch:
+    def write(self, hooks: Hooks) -> Forms:
         batches, rows, columns = hooks.group.root.shape
         b, tiles = hooks.group.operands[1], self.tiles
         if isinstance(tiles, GemmTiling):
@@ -94,22 +104,31 @@ class TiledGemm(Placed):
             with hooks.method("float* measured", sizes) as point:
                 last = hooks.epilogue(point)[-1]
                 hooks.out.line(f"return {hooks.out.address(last.attr, last.indices[0])};")
-        cluster = (tiles.split, 1, 1) if tiles.split > 1 else None
-        shape = (tiles.grid(batches, rows, columns), tiles.threads, tiles.scratch, cluster)
+        shape = batches, rows, columns
         if isinstance(tiles, GemmTiling):
-            return Launch("gemm", tiles.arguments, *shape)
+            native, portable = (
+                _product_launch("gemm", x.arguments, x, shape) for x in (tiles, tiles.portable())
+            )
+            return Forms(native, portable)
         hooks.constants(scattered=not hooks.group.operands[0].has_runs(_SECTOR, _SECTOR))
         by_row = sum(n for x, n in reads if any(var.name == "m" for var in x.vars))
         arguments = tiles.arguments(lanes, sum(n for _, n in reads) - by_row, by_row)
-        return Launch("warpgroup_gemm", arguments, *shape, resident=1)
+        packed = tiles.portable()
+        return Forms(
+            _product_launch("warpgroup_gemm", arguments, tiles, shape)._replace(resident=1),
+            _product_launch("packed_gemm", packed.arguments, packed, shape),
+        )
 
 
 @dataclass(frozen=True)
 class FlashAttention(PlacedAttention):
     tiles: AttentionTiling
 
-    def write(self, hooks: Hooks) -> Launch:
+    def write(self, hooks: Hooks) -> Forms:
         write_attention(hooks, self.attention, 2)
-        tiles = self.tiles
-        grid = tiles.grid(*hooks.group.operands[0].value.shape[:3])
-        return Launch("attention", tiles.arguments, grid, tiles.threads, tiles.scratch)
+
+        def launch(tiles: AttentionTiling) -> Launch:
+            grid = tiles.grid(*hooks.group.operands[0].value.shape[:3])
+            return Launch("attention", tiles.arguments, grid, tiles.threads, tiles.scratch)
+
+        return Forms(launch(self.tiles), launch(self.tiles.portable()))

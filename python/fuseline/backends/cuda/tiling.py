@@ -4,7 +4,7 @@ Costs are microseconds on an H100. On other cards only their order matters.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from heapq import nsmallest
 from itertools import product
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from fuseline.ir.index import Index, ceil_div, upper
 
 Grid = tuple[Index, int, int]  # both templates take a one-dimensional one
+PORTABLE = "sm_86"  # has no clusters and the least shared memory, so its tilings suit every card
 
 
 class Problem(NamedTuple):
@@ -134,6 +135,13 @@ class GemmTiling:
     def grid(self, batches: Index, rows: Index, columns: Index) -> Grid:
         return gemm_grid(batches, rows, columns, (self.rows, self.columns), self.split)
 
+    def portable(self) -> "GemmTiling":
+        """The same tile with no cluster, and with as much of the ring as any card has room for."""
+        room, depth = shared_limit(PORTABLE), self.depth
+        while 2 * (stage := slice_bytes(self.rows, self.columns, depth, self.bits)) > room:
+            depth //= 2
+        return replace(self, depth=depth, stages=min(self.stages, room // stage), split=1)
+
     def time(self, arch: str, units: int, problem: Problem) -> float:
         return price(self.cost(arch, units, problem), GEMM_PRICES)
 
@@ -242,6 +250,14 @@ class AttentionTiling:
 
     def grid(self, batches: Index, heads: Index, queries: Index) -> Grid:
         return batches * heads * ceil_div(queries, 16 * self.query_warps), 1, 1
+
+    def portable(self) -> "AttentionTiling":
+        """Itself if any card has room for it, or else the largest with no more queries."""
+        if self.scratch <= shared_limit(PORTABLE):
+            return self
+        found = attention_candidates(PORTABLE, self.dtype_bytes, self.head_size, self.value_size)
+        fewer = (x for x in found if x.query_warps <= self.query_warps)
+        return max(fewer, key=lambda x: (x.query_warps, x.scratch))
 
     def cost(
         self, arch: str, units: int, batches: int, heads: int, queries: int, keys: int

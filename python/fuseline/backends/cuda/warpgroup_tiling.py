@@ -8,6 +8,7 @@ from itertools import product
 from typing import NamedTuple
 
 from fuseline.backends.cuda.tiling import (
+    PORTABLE,
     Grid,
     Problem,
     clusters_at_once,
@@ -44,6 +45,35 @@ class WarpgroupCost(NamedTuple):
 
 
 PRICES = WarpgroupCost(1.1, 0.42, 0.0055, 0.042, 0.125, 0.052, 0.21, 0.19, 0.19, 0.053, 0.14)
+
+
+@dataclass(frozen=True)
+class PackedTiling:
+    """Of `fl::packed_gemm`, which reads the same weights on cards that have no warpgroups."""
+
+    stack: int
+    columns: int
+    threads = 128
+    split = 1
+
+    @property
+    def stage_bytes(self) -> int:
+        return 2 * (64 * self.stack + self.columns) * SLAB
+
+    @property
+    def stages(self) -> int:
+        return min(shared_limit(PORTABLE) // self.stage_bytes, 4)
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        return self.stack, self.columns, self.stages
+
+    @property
+    def scratch(self) -> int:
+        return self.stages * self.stage_bytes
+
+    def grid(self, batches: Index, rows: Index, columns: Index) -> Grid:
+        return gemm_grid(batches, rows, columns, (64 * self.stack, self.columns), 1)
 
 
 @dataclass(frozen=True)
@@ -122,6 +152,12 @@ class WarpgroupTiling:
     def grid(self, batches: Index, rows: Index, columns: Index) -> Grid:
         count = gemm_grid(batches, rows, columns, (self.rows, self.columns), self.split)[0]
         return minimum(count, self.blocks) if self.blocks else count, 1, 1
+
+    def portable(self) -> PackedTiling:
+        """A tile of about the same size, or a small one in the place of a cluster."""
+        if self.split > 1:
+            return PackedTiling(1, 32)
+        return PackedTiling(2 if self.rows > 96 else 1, min(round_up(self.columns, 32), 128))
 
     def cost(self, units: int, problem: Problem) -> WarpgroupCost:
         batches, rows, columns, depth, padded = problem
