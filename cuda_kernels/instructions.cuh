@@ -114,7 +114,7 @@ FL_INLINE T* in_block(T* p, int rank) {
   return p;
 }
 
-// Fences of shared memory alone came with CUDA 12.8. Before it, they take in the whole device's.
+// Fences of shared memory alone came with CUDA 12.8. The older ones also wait for global memory.
 #define FL_HAS_SHARED_FENCES (100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1208)
 
 // A barrier for the cluster that publishes shared memory.

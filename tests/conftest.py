@@ -23,6 +23,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--built-for", choices=emulator.CARDS, help="compile for this card, whichever is present"
     )
+    parser.addoption("--portable", action="store_true", help="run CUDA kernels' portable forms")
     parser.addoption(
         "--eager-on-cpu", action="store_true", help="keep the shared cases' tensors on the host"
     )
@@ -50,10 +51,10 @@ def pytest_configure(config):
         emulator.install(config.getoption("--emulated-arch"))
         Device.torch_name = "cpu"  # The emulator's memory is the host's, so fallbacks can use it.
     if arch := config.getoption("--built-for"):
-        targets = importlib.import_module("fuseline.backends.targets")
-        usual, units = targets._cuda, targets._MULTIPROCESSORS[arch]
-        targets._cuda = lambda *_: usual(arch, units)
+        importlib.import_module("tests.cuda.cards").build_for(arch)
         config.addinivalue_line("filterwarnings", "ignore:The program was built for")
+    if config.getoption("--portable"):
+        importlib.import_module("tests.cuda.cards").take_portable_forms()
 
 
 def pytest_collection_modifyitems(config, items):

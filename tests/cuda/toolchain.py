@@ -15,7 +15,6 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
 ARCH = "FUSELINE_EMULATED_ARCH"
-DRIVER = "FUSELINE_EMULATED_DRIVER"  # the version that it claims, such as 12020
 CARDS = "sm_80", "sm_86", "sm_89", "sm_90", "sm_120", "sm_121"  # and sm_75, which is too old
 
 # Each is empty, and needs the emulator. A process that loads only that has no CUDA device.
@@ -83,11 +82,11 @@ def library():
     return emulator
 
 
-def environment(arch):
-    """The variables that give a new process an emulated GPU."""
+def environment(arch, driver=13000):
+    """The variables that give a new process an emulated GPU. CUDA 12.3's driver is 12030."""
     paths = [str(library().with_name(name)) for name in _NAMES]
     preloaded = dict.fromkeys(os.getenv("LD_PRELOAD", "").split() + paths)
-    return {ARCH: arch, "LD_PRELOAD": " ".join(preloaded)}
+    return {ARCH: arch, "FUSELINE_EMULATED_DRIVER": str(driver), "LD_PRELOAD": " ".join(preloaded)}
 
 
 def install(arch):

@@ -110,6 +110,16 @@ def test_a_host_step_between_kernels():
     np.testing.assert_array_equal(program(X), 2 * X[::-1] + X)
 
 
+def chain(length):
+    """Each step needs the one before it, and the result is (length + 1) x."""
+    middle = (add(n % 2, "x", (n + 1) % 2) for n in range(length - 2))
+    return fan(add("x", "x", 0), *middle, add(length % 2, "x", "y"))
+
+
+def test_a_call_of_more_command_buffers_than_a_queue_holds():
+    np.testing.assert_array_equal(load(chain(2500))(X), 2501 * X)
+
+
 def test_sessions_on_many_threads():
     program = load(fan(add("x", "x", 0), add(0, "x", "y")))
     with ThreadPoolExecutor(4) as threads:
@@ -174,6 +184,21 @@ class TestOnTheEmulator:
             with fake.counting("commit", "memoryBarrierWithScope:") as counts:
                 np.testing.assert_array_equal(program(X), factor * X)
             assert counts == [1, barriers]
+
+    @pytest.mark.parametrize(("length", "buffers"), [(32, 1), (33, 2), (64, 2), (100, 4)])
+    def test_a_long_call_is_several_command_buffers(self, length, buffers):
+        program = load(chain(length))
+        for x in (X, X + 1):
+            with fake.counting("commit", "memoryBarrierWithScope:") as counts:
+                np.testing.assert_array_equal(program(x), (length + 1) * x)
+            assert counts == [buffers, length - buffers]
+
+    @pytest.mark.parametrize("place", [0, 40, 99])
+    def test_any_command_buffer_of_a_call_can_fail_it(self, place):
+        method = chain(100)
+        method["steps"][place]["grid"][0] = 1 << 16
+        with pytest.raises(FuselineError, match="Metal failed to run the program: in add"):
+            load(method)(X)
 
     def test_a_plan_that_hides_a_write_lacks_a_barrier(self):
         first = add("x", "x", 0)

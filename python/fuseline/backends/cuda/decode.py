@@ -5,6 +5,7 @@ from functools import partial
 
 from fuseline.backends.backend import Placed, PlacedAttention
 from fuseline.backends.cuda.decode_tiling import (
+    LONGEST_PORTABLE_ROW,
     DecodeAttentionTiling,
     GemvTiling,
     decode_attention_tiling,
@@ -34,7 +35,6 @@ from fuseline.kernels.attention import Attention
 
 _LARGEST_GROUP = 16
 _MOST_BATCHES = 64
-_LONGEST_PORTABLE_ROW = 64 * 1024  # bytes that leave a small card room for the weights
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Gemv(Placed, OneRow):
         native = self.tiles(self.arch, root, units, span)
         assert native is not None
         fits = native.scratch <= shared_limit(PORTABLE)
-        spills = not fits and ix.upper(row.size) * row.dtype.itemsize > _LONGEST_PORTABLE_ROW
+        spills = not fits and ix.upper(row.size) * row.dtype.itemsize > LONGEST_PORTABLE_ROW
         portable = native if fits else self.tiles(PORTABLE, root, units, span, spills=spills)
         assert portable is not None
 

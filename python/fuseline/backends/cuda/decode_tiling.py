@@ -18,6 +18,7 @@ PIECE_BYTES = 6 * 1024  # the most weights that a warp waits for at once
 PIECE_ROWS = 2
 MOST_COLUMNS = 2048  # of a piece, whose loop is unrolled
 MOST_SUMS = 2048  # that a block holds until its epilogue
+LONGEST_PORTABLE_ROW = 64 * 1024  # bytes that leave a small card room for the weights
 
 ATTENTION_WARPS = 4
 ATTENTION_BYTES = 72 * 1024

@@ -1,0 +1,26 @@
+"""Makes the whole suite test what a file does on another card than its own."""
+
+from dataclasses import replace
+
+from fuseline.backends import targets
+from fuseline.backends.cuda.backend import CudaBackend
+
+
+def build_for(arch):
+    """Programs are compiled for `arch`, and the loader fits them to the card at hand."""
+    usual = targets._cuda
+    targets._cuda = lambda *_: usual(arch, targets._MULTIPROCESSORS[arch])
+
+
+def take_portable_forms():
+    """Even on a card that has no need of them."""
+    usual = CudaBackend.step
+
+    def step(*arguments):
+        made = usual(*arguments)
+        if portable := made.pop("portable", None):
+            kernel = replace(made["kernel"], source=f"#define FL_PORTABLE\n{made['kernel'].source}")
+            made |= {**portable, "kernel": kernel}
+        return made
+
+    CudaBackend.step = step
