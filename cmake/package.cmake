@@ -31,7 +31,7 @@ if(SKBUILD)
   set(include fuseline/include)
   set(links NAMELINK_SKIP) # A wheel holds no symbolic links.
   # With no Python to say where NVIDIA's wheels are, these look beside their own.
-  set(nvidia nvidia/cu13/lib nvidia/cudnn/lib)
+  set(nvidia nvidia/cu13/lib nvidia/cudnn/lib nvidia/cuda_nvrtc/lib nvidia/cublas/lib)
   set(site lib/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}/site-packages)
   list(TRANSFORM nvidia PREPEND "$ORIGIN/../../" OUTPUT_VARIABLE from_lib)
   list(TRANSFORM nvidia PREPEND "$ORIGIN/../${site}/" OUTPUT_VARIABLE from_bin)

@@ -8,7 +8,10 @@ import torch
 from tests.cuda.toolchain import ROOT
 from tests.harness import run_python
 
-pytestmark = pytest.mark.xdist_group("cuda emulator")
+pytestmark = [
+    pytest.mark.xdist_group("cuda emulator"),
+    pytest.mark.skipif(bool(torch.version.cuda), reason="this PyTorch loads the real libraries"),
+]
 
 # `make emulate-cuda` runs all of them.
 SLICE = [
@@ -21,20 +24,29 @@ SLICE = [
     "matmul.one_row-float16",
     "quantized.gated_block_of_any_rows-narrowed-float16-int4",
 ]
+LANGUAGE_MODEL = "tests/llm/test_logits.py::test_prefill_and_32_steps[qwen2-bfloat16-b1-cuda]"
 OTHERS = [
-    "tests/llm/test_logits.py::test_prefill_and_32_steps[qwen2-bfloat16-b1-cuda]",
+    LANGUAGE_MODEL,
     "tests/test_tuning.py::test_every_candidate_is_right[cuda-depthwise]",
     "tests/test_tuning.py::test_one_choice_serves_all_sizes[cuda]",
 ]
 INSTRUCTIONS = "mma.sync", "wgmma", "cp.async.bulk", "st.async", "griddepcontrol.wait"
 
 
-@pytest.mark.skipif(bool(torch.version.cuda), reason="this PyTorch loads the real libraries")
-def test_every_template_matches_eager(tmp_path):
-    tests = [f"tests/test_cases.py::test_matches_eager[{name}-cuda]" for name in SLICE]
+def emulate(cases, others, *options, **environment):
+    tests = [*(f"tests/test_cases.py::test_matches_eager[{name}-cuda]" for name in cases), *others]
     command = "-m", "pytest", "--emulate-cuda", "--tb=short", "-p", "no:cacheprovider"
-    summary = run_python(*command, *tests, *OTHERS, cwd=ROOT, FUSELINE_CACHE_DIR=tmp_path)
-    assert re.search(rf"= {len(SLICE + OTHERS)} passed", summary), summary
+    summary = run_python(*command, *options, *tests, cwd=ROOT, **environment)
+    assert re.search(rf"= {len(tests)} passed", summary), summary
+
+
+def test_a_language_model_and_convolutions_on_a_smaller_card():
+    cases = ["conv.summed_convolutions-float16"]
+    emulate(cases, [LANGUAGE_MODEL], "--built-for=sm_90", "--emulated-arch=sm_86")
+
+
+def test_every_template_matches_eager(tmp_path):
+    emulate(SLICE, OTHERS, FUSELINE_CACHE_DIR=tmp_path)
 
     # An entry of the cache holds a module's source, and then its PTX.
     built = "".join(path.read_text(errors="replace") for path in tmp_path.glob("*.kernel"))

@@ -93,7 +93,8 @@ typedef struct fuseline_fallback {
  *
  * `device` is "cuda", "cuda:1", "metal", "cpu", or "auto" or NULL for the first of these that is
  * present and that the file was built for. Each operator that has no kernel needs a fallback.
- * On failure, `*program` is NULL. */
+ * On failure, `*program` is NULL. A warning goes to stderr if "auto" passes over a GPU that is too
+ * old, or if kernels that were built for another card take a slower form. */
 fuseline_status fuseline_load(const char* path, const char* device,
                               const fuseline_fallback* fallbacks, size_t fallback_count,
                               fuseline_program** program);
