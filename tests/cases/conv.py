@@ -214,6 +214,73 @@ def stems():
     return example
 
 
+def spoil(example):
+    """Gives each input an infinity of each sign and a NaN, far apart."""
+    for x in example.args[0]:
+        pixels = x.flatten(2)
+        pixels[0, 0, 0], pixels[0, -1, pixels.shape[2] // 2], pixels[-1, 1, -2] = INF, NAN, -INF
+    return example
+
+
+@case()
+def transposed():
+    """Phases of the stride that have unequal taps or none. No zero may stand in for a tap."""
+    layers = [
+        nn.ConvTranspose2d(16, 8, 3, 2, 1, output_padding=1),
+        nn.ConvTranspose2d(4, 6, (3, 2), (1, 3), (2, 0), (0, 2), groups=2, dilation=(2, 1)),
+        nn.ConvTranspose2d(8, 8, (4, 1), 2, groups=8, bias=False, dilation=(2, 1)),
+        nn.ConvTranspose1d(3, 5, 7, 5, 4, output_padding=3, dilation=3),
+        nn.ConvTranspose1d(8, 3, 5, 4, dilation=6),
+        nn.ConvTranspose3d(4, 2, (3, 2, 2), 2, (1, 0, 1), dilation=(1, 3, 1)),
+    ]
+    shapes = (2, 16, 7, 6), (1, 4, 7, 5), (1, 8, 5, 6), (2, 3, 11), (1, 8, 19), (1, 4, 4, 5, 3)
+    return spoil(side_by_side(layers, *shapes))
+
+
+@case()
+def infinities_beside_padding():
+    """Zeros that align channels, filters and rows of windows, and weights that a norm shrinks."""
+    faint = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))
+    layers = [
+        nn.Conv2d(3, 16, 7, 2, 3),
+        nn.Sequential(nn.Conv2d(5, 3, 1), nn.Conv2d(3, 5, 3, padding=1)),
+        nn.Conv2d(20, 12, 3, groups=2, dilation=2),
+        nn.Conv2d(12, 12, 3, 2, 1, groups=12),
+        nn.Conv3d(3, 4, 2, padding=1),
+        faint,
+    ]
+    shapes = (
+        (1, 3, 23, 20),
+        (1, 5, 7, 8),
+        (1, 20, 9, 9),
+        (1, 12, 9, 8),
+        (1, 3, 4, 4, 4),
+        (1, 8, 3, 4),
+    )
+    example = spoil(side_by_side(layers, *shapes))
+    for layer in layers[1]:
+        layer.weight.data.abs_()  # so that infinities pass through both
+    faint[0].weight.data[2] /= 100
+    faint[1].weight.data[2] = 1e-6
+    return example
+
+
+@case(dtypes=[torch.float32])
+def three_by_three_with_faint_taps():
+    """An infinity takes its sign from a tap that is lost in the rounding of the others."""
+
+    def forward(m, x, huge):
+        return m.conv(x), m.conv(huge)
+
+    conv, x = nn.Conv2d(32, 32, 3, padding=1), torch.randn(1, 32, 10, 10)
+    taps = conv.weight.data[:, 3]
+    taps[:8, 1, 1], taps[8:16, 1, 1], taps[16:24, 0, 1], taps[24:, 1, 2] = 0, 1e-12, -1e-12, 1e-12
+    x[0, 3, 4, 5], x[0, 3, 8, 1] = INF, -INF
+    huge = torch.zeros_like(x)
+    huge[0, :2] = 3e38
+    return Example(net(forward, conv=conv), (x, huge))
+
+
 @case()
 def max_pool():
     def forward(x, special):

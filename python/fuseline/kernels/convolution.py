@@ -1,5 +1,8 @@
 """Convolution. It is channels-last inside, and the values after it inherit that layout."""
 
+import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +16,11 @@ from fuseline.ir.graph import Constant, Template, Value
 from fuseline.ir.index import Index, Shape
 from fuseline.ir.scalar import Scalar
 from fuseline.kernels.constants import constant, data_of, filled
-from fuseline.kernels.joining import pad, pad_axis
+from fuseline.kernels.joining import pad
 from fuseline.kernels.matmul import batched_matmul, with_bias
 from fuseline.kernels.pointwise import convert
 from fuseline.kernels.pooling import each_axis
-from fuseline.kernels.views import moved, narrow, permute, replaced, reshape
+from fuseline.kernels.views import moved, permute, reshape
 from fuseline.plugins.decorators import kernel
 from fuseline.plugins.readers import Result, reads
 
@@ -137,46 +140,62 @@ def _convolve(x: Value, w: Value, bias: Value | None, g: _Geometry) -> Value:
     return Value(Conv(g.stride, g.padding, g.dilation, g.groups), inputs, shape, x.dtype)
 
 
-def _spread_out(x: Value, w: Value, bias: Value | None, g: _Geometry, shape: Shape) -> Value:
-    """A transposed convolution, as a plain one with a channel for each phase of the stride.
+def _phases(taps: int, period: int) -> list[tuple[range, int]]:
+    """Every `period`th tap makes a phase. Gives the first taps of those of each length, and that."""
+    length, longer = divmod(taps, period)
+    kinds = (range(longer), length + 1), (range(longer, period), length)
+    return [kind for kind in kinds if all(kind)]
 
-    Tap `j * stride + r` reaches only the results of phase `r`, so no zero of the input is read.
+
+def _spread_out(x: Value, w: Value, bias: Value | None, g: _Geometry, shape: Shape) -> Value:
+    """A transposed convolution, as plain ones with a channel for each phase of the stride.
+
+    Tap `t` reaches only the results of phase `t * dilation % stride`. Phases share a convolution
+    if they have as many taps, since a zero added to the others would spread an infinity or a NaN.
     """
     axes, inputs, outputs = range(len(g.stride)), w.shape[0] // g.groups, w.shape[-1]
-    for d in axes:
-        gaps = reshape(w, replaced(w.shape, d + 1, w.shape[d + 1], 1))
-        gaps = pad(gaps, replaced(gaps.shape, d + 2, g.dilation[d]))
-        dilated = reshape(gaps, replaced(w.shape, d + 1, w.shape[d + 1] * g.dilation[d]))
-        reach = (w.shape[d + 1] - 1) * g.dilation[d] + 1
-        w = pad_axis(narrow(dilated, d + 1, 0, reach), d + 1, g.stride[d])
-    taps = [ix.upper(w.shape[d + 1]) // g.stride[d] for d in axes]
-    channels = (g.groups, *g.stride, outputs)
+    common = [math.gcd(g.stride[d], g.dilation[d]) for d in axes]
+    period, gap = ([sizes[d] // common[d] for d in axes] for sizes in (g.stride, g.dilation))
 
-    def weight(k: Index, *i: Index) -> Scalar:
-        group, *phases, c = ix.unflatten(k, channels)
-        point = ((taps[d] - 1 - i[d]) * g.stride[d] + phases[d] for d in axes)
-        return at(w, group * inputs + i[-1], *point, c)
+    def convolved(firsts: Sequence[range], taps: Sequence[int]) -> Value:
+        channels = (g.groups, *map(len, firsts), outputs)
 
-    def offset(k: Index) -> Scalar:
-        assert bias is not None
-        group, *_, c = ix.unflatten(k, channels)
-        return at(bias, group * outputs + c)
+        def weight(k: Index, *i: Index) -> Scalar:
+            group, *phases, c = ix.unflatten(k, channels)
+            point = (firsts[d].start + phases[d] + (taps[d] - 1 - i[d]) * period[d] for d in axes)
+            return at(w, group * inputs + i[-1], *point, c)
 
-    count = ix.product(channels)
-    needed = (ix.ceil_div(shape[d + 1] + g.padding[d], g.stride[d]) - taps[d] + 1 for d in axes)
-    sizes = (ix.maximum(have, need) for have, need in zip(x.shape[1:], needed, strict=False))
-    ones = (1,) * len(axes)
-    phased = _convolve(
-        pad(x, (x.shape[0], *sizes, x.shape[-1])),
-        _rearranged(loop((count, *taps, inputs), w.dtype, weight)),
-        bias and _rearranged(loop((count,), bias.dtype, offset)),
-        _Geometry(ones, tuple(n - 1 for n in taps), ones, g.groups),
-    )
+        def offset(k: Index) -> Scalar:
+            assert bias is not None
+            group, *_, c = ix.unflatten(k, channels)
+            return at(bias, group * outputs + c)
+
+        count, padding = ix.product(channels), tuple((taps[d] - 1) * gap[d] for d in axes)
+        return _convolve(
+            x,
+            _rearranged(loop((count, *taps, inputs), w.dtype, weight)),
+            bias and _rearranged(loop((count,), bias.dtype, offset)),
+            _Geometry((1,) * len(axes), padding, tuple(gap), g.groups),
+        )
+
+    kinds = itertools.product(*(_phases(ix.upper(w.shape[d + 1]), period[d]) for d in axes))
+    parts = {
+        firsts: convolved(firsts, taps) for firsts, taps in (zip(*x, strict=True) for x in kinds)
+    }
 
     def body(n: Index, *i: Index) -> Scalar:
         places = [i[d] + g.padding[d] for d in axes]
-        k = (i[-1] // outputs, *(places[d] % g.stride[d] for d in axes), i[-1] % outputs)
-        return at(phased, n, *(places[d] // g.stride[d] for d in axes), ix.flatten(k, channels))
+        first = [places[d] // common[d] * pow(gap[d], -1, period[d]) % period[d] for d in axes]
+        point = [places[d] // g.stride[d] - first[d] * g.dilation[d] // g.stride[d] for d in axes]
+        reached = sc.inside([places[d] % common[d] for d in axes], [1] * len(axes))
+        result = at(bias, i[-1]) if bias else sc.const(0, x.dtype)
+        for firsts, part in parts.items():
+            phases, counts = [first[d] - firsts[d].start for d in axes], [*map(len, firsts)]
+            valid = reached & sc.inside([*phases, *point], [*counts, *part.shape[1:-1]])
+            k = (i[-1] // outputs, *(phases[d] % counts[d] for d in axes), i[-1] % outputs)
+            element = at(part, n, *point, ix.flatten(k, (g.groups, *counts, outputs)))
+            result = sc.where(valid, element, result)
+        return result
 
     return loop(shape, x.dtype, body)
 

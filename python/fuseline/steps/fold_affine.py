@@ -24,6 +24,13 @@ def _per_column(term: Scalar, product: Scalar) -> torch.Tensor | None:
     return data_of(load.attr)
 
 
+def _scaled(weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """No weight underflows to zero, which would turn an infinity into a NaN."""
+    scaled, info = (weight * scale).to(weight.dtype), torch.finfo(weight.dtype)
+    least = info.tiny * info.eps if weight.dtype is torch.float16 else info.tiny
+    return torch.where(scaled == 0, weight.sign() * (scale.sign() * least).to(weight.dtype), scaled)
+
+
 def _fold(value: Value, users: dict[Value, list[Value | None]]) -> Value | None:
     if not isinstance(value.op, Loop) or value.op.body.op != "add" or not value.dtype.is_float:
         return None
@@ -48,7 +55,7 @@ def _fold(value: Value, users: dict[Value, list[Value | None]]) -> Value | None:
     offset = (shift + known[-1] * scale if bias else shift).to(wide)
     if factors:
         trailing = [1] * (3 if isinstance(product.op, Conv) else 1)
-        data = (data * scale.to(wide).view(-1, *trailing)).to(data.dtype)
+        data = _scaled(data, scale.to(wide).view(-1, *trailing))
         weight = constant(data)
     if not (offset.to(data.dtype).isfinite().all() and data.isfinite().all()):
         return None  # it would overflow, or turn an infinity into a NaN

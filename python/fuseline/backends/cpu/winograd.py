@@ -22,6 +22,7 @@ WINOGRAD = "winograd"
 _TAPS = torch.tensor([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], dtype=torch.float64)
 _LEAST_CHANNELS = 16  # with fewer, the transforms cost what the products save
 _MOST_ZEROS = 1e-3  # of the weights: a few are only an underflow
+_GRID_BITS = 20  # below a filter's largest tap; a sum of nine takes the other four of float32
 _LEAST_SIDE = 4  # of the result: a smaller one wastes too much of its patches
 _LEAST_PATCHES = 12  # with fewer, the time goes to reading the weights, which are 16/9 as large
 
@@ -75,13 +76,24 @@ def winograd_pays(value: Value) -> bool:
     return channels >= _LEAST_CHANNELS and min(sides) >= _LEAST_SIDE and patches >= _LEAST_PATCHES
 
 
+def _recoverable(taps: torch.Tensor) -> torch.Tensor:
+    """The kernel recovers taps from their transform, and an infinity needs each one's true sign.
+
+    So a filter with a tap that rounding could swamp moves to a grid where nothing is rounded.
+    """
+    sizes = taps.abs()
+    step = (sizes.amax(1, keepdim=True).log2().ceil() - _GRID_BITS).clamp(min=-147).exp2()
+    on_grid = (sizes / step).round().clamp(min=1) * step * taps.sign()
+    return torch.where(sizes.amin(1, keepdim=True) < step, on_grid, taps)
+
+
 def place_winograd(value: Value, arch: str, layouts: Layouts) -> Value:
     op, (x, _, *bias), data = value.op, value.inputs, data_of(value.inputs[1])
     assert isinstance(op, Conv)
     assert data is not None
     filters, _, _, channels = data.shape
     tiles = winograd_tiling(arch, typical(_patches(value))[0], filters, channels)
-    u = (torch.kron(_TAPS, _TAPS) @ data.double().flatten(1, 2)).float()
+    u = (torch.kron(_TAPS, _TAPS) @ _recoverable(data.double().flatten(1, 2))).float()
     u = torch.cat([u, u.new_zeros(-filters % tiles.panel, 16, channels)])
     panels = constant(u.unflatten(0, (-1, tiles.panel)).permute(0, 2, 3, 1).contiguous())
     x = layouts.ensure(x, lambda operand: operand.has_runs(channels))
