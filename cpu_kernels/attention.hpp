@@ -12,6 +12,8 @@
 //   score<N>(batch, head, i, j, dots)   scales and masks; N is float_lanes or 1
 //   store<N>(batch, head, i, d, result)
 //   safe                           a query whose scores are all -inf gives zeros, and not NaN
+//   causal                         an infinity or a NaN among the hidden values gives NaN
+//   shrink                         a power of two that divides the queries
 #pragma once
 
 #include "math.hpp"
@@ -60,9 +62,9 @@ struct Attention {
   float maxima[Queries];
 
   template <int Size, int Width, class T>
-  static FL_INLINE void pack(float (&to)[Width], T* row) {
+  static FL_INLINE void pack(float (&to)[Width], T* row, float factor = 1) {
     FL_UNROLL for (int d = 0; d < Width; d += lanes)
-        store_floats(to + d, load_padded<Size>(row, d));
+        store_floats(to + d, load_padded<Size>(row, d) * factor);
   }
 
   FL_INLINE void pack_keys(const Op& op, int64_t b, int64_t h, int64_t first, int64_t count) {
@@ -78,6 +80,15 @@ struct Attention {
     }
   }
 
+  // The lanes that add up to the product of a query and a key.
+  FL_INLINE Floats terms(int64_t row, const typename Op::T* key) const {
+    Floats sum{};
+    FL_UNROLL for (int d = 0; d < head_size; d += lanes) {
+      sum = multiply_add(load_floats(queries[row] + d), load_padded<head_size>(key, d), sum);
+    }
+    return sum;
+  }
+
   // Sets `scores` to the products of the tile at `row` and `count` keys.
   FL_INLINE void dot(const Op& op, int64_t b, int64_t h, int64_t row, int64_t first,
                      int64_t count) {
@@ -86,12 +97,7 @@ struct Attention {
       for (; j < count; j += lanes) {
         Floats sums[lanes];
         for (int l = 0; l < lanes; ++l) {
-          const auto* key = op.k(b, h, first + least(j + l, count - 1));
-          Floats sum{};
-          FL_UNROLL for (int d = 0; d < head_size; d += lanes) {
-            sum = multiply_add(load_floats(queries[row] + d), load_padded<head_size>(key, d), sum);
-          }
-          sums[l] = sum;
+          sums[l] = terms(row, op.k(b, h, first + least(j + l, count - 1)));
         }
         store_floats(scores[0] + j, sum_each(sums));
       }
@@ -152,12 +158,44 @@ struct Attention {
     }
   }
 
-  FL_INLINE void finish(const Op& op, int64_t b, int64_t h, int64_t i, int64_t row) {
+  // One query's result by the definition. Sums that wait for their divisor may overflow, and an
+  // infinite value gives NaN just where its final weight is zero. A model that writes attention
+  // out, which is not `safe`, has rounded that weight to T.
+  __attribute__((noinline, cold)) void directly(const Op& op, int64_t b, int64_t h, int64_t i,
+                                                int64_t row) {
+    const int64_t end = least(op.visible(b, i), op.keys());
+    const auto score_of = [&](int64_t j) -> float {
+      const float dot = across(to_lanes<float, lanes>(terms(row, op.k(b, h, j))), Sum{});
+      return op.template score<1>(b, h, i, j, splat<1>(dot))[0];
+    };
+    float peak = -infinity<float>();
+    double total = 0;
+    for (int64_t j = 0; j < end; ++j) peak = maximum(peak, score_of(j));
+    for (int64_t j = 0; j < end; ++j) total += exp(score_of(j) - peak);
+    for (float& sum : outputs[row]) sum = 0;
+    for (int64_t j = 0; j < end; ++j) {
+      float share = exp(score_of(j) - peak) / static_cast<float>(total);
+      if (typename Op::T rounded; !Op::safe) store(&rounded, share), share = load(&rounded);
+      const auto* value = op.v(b, h, j);
+      for (int d = 0; d < value_size; ++d) outputs[row][d] += share * load(value + d);
+    }
+  }
+
+  // `hidden` is the sum of the values that the query does not see, each times zero.
+  FL_INLINE void finish(const Op& op, int64_t b, int64_t h, int64_t i, int64_t row,
+                        const Floats* hidden) {
     constexpr int whole = value_size / lanes * lanes;
     const float total = across(load_lanes<lanes>(totals[row]), Sum{});
     const float divisor = Op::safe && total == 0 ? 1 : total;
+    Floats zeros{};
     for (int d = 0; d < value_width; d += lanes) {
-      store_floats(outputs[row] + d, load_floats(outputs[row] + d) / divisor);
+      const Floats result = load_floats(outputs[row] + d) / divisor;
+      store_floats(outputs[row] + d, result);
+      zeros = multiply_add(result, Floats{}, zeros);
+    }
+    if (across(to_lanes<float, lanes>(zeros), Sum{}) != 0 && total > 0) directly(op, b, h, i, row);
+    for (int d = 0; Op::causal && d < value_size; d += lanes) {
+      store_floats(outputs[row] + d, load_floats(outputs[row] + d) + hidden[d / lanes]);
     }
     for (int d = 0; d < whole; d += lanes) {
       op.template store<lanes>(b, h, i, d, load_lanes<lanes>(outputs[row] + d));
@@ -170,7 +208,7 @@ struct Attention {
   // Attends with `rows` queries, from query `start` on.
   FL_INLINE void run(const Op& op, int64_t b, int64_t h, int64_t start, int64_t rows) {
     for (int64_t row = 0; row < round_up(rows, MR); ++row) {
-      pack<head_size>(queries[row], op.q(b, h, start + least(row, rows - 1)));
+      pack<head_size>(queries[row], op.q(b, h, start + least(row, rows - 1)), 1.0f / Op::shrink);
       for (int d = 0; d < value_width; d += lanes) store_floats(outputs[row] + d, Floats{});
       store_floats(totals[row], Floats{});
       maxima[row] = -infinity<float>();
@@ -198,13 +236,22 @@ struct Attention {
           if (seen[m] == 0) continue;
           score(op, b, h, start + row + m, first, seen[m], scores[m]);
           softmax(row + m, seen[m], scores[m]);
-          // A hidden value may be NaN, which a zero weight would not hide.
+          // Past the end of a cache a value may be NaN, which a zero weight would not hide.
           weigh<1>(row, m, seen[0], seen[m]);
         }
         weigh<MR>(row, 0, 0, seen[0]);
       }
     }
-    for (int64_t row = 0; row < rows; ++row) finish(op, b, h, start + row, row);
+    Floats hidden[value_width / lanes] = {};
+    for (int64_t row = rows - 1, j = op.keys(); row >= 0; --row) {
+      for (; Op::causal && j > maximum<int64_t>(visible(row), 0); --j) {
+        FL_UNROLL for (int d = 0; d < value_size; d += lanes) {
+          const Floats value = load_padded<value_size>(op.v(b, h, j - 1), d);
+          hidden[d / lanes] = multiply_add(value, Floats{}, hidden[d / lanes]);
+        }
+      }
+      finish(op, b, h, start + row, row, hidden);
+    }
   }
 };
 

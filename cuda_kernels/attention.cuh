@@ -12,6 +12,8 @@
 //   visible(b, i)                   the first key hidden from query i; does not decrease with i
 //   score(b, h, i, j, dot)          scales and masks
 //   safe                            a query with only -inf gives zeros, and not NaN
+//   causal                          the hidden keys are real, unlike those past the end of a cache
+//   shrink                          a power of two that divides the queries
 //   store(b, h, i, d, pair)         the epilogue, called once for every two columns
 #pragma once
 
@@ -67,6 +69,83 @@ FL_INLINE float merge_softmax(float own_peak, const Softmax (&parts)[Parts]) {
   return __fdividef(all.weight(own_peak), Safe ? maximum(all.total, 1.0f) : all.total);
 }
 
+// Also false if they are so large that their sum overflows.
+template <int N>
+FL_INLINE bool is_finite(const Lanes<float, N>& x) {
+  return abs(across(x, Sum{})) < infinity<float>();
+}
+
+// Divides the queries that have just arrived.
+template <int Threads, int Shrink, class T, int Rows, int Columns>
+FL_INLINE void shrink_queries(Tile<T, Rows, Columns>& q) {
+  if constexpr (Shrink > 1) {
+    constexpr int chunk = 16 / sizeof(T), chunks = Columns / chunk;
+    for (uint32_t index = threadIdx.x; index < Rows * chunks; index += Threads) {
+      T* run = q.at(index / chunks, index % chunks * chunk);
+      Lanes<float, chunk> x = load_lanes<chunk>(run);
+#pragma unroll
+      for (int i = 0; i < chunk; ++i) x[i] *= 1.0f / Shrink;
+      store_lanes<chunk>(run, x);
+    }
+    __syncthreads();
+  }
+}
+
+// N columns of one query's result by the definition, for when the online softmax gives no finite
+// ones. Its sums may overflow before they are divided, and an infinite value gives NaN just where
+// its final weight is zero. A model that writes attention out, which is not `safe`, has rounded
+// that weight to T. The keys from `visible` to `end` weigh zero.
+template <class Op, int N, class T, class Key, class Value, class Score>
+FL_INLINE Lanes<float, N> attend_directly(const T* q, Key k, Value v, Score score, int visible,
+                                          int end) {
+  Softmax softmax{-infinity<float>(), 0.0f};
+  Lanes<float, N> sums = {};
+#pragma unroll 1
+  for (int pass = 0; pass < 2; ++pass) {
+#pragma unroll 1
+    for (int j = 0; j < end; ++j) {
+      float dot = 0.0f;
+#pragma unroll 1
+      for (int d = 0; d < Op::head_size; d += 4) {
+        const Lanes<float, 4> left = load_lanes<4>(q + d), right = load_lanes<4>(k(j) + d);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) dot = fmaf(left[i] * (1.0f / Op::shrink), right[i], dot);
+      }
+      const float scored = j < visible ? score(j, dot) : -infinity<float>();
+      if (pass == 0) {
+        const Softmax old = softmax;
+        softmax.peak = maximum(old.peak, scored);
+        softmax.total = fmaf(old.total, softmax.weight(old.peak), softmax.weight(scored));
+      } else {
+        const float share = exp(scored - softmax.peak) * __fdividef(1.0f, softmax.total);
+        const float weight = Op::safe ? share : widen(narrow<T>(share));
+        const Lanes<float, N> value = load_lanes<N>(v(j));
+#pragma unroll
+        for (int i = 0; i < N; ++i) sums[i] = fmaf(weight, value[i], sums[i]);
+      }
+    }
+  }
+  return sums;
+}
+
+// Under a causal mask, an infinity or a NaN in a hidden value gives NaN as far back as the start of
+// its block of keys. The block is that of PyTorch's flash attention, whatever our tiles are.
+constexpr int causal_block = 128;
+
+// Whether this thread's part of the values from `begin` to `end`, within a block, is finite.
+template <int Threads, class Op>
+FL_INLINE bool has_finite_values(const Op& op, int b, int h, int begin, int end) {
+  constexpr int chunks = Op::value_size / 8;
+  bool finite = true;
+#pragma unroll 8
+  for (int first = 0; first < causal_block * chunks; first += Threads) {
+    const uint32_t index = first + threadIdx.x % Threads;
+    const int j = begin + index / chunks;
+    finite &= is_finite(load_lanes_if<8>(j < end, op.v(b, h, j) + index % chunks * 8));
+  }
+  return finite;
+}
+
 // The grid is one-dimensional: batches x heads x query tiles, the last the fastest.
 template <class Op, int QueryWarps, int KeyWarps, int WarpKeys>
 FL_INLINE void attention(const Op& op) {
@@ -119,6 +198,9 @@ FL_INLINE void attention(const Op& op) {
     request_values(0);
   }
 
+  const int reach = Op::causal ? min(ceil_div(end, causal_block) * causal_block, op.keys()) : end;
+  const bool hides_finite = end == reach || has_finite_values<threads>(op, b, h, end, reach);
+
   Softmax softmax[2] = {{-infinity<float>(), 0.0f}, {-infinity<float>(), 0.0f}};
   Accumulator sums[value / 8] = {};
   // Values arrive while the keys are in use, and the next keys while the values are.
@@ -126,7 +208,7 @@ FL_INLINE void attention(const Op& op) {
   for (int key = 0; key < end; key += BK) {
     key == 0 ? wait_for_copies<1>() : wait_for_copies<0>();
     __syncthreads();
-    if (key > 0) request_values(key);
+    key > 0 ? request_values(key) : shrink_queries<threads, Op::shrink>(shared.tiles.q);
 
     Accumulator scores[WarpKeys / 8] = {};
     add_dots(scores, shared.tiles.q, 16 * warp_q, shared.tiles.k, warp_k * WarpKeys);
@@ -158,13 +240,34 @@ FL_INLINE void attention(const Op& op) {
   __syncthreads();  // Also frees the tiles, which the partial sums overwrite.
   const float upper = merge_softmax<Op::safe>(softmax[0].peak, shared.softmaxes[row]);
   const float lower = merge_softmax<Op::safe>(softmax[1].peak, shared.softmaxes[row + 8]);
+  Accumulator all = {};
 #pragma unroll
   for (int d = 0; d < Op::value_size / 8; ++d) {
     const Accumulator& c = sums[d];
+#pragma unroll
+    for (int e = 0; e < 4; ++e) all[e] = d == 0 ? c[e] : all[e] + c[e];
     shared.partials.put(warp_k, 16 * warp_q, 8 * d,
                         {c[0] * upper, c[1] * upper, c[2] * lower, c[3] * lower});
   }
-  __syncthreads();
+  if (__syncthreads_or(!hides_finite || !is_finite(all))) {
+    constexpr int chunks = Op::value_size / 8;
+#pragma unroll 1
+    for (int index = threadIdx.x; index < BQ * chunks; index += threads) {
+      const int r = index / chunks, d = index % chunks * 8, i = first_query + r;
+      float total = 0.0f;
+      for (const Softmax& part : shared.softmaxes[r]) total += part.total;
+      if (i >= op.queries() || !(total > 0)) continue;  // NaN or no weights: the sums are right
+      const Lanes<float, 8> result = attend_directly<Op, 8>(
+          op.q(b, h, i), [&](int j) { return op.k(b, h, j); },
+          [&](int j) { return op.v(b, h, j) + d; },
+          [&](int j, float dot) { return op.score(b, h, i, j, dot); }, visible(r),
+          Op::causal ? reach : visible(r));
+      for (int part = 0; part < KeyWarps; ++part) {
+        store_lanes<8>(&shared.partials.data[part][r][d], part == 0 ? result : splat<8>(0.0f));
+      }
+    }
+    __syncthreads();
+  }
 
   // A team of threads stores one query, at least a 32-byte sector at a time.
   constexpr int team = KeyWarps < 4 ? 8 : 2 * KeyWarps;

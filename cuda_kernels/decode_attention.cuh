@@ -13,6 +13,7 @@
 //   q(b, h), k(b, kv, j), v(b, kv, j)    the address of a contiguous row, aligned to 16 bytes
 //   early                           whether the producer writes only q and the last visible row
 //   score(b, h, j, dot)             scales and masks; a query with only -inf gives zeros
+//   safe, shrink                    as in attention.cuh
 //   store(b, h, d, pair)            the epilogue, called once for every two columns
 //   workspace()                     zero at first; kernels that do not overlap may share it
 #pragma once
@@ -162,6 +163,7 @@ FL_INLINE void decode_attention(const Op& op) {
   for (int key = first_key, stage = 0; key < length; key += stride, stage = (stage + 1) % Stages) {
     key == first_key ? wait_for_copies<0>() : wait_for_copies<Stages - 1>();
     __syncthreads();
+    if (key == first_key) shrink_queries<threads, Op::shrink>(tiles.q);
     Accumulator scores[2] = {};
     add_dots(scores, tiles.q, 0, tiles.k[stage], 16 * warp);
 #pragma unroll
@@ -211,8 +213,15 @@ FL_INLINE void decode_attention(const Op& op) {
   const auto finish = [&](uint32_t pair, const Attended& all) {
     // The peak alone weighs 1, so the floor only matters when every score is -inf.
     const float scale = __fdividef(1.0f, maximum(all.softmax.total, 1.0f));
-    op.store(b, kv * group + pair / row_pairs, pair % row_pairs * 2,
-             Lanes<float, 2>{all.sums[0] * scale, all.sums[1] * scale});
+    const int h = kv * group + pair / row_pairs, d = pair % row_pairs * 2;
+    Lanes<float, 2> result{all.sums[0] * scale, all.sums[1] * scale};
+    if (__builtin_expect(!is_finite(result) && all.softmax.total > 0, false)) {
+      result = attend_directly<Op, 2>(
+          op.q(b, h), [&](int j) { return op.k(b, kv, j); },
+          [&](int j) { return op.v(b, kv, j) + d; },
+          [&](int j, float dot) { return op.score(b, h, j, dot); }, length, length);
+    }
+    op.store(b, h, d, result);
   };
   Workspace* workspace = reinterpret_cast<Workspace*>(op.workspace());
   const auto result = [&](int c, int pair) -> Attended& {

@@ -51,6 +51,22 @@ struct Attention {
     FL_UNROLL for (int n = 0; n < 4; ++n) strip.template load<false>(matrices[n], 0, 8 * n);
   }
 
+  // Under a causal mask, an infinity or a NaN in a hidden value gives NaN as far back as the start
+  // of its block of keys. The block is that of PyTorch's flash attention.
+  FL_CONSTANT int causal_block = 128;
+
+  // The sum of the values from `begin` on, which is finite only if they are.
+  static float sum_of(HeadRows<Op, true> values, int begin, threadgroup float* shared, int worker) {
+    float sum = 0.0f;
+    for (int d = begin * value + 8 * worker; d < values.end * value; d += 8 * 128) {
+      sum += across(values.chunk(d / value, d % value), Sum{});
+    }
+    sum = team_reduce<32>(sum, Sum{});
+    if (worker % 32 == 0) shared[worker / 32] = sum;
+    sync_threadgroup();
+    return across(load_lanes<4>(shared), Sum{});
+  }
+
   static void run(thread const Op& op, threadgroup Word* shared, uint3 block, int worker) {
     // Later queries go first: under a causal mask they take longest.
     const int first_query = (ceil_div(op.queries(), 32) - 1 - int(block.x)) * 32;
@@ -62,11 +78,13 @@ struct Attention {
     const Strip strip{shared + Keys::floats + worker / 32 * Strip::floats};
     threadgroup float* own = shared + Keys::floats + worker / 4 * Strip::pitch + column;
 
+    const int reach = minimum(ceil_div(end, causal_block) * causal_block, op.keys());
+    float all = 0.0f;  // Of the hidden values and the results: it tells whether they are finite.
+    if (Op::causal) all = sum_of(HeadRows<Op, true>{op, b, h, reach}, end, shared, worker);
+
     Matrix q[ceil_div(head, 32) * 4];
     FL_UNROLL for (int d = 0; d < head; d += 32) {
-      const bool inside = d + column < head;
-      collect(q + d / 8, strip, own,
-              inside ? load_lanes<8>(op.q(b, h, i) + d + column) : splat<8>(0.0f));
+      collect(q + d / 8, strip, own, query_chunk(op, b, h, i, d + column));
     }
 
     Softmax softmax{-infinity<float>(), 0.0f};
@@ -112,6 +130,13 @@ struct Attention {
     const float total = team_reduce<4>(softmax.total, Sum{});
     const float share = Op::safe ? share_of(total) : 1.0f / total;
     if (first_query + worker / 4 > last) return;
+    FL_UNROLL for (int d = 0; d < value; d += 32) all += across(sums[d / 32], Sum{});
+    if (!is_finite(all) && total > 0.0f) {
+      for (int d = column; d < value; d += 32) {
+        op.store(b, h, i, d, attend_directly<8>(op, b, h, i, d, Op::causal ? reach : visible));
+      }
+      return;
+    }
     FL_UNROLL for (int d = 0; d < value; d += 32) {
       FL_UNROLL for (int l = 0; l < 8; ++l) sums[d / 32][l] *= share;
       if (d + column < value) op.store(b, h, i, d + column, sums[d / 32]);

@@ -6,7 +6,7 @@
 // softmax of its own, and they meet once, in threadgroup memory.
 //
 // There are fewer heads than a large GPU has cores, so `Splits` threadgroups take turns at the
-// steps of a long cache. Metal has no way for them to meet. Each stores its sums undivided, and
+// steps of a long cache. Metal has no way for them to meet. Each stores its own result, and
 // then its peak and its total as two more columns, for the next dispatch to merge.
 #pragma once
 
@@ -33,7 +33,7 @@ struct DecodeAttention {
     const int end = minimum(op.visible(b, 0), op.keys());
     const HeadRows<Op, false> keys{op, b, h, end};
     const HeadRows<Op, true> values{op, b, h, end};
-    const Chunk q = column < Op::head_size ? load_lanes<8>(op.q(b, h, 0) + column) : splat<8>(0.0f);
+    const Chunk q = query_chunk(op, b, h, 0, column);
 
     Softmax softmax{-infinity<float>(), 0.0f};
     Chunk sums = splat<8>(0.0f);
@@ -73,7 +73,11 @@ struct DecodeAttention {
       all.total = metal::fma(weight, load(totals + t), all.total);
       sum = metal::fma(weight, load(shared + t * Members * 8 + worker), sum);
     }
-    op.store(b, h, split, worker, splat<1>(Splits > 1 ? sum : sum * share_of(all.total)));
+    Lanes<float, 1> result = splat<1>(sum * share_of(all.total));
+    if (!is_finite(sum) && all.total > 0.0f) {
+      result = attend_directly<1, rows * teams, Splits>(op, b, h, 0, worker, end, split);
+    }
+    op.store(b, h, split, worker, result);
     if (Splits > 1 && worker < 2) {
       op.store(b, h, split, Op::value_size + worker, splat<1>(worker == 0 ? all.peak : all.total));
     }

@@ -1,4 +1,5 @@
-// What the two attention templates share: a running softmax, and reading keys and values.
+// What the two attention templates share: a running softmax, reading keys and values, and the
+// definition that they fall back on.
 //
 // Their Op provides:
 //   head_size, value_size           multiples of 8, up to 256
@@ -7,6 +8,8 @@
 //   visible(b, i)                   the first key hidden from query i; does not decrease with i
 //   score(b, h, i, j, dot)          scales and masks
 //   safe                            a query with only -inf gives zeros, and not NaN
+//   causal                          the hidden keys are real, unlike those past the end of a cache
+//   shrink                          a power of two that divides the queries
 //   store(b, h, i, d, sums)         the epilogue
 #pragma once
 
@@ -51,5 +54,48 @@ struct HeadRows {
     return load_lanes<8>((Values ? op.v(b, h, j) : op.k(b, h, j)) + d);
   }
 };
+
+// 8 columns of a query, with zeros past its end.
+template <class Op>
+inline Chunk query_chunk(thread const Op& op, int b, int h, int i, int d) {
+  Chunk q = d < Op::head_size ? load_lanes<8>(op.q(b, h, i) + d) : splat<8>(0.0f);
+  FL_UNROLL for (int l = 0; l < 8; ++l) q[l] *= 1.0f / float(Op::shrink);
+  return q;
+}
+
+inline bool is_finite(float x) { return abs(x) < infinity<float>(); }
+
+// N columns of one query's result by the definition, for when the online softmax gives no finite
+// ones. Its sums may overflow before they are divided, and an infinite value gives NaN just where
+// its final weight is zero. A model that writes attention out, which is not `safe`, has rounded
+// that weight to T. Of `Splits` that take turns at `Run` keys, only those of `split` count.
+template <int N, int Run = 1, int Splits = 1, class Op>
+inline Lanes<float, N> attend_directly(thread const Op& op, int b, int h, int i, int column,
+                                       int end, int split = 0) {
+  using T = typename Op::T;
+  const int visible = op.visible(b, i);
+  Softmax softmax{-infinity<float>(), 0.0f};
+  Lanes<float, N> sums = splat<N>(0.0f);
+  for (int pass = 0; pass < 2; ++pass) {
+    for (int j = 0; j < end; ++j) {
+      if (j / Run % Splits != split) continue;
+      float product = 0.0f;
+      for (int d = 0; d < Op::head_size; d += 8) {
+        product += dot(query_chunk(op, b, h, i, d), load_lanes<8>(op.k(b, h, j) + d));
+      }
+      const float score = j < visible ? op.score(b, h, i, j, product) : -infinity<float>();
+      if (pass == 0) {
+        Lanes<float, 1> scores = splat<1>(score);
+        softmax.advance<1>(scores);
+      } else {
+        const float share = softmax.weight(score) / softmax.total;
+        const float weight = Op::safe ? share : float(T(share));
+        const Lanes<float, N> v = load_lanes<N>(op.v(b, h, j) + column);
+        FL_UNROLL for (int l = 0; l < N; ++l) sums[l] = metal::fma(weight, v[l], sums[l]);
+      }
+    }
+  }
+  return sums;
+}
 
 }  // namespace fl

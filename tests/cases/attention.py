@@ -1,9 +1,16 @@
 """Attention and rotary embedding."""
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from .case import INF, NAN, Example, case, net, randn
+
+
+def math_backend(*args, **kwargs):
+    """PyTorch's fused kernels differ from it, and from each other, in where they give NaN."""
+    with sdpa_kernel(SDPBackend.MATH):
+        return attend(*args, **kwargs)
 
 
 def qkv(batch, heads, queries, keys, size):
@@ -41,6 +48,74 @@ def nan_stays_with_its_query():
     q, k, v = qkv(1, 2, 19, 70, 16)
     q[0, 0, 3, 5] = NAN
     return Example(lambda three: attend(*three), ((q, k, v),))
+
+
+def written(q, k, v):
+    return (q @ k.mT / 4).softmax(-1) @ v
+
+
+@case()
+def values_near_the_largest():
+    """Their sum would overflow before it is divided."""
+
+    def forward(q, k, v):
+        v = v * (torch.finfo(v.dtype).max / 2)
+        few = q, k[:, :, :150], v[:, :, :150]
+        return written(*few), math_backend(*few), math_backend(q[:, :, :1], k, v)
+
+    q, k, v = qkv(1, 2, 21, 1100, 16)
+    return Example(forward, (q, k, v.sigmoid()))
+
+
+@case()
+def infinite_values():
+    """Each gives NaN where its weight rounds to zero, and itself where it is only small."""
+
+    def forward(q, k, v, bias):
+        scores = q @ k.mT / 64
+        return (scores + bias).softmax(-1) @ v, math_backend(q, k, v, attn_mask=bias, scale=1 / 64)
+
+    (q, k, v), bias = qkv(1, 2, 19, 700, 16), torch.zeros(19, 700)
+    v[0, 0, 5, 0], v[0, 0, 5, 9], v[0, 1, 650, 2], v[0, 1, 5, 3] = INF, -INF, INF, NAN
+    v[0, 1, 7, 4], v[0, 1, 690, 4] = INF, -INF
+    for query, gap in enumerate((6, 14, 30, 70, 90, 130, INF)):
+        bias[query, 5] = bias[query, 650] = -gap
+    bias[8, 330], bias[8, 699] = 60, 120  # a peak that rises in steps
+    return Example(forward, (q, k, v, bias))
+
+
+@case()
+def infinite_queries_and_keys():
+    def forward(q, k, v, keep):
+        masked = (q @ k.mT).masked_fill(~keep, -INF).softmax(-1) @ v
+        return written(q, k, v), masked, math_backend(q, k, v, attn_mask=keep)
+
+    q, k, v = qkv(1, 3, 19, 70, 13)
+    q[0, 0, 3, 5], k[0, 1, 66, 2], q[0, 2, 4, 1] = INF, -INF, -INF
+    k[0, 2, :, 1].abs_()  # so that all of a query's scores are -inf
+    return Example(forward, (q, k, v, torch.rand(19, 70) > 0.3))
+
+
+@case()
+def causal_mask_over_infinite_values():
+    """A weight of zero does not hide them."""
+    q, k, v = qkv(1, 3, 100, 110, 24)
+    v[0, 0, 40, 1], v[0, 0, 99, 17], v[0, 1, 105, 23] = INF, NAN, -INF
+    return Example(lambda *three: math_backend(*three, is_causal=True), (q, k, v))
+
+
+@case([torch.float32, torch.bfloat16], dispatches=3)
+def scaled_early_to_stay_finite():
+    def forward(q, k, v):
+        return (
+            (q * 0.125 @ k.mT).softmax(-1) @ v,
+            (q @ (k / 16).mT).softmax(-1) @ v,
+            attend(q[:, :, :1] / 32, k, v, scale=1.0),
+        )
+
+    q, k, v = qkv(1, 2, 16, 16, 16)
+    k[0, 0], q[0, 0] = torch.eye(16) * 2.0**65, torch.eye(16).flip(0) * 2.0**65
+    return Example(forward, (q, k, v))
 
 
 @case()

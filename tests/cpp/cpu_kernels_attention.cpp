@@ -15,7 +15,8 @@ template <class Storage, int HeadSize, int ValueSize>
 struct Problem {
   using T = Storage;
   static constexpr int head_size = HeadSize, value_size = ValueSize;
-  static constexpr bool safe = true;
+  static constexpr bool safe = true, causal = false;
+  static constexpr int shrink = 1;
   Shape shape;
   std::vector<T> qs = random_values<T>(6 * queries() * head_size);
   std::vector<T> ks = random_values<T>(6 * keys() * head_size);

@@ -120,7 +120,7 @@ class Hooks:
         q, k, v = (operand.value for operand in self.group.operands)
         batches, heads, queries, size = q.shape
         self.constants(head_size=ix.upper(size), value_size=ix.upper(v.shape[3]))
-        self.constants(safe=attention.safe)
+        self.constants(safe=attention.safe, causal=attention.causal, shrink=attention.shrink)
         self.sizes(batches=batches, heads=heads, queries=queries, keys=k.shape[2])
         for number, name in enumerate("qkv"):
             self.address(name, number, "batch head position")

@@ -19,7 +19,7 @@ from fuseline.kernels.constants import data_of, filled
 from fuseline.kernels.matmul import matmul
 from fuseline.kernels.norms import dropout
 from fuseline.kernels.pointwise import convert
-from fuseline.kernels.reductions import softmax
+from fuseline.kernels.reductions import softmax, widened
 from fuseline.kernels.views import expand, permute, reshape, transpose
 from fuseline.plugins.decorators import kernel
 from fuseline.plugins.readers import Result, UnsupportedError, reads
@@ -45,14 +45,21 @@ class Attention(Template):
     group: int  # heads in a row that share their keys and values
     cached: bool  # whether the keys are a cache, to which the queries' own were just appended
     safe: bool  # whether a query that sees nothing gives zeros, and not NaN
+    shrink: int = 1  # a power of two that divides the queries, so that their products stay finite
 
     @property
     def hooks(self) -> tuple[Scalar, ...]:
         return self.score, self.visible
 
+    @property
+    def causal(self) -> bool:
+        """Whether keys are hidden that are real, unlike those past the end of a cache."""
+        return not self.cached and bool(self.visible.vars)
+
     def decompose(self, value: Value) -> Value:
         q, k, v = (convert(x, x.dtype.compute) for x in value.inputs[:3])
         shape = (*q.shape[:3], k.shape[2])
+        q = widened(q, lambda x: x * (1 / self.shrink)) if self.shrink > 1 else q
         dots = matmul(Result(shape, q.dtype), q, transpose(k))
 
         def body(*i: Index) -> Scalar:

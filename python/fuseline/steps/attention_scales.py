@@ -6,12 +6,13 @@ from dataclasses import replace
 from fuseline.ir import index as ix
 from fuseline.ir import scalar as sc
 from fuseline.ir.build import at, element, loop, through_views
+from fuseline.ir.dtype import DType
 from fuseline.ir.graph import Graph, Loop, Value
 from fuseline.ir.scalar import Scalar
 from fuseline.kernels.attention import Attention
 from fuseline.plugins.view import own_step
 
-_MOST_BITS = 8  # of a factor's exponent: a model may scale early to keep its products finite
+_MOST_BITS = 8  # of a factor's exponent: with more, an operand itself may leave its range
 
 
 def _number(term: Scalar) -> float | None:
@@ -43,8 +44,11 @@ def _fold(value: Value) -> None:
         return
     (q, of_q), (k, of_k) = map(_unscaled, value.inputs[:2])
     dots = (x for x in sc.walk([value.op.score]) if x.op == "hook")
-    (score,) = sc.rewrite([value.op.score], known={x: x * (of_q * of_k) for x in dots})
-    value.op, value.inputs = replace(value.op, score=score), (q, k, *value.inputs[2:])
+    # A model may scale early to keep its products finite. Those of float16 always are.
+    bits = 0 if q.dtype is DType.FLOAT16 else max(math.ceil(-math.log2(abs(of_q * of_k))), 0)
+    (score,) = sc.rewrite([value.op.score], known={x: x * (of_q * of_k * 2**bits) for x in dots})
+    value.op = replace(value.op, score=score, shrink=value.op.shrink << bits)
+    value.inputs = (q, k, *value.inputs[2:])
 
 
 @own_step

@@ -74,6 +74,7 @@ class DecodeAttention(PlacedAttention):
         cached = all(x.buffer and x.buffer.space == "state" for x in hooks.pointers[1:])
         hooks.constants(head_size=ix.upper(q.shape[3]), value_size=ix.upper(v.shape[3]))
         hooks.constants(kv_heads=ix.upper(heads // shared), group=shared, early=lengths and cached)
+        hooks.constants(safe=self.attention.safe, shrink=self.attention.shrink)
         hooks.sizes(batches=batches, keys=keys)
         hooks.address("q", 0, "batch head")
         for number, name in enumerate("kv", 1):

@@ -85,12 +85,13 @@ def _merged(parts: Value, like: Value) -> Value:
         peak = sc.combine("fold", "maximum", [splits], lambda s: at(parts, b, s, h, size))
         peak = sc.where(sc.apply("eq", peak, -math.inf), 0, peak)
 
-        def weighted(column: Index) -> Scalar:
-            def term(s: Index) -> Scalar:
-                return sc.apply("exp", at(parts, b, s, h, size) - peak) * at(parts, b, s, h, column)
+        def weight(s: Index) -> Scalar:
+            return sc.apply("exp", at(parts, b, s, h, size) - peak) * at(parts, b, s, h, size + 1)
 
-            return sc.combine("fold", "add", [splits], term)
-
-        return weighted(d) / sc.apply("maximum", weighted(size + 1), 1)
+        # Dividing first keeps the sum from overflowing.
+        share = 1 / sc.apply("maximum", sc.combine("fold", "add", [splits], weight), 1)
+        return sc.combine(
+            "fold", "add", [splits], lambda s: weight(s) * share * at(parts, b, s, h, d)
+        )
 
     return loop(like.shape, like.dtype, body)
