@@ -141,7 +141,7 @@ def _convolve(x: Value, w: Value, bias: Value | None, g: _Geometry) -> Value:
 
 
 def _phases(taps: int, period: int) -> list[tuple[range, int]]:
-    """Every `period`th tap makes a phase. Gives the first taps of those of each length, and that."""
+    """Every `period`th tap makes a phase. For each length: the first taps, and the length."""
     length, longer = divmod(taps, period)
     kinds = (range(longer), length + 1), (range(longer, period), length)
     return [kind for kind in kinds if all(kind)]
