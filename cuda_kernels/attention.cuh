@@ -146,6 +146,30 @@ FL_INLINE bool has_finite_values(const Op& op, int b, int h, int begin, int end)
   return finite;
 }
 
+// Replaces the partial sums of a block's queries. Inlined, it would change how the registers of the
+// main loop are allocated.
+template <class Op, int Queries, int Parts, class Sums>
+__device__ __noinline__ void redo_queries(Op op, const Softmax (&softmaxes)[Queries][Parts],
+                                          Sums& partials, int b, int h, int first, int reach) {
+  constexpr int chunks = Op::value_size / 8;
+#pragma unroll 1
+  for (int index = threadIdx.x; index < Queries * chunks; index += 2 * Queries * Parts) {
+    const int r = index / chunks, d = index % chunks * 8, i = first + r;
+    float total = 0.0f;
+    for (const Softmax& part : softmaxes[r]) total += part.total;
+    if (i >= op.queries() || !(total > 0)) continue;  // With NaN weights or none, sums are right.
+    const int visible = min(op.visible(b, i), op.keys());
+    const Lanes<float, 8> result = attend_directly<Op, 8>(
+        op.q(b, h, i), [&](int j) { return op.k(b, h, j); },
+        [&](int j) { return op.v(b, h, j) + d; },
+        [&](int j, float dot) { return op.score(b, h, i, j, dot); }, visible,
+        Op::causal ? reach : visible);
+    for (int part = 0; part < Parts; ++part) {
+      store_lanes<8>(&partials.data[part][r][d], part == 0 ? result : splat<8>(0.0f));
+    }
+  }
+}
+
 // The grid is one-dimensional: batches x heads x query tiles, the last the fastest.
 template <class Op, int QueryWarps, int KeyWarps, int WarpKeys>
 FL_INLINE void attention(const Op& op) {
@@ -250,22 +274,7 @@ FL_INLINE void attention(const Op& op) {
                         {c[0] * upper, c[1] * upper, c[2] * lower, c[3] * lower});
   }
   if (__syncthreads_or(!hides_finite || !is_finite(all))) {
-    constexpr int chunks = Op::value_size / 8;
-#pragma unroll 1
-    for (int index = threadIdx.x; index < BQ * chunks; index += threads) {
-      const int r = index / chunks, d = index % chunks * 8, i = first_query + r;
-      float total = 0.0f;
-      for (const Softmax& part : shared.softmaxes[r]) total += part.total;
-      if (i >= op.queries() || !(total > 0)) continue;  // NaN or no weights: the sums are right
-      const Lanes<float, 8> result = attend_directly<Op, 8>(
-          op.q(b, h, i), [&](int j) { return op.k(b, h, j); },
-          [&](int j) { return op.v(b, h, j) + d; },
-          [&](int j, float dot) { return op.score(b, h, i, j, dot); }, visible(r),
-          Op::causal ? reach : visible(r));
-      for (int part = 0; part < KeyWarps; ++part) {
-        store_lanes<8>(&shared.partials.data[part][r][d], part == 0 ? result : splat<8>(0.0f));
-      }
-    }
+    redo_queries(op, shared.softmaxes, shared.partials, b, h, first_query, reach);
     __syncthreads();
   }
 

@@ -92,6 +92,14 @@ FL_INLINE void request_row(Tile<T, Rows, Columns>& tile, int row, const T* from)
   }
 }
 
+template <class Op>
+__device__ __noinline__ Lanes<float, 2> redo_pair(Op op, int b, int h, int d, int length) {
+  const int kv = h / Op::group;
+  return attend_directly<Op, 2>(
+      op.q(b, h), [&](int j) { return op.k(b, kv, j); }, [&](int j) { return op.v(b, kv, j) + d; },
+      [&](int j, float dot) { return op.score(b, h, j, dot); }, length, length);
+}
+
 // The grid is one-dimensional: batches x KV heads x Clusters x Blocks, the last the fastest.
 template <class Op, int Clusters, int Blocks, int Warps, int Stages>
 FL_INLINE void decode_attention(const Op& op) {
@@ -215,12 +223,7 @@ FL_INLINE void decode_attention(const Op& op) {
     const float scale = __fdividef(1.0f, maximum(all.softmax.total, 1.0f));
     const int h = kv * group + pair / row_pairs, d = pair % row_pairs * 2;
     Lanes<float, 2> result{all.sums[0] * scale, all.sums[1] * scale};
-    if (__builtin_expect(!is_finite(result) && all.softmax.total > 0, false)) {
-      result = attend_directly<Op, 2>(
-          op.q(b, h), [&](int j) { return op.k(b, kv, j); },
-          [&](int j) { return op.v(b, kv, j) + d; },
-          [&](int j, float dot) { return op.score(b, h, j, dot); }, length, length);
-    }
+    if (!is_finite(result) && all.softmax.total > 0) result = redo_pair(op, b, h, d, length);
     op.store(b, h, d, result);
   };
   Workspace* workspace = reinterpret_cast<Workspace*>(op.workspace());

@@ -186,15 +186,16 @@ def _spread_out(x: Value, w: Value, bias: Value | None, g: _Geometry, shape: Sha
     def body(n: Index, *i: Index) -> Scalar:
         places = [i[d] + g.padding[d] for d in axes]
         first = [places[d] // common[d] * pow(gap[d], -1, period[d]) % period[d] for d in axes]
-        point = [places[d] // g.stride[d] - first[d] * g.dilation[d] // g.stride[d] for d in axes]
         reached = sc.inside([places[d] % common[d] for d in axes], [1] * len(axes))
         result = at(bias, i[-1]) if bias else sc.const(0, x.dtype)
         for firsts, part in parts.items():
-            phases, counts = [first[d] - firsts[d].start for d in axes], [*map(len, firsts)]
+            counts, phases = [*map(len, firsts)], [first[d] - firsts[d].start for d in axes]
+            own = [phases[d] % counts[d] for d in axes]  # the same where valid, and seen to fit
+            starts = [places[d] - (firsts[d].start + own[d]) * g.dilation[d] for d in axes]
+            point = [starts[d] // g.stride[d] for d in axes]
             valid = reached & sc.inside([*phases, *point], [*counts, *part.shape[1:-1]])
-            k = (i[-1] // outputs, *(phases[d] % counts[d] for d in axes), i[-1] % outputs)
-            element = at(part, n, *point, ix.flatten(k, (g.groups, *counts, outputs)))
-            result = sc.where(valid, element, result)
+            k = ix.flatten((i[-1] // outputs, *own, i[-1] % outputs), (g.groups, *counts, outputs))
+            result = sc.where(valid, at(part, n, *point, k), result)
         return result
 
     return loop(shape, x.dtype, body)

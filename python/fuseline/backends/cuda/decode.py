@@ -94,7 +94,7 @@ class DecodeAttention(PlacedAttention):
             f"FL_INLINE char* workspace() const {{ return reinterpret_cast<char*>({workspace}); }}"
         )
         shape = (tiles.grid(batches), tiles.threads, tiles.scratch, tiles.cluster)
-        return Launch("decode_attention", tiles.arguments, *shape)
+        return Launch("decode_attention", tiles.arguments, *shape, resident=1)
 
 
 def place_decode_attention(value: Value, arch: str, multiprocessors: int) -> Value | None:

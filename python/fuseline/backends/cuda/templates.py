@@ -112,4 +112,6 @@ class FlashAttention(PlacedAttention):
         write_attention(hooks, self.attention, 2)
         tiles = self.tiles
         grid = tiles.grid(*hooks.group.operands[0].value.shape[:3])
-        return Launch("attention", tiles.arguments, grid, tiles.threads, tiles.scratch)
+        # Left to itself, ptxas would starve the main loop of registers to speed up `redo_queries`.
+        shape = grid, tiles.threads, tiles.scratch, None, 65536 // (tiles.threads * tiles.registers)
+        return Launch("attention", tiles.arguments, *shape)

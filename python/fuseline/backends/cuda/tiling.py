@@ -225,6 +225,10 @@ class AttentionTiling:
         return 32 * self.query_warps * self.key_warps
 
     @property
+    def registers(self) -> int:
+        return 64 + (self.value_size + self.warp_keys) // 2
+
+    @property
     def partial_bytes(self) -> int:
         columns = ceil_div(self.value_size, 16) * 16
         return 4 * 16 * self.query_warps * self.key_warps * (columns | 8)
@@ -247,8 +251,7 @@ class AttentionTiling:
         self, arch: str, units: int, batches: int, heads: int, queries: int, keys: int
     ) -> AttentionCost:
         load = ceil_div(upper(self.grid(batches, heads, queries)[0]), units)
-        registers = 64 + (self.value_size + self.warp_keys) // 2
-        waves = ceil_div(load, resident_blocks(arch, self.scratch, self.threads, registers))
+        waves = ceil_div(load, resident_blocks(arch, self.scratch, self.threads, self.registers))
         steps = ceil_div(keys, self.key_warps * self.warp_keys)
         sizes = self.head_size + self.value_size
         slowdown = FLOAT_SLOWDOWN if self.dtype_bytes == 4 else 1
