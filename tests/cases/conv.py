@@ -237,6 +237,19 @@ def transposed():
     return spoil(side_by_side(layers, *shapes))
 
 
+@case([torch.float32, torch.float16])
+def transposed_with_infinite_weights():
+    """No padding may meet them, whether they are known or come with the call."""
+
+    def forward(m, x, w, b):
+        return m.up(x), F.conv_transpose2d(x, w, b, 2, 1, groups=2)
+
+    up, (x, w, b) = nn.ConvTranspose2d(8, 4, 4, 2), randn((2, 8, 5, 6), (8, 3, 3, 5), (6,))
+    spoilt = w.clone()
+    up.weight.data[1, 2, 0, 3], spoilt[5, 1, 0, 0], spoilt[0, 2, 2, 4] = INF, -INF, NAN
+    return Example(net(forward, up=up), (x, w, b), other_args=((x, spoilt, b),))
+
+
 @case()
 def infinities_beside_padding():
     """Zeros that align channels, filters and rows of windows, and weights that a norm shrinks."""

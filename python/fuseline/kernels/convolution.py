@@ -20,6 +20,7 @@ from fuseline.kernels.joining import pad
 from fuseline.kernels.matmul import batched_matmul, with_bias
 from fuseline.kernels.pointwise import convert
 from fuseline.kernels.pooling import each_axis
+from fuseline.kernels.reductions import reduce, widened
 from fuseline.kernels.views import moved, permute, reshape
 from fuseline.plugins.decorators import kernel
 from fuseline.plugins.readers import Result, reads
@@ -201,6 +202,31 @@ def _spread_out(x: Value, w: Value, bias: Value | None, g: _Geometry, shape: Sha
     return loop(shape, x.dtype, body)
 
 
+def _transpose(x: Value, w: Value, bias: Value | None, g: _Geometry, shape: Shape) -> Value:
+    """`_spread_out` pads the image, so a weight that is not finite needs the definition."""
+    y, data = _spread_out(x, w, bias, g, shape), data_of(w)
+    axes, inputs, outputs = range(len(g.stride)), w.shape[0] // g.groups, w.shape[-1]
+    if data is not None and data.isfinite().all():
+        return y
+    zero, window = reduce("add", widened(w, lambda tap: tap * 0), None), (*w.shape[1:-1], inputs)
+
+    def body(n: Index, *i: Index) -> Scalar:
+        def product(k: Index) -> Scalar:
+            *taps, c = ix.unflatten(k, window)
+            channel = i[-1] // outputs * inputs + c
+            places = [i[d] + g.padding[d] - taps[d] * g.dilation[d] for d in axes]
+            point = [places[d] // g.stride[d] for d in axes]
+            reached = sc.inside([places[d] % g.stride[d] for d in axes], [1] * len(axes))
+            term = at(x, n, *point, channel) * at(w, channel, *taps, i[-1] % outputs)
+            return sc.where(reached & sc.inside(point, x.shape[1:-1]), term, 0)
+
+        finite, size = sc.apply("eq", at(zero, *[0] * w.rank), 0), ix.product(window)
+        total = sc.fold_first("add", sc.where(finite, 0, sc.of_index(size)), size, product)
+        return sc.where(finite, at(y, n, *i), total + at(bias, i[-1]) if bias else total)
+
+    return loop(shape, x.dtype, body)
+
+
 @reads("convolution")
 def convolution(out: Result, x: Value, weight: Value, bias: Value | None, *args: Any) -> Value:
     stride, padding, dilation, transposed, _output_padding, groups = args
@@ -216,7 +242,7 @@ def convolution(out: Result, x: Value, weight: Value, bias: Value | None, *args:
         x = pad(x, [size + n % 2 for size, n in zip(x.shape, [0, *margins, 0], strict=True)])
     g = _Geometry(each_axis(stride, rank), each_axis(padding, rank), dilation, groups)
     shape = (x.shape[0], *out.shape[-rank:], out.shape[-rank - 1])
-    y = _spread_out(x, w, bias, g, shape) if transposed else _convolve(x, w, bias, g)
+    y = _transpose(x, w, bias, g, shape) if transposed else _convolve(x, w, bias, g)
     return reshape(moved(y, -1, 1), out.shape)
 
 
