@@ -129,6 +129,9 @@ class FlashAttention(PlacedAttention):
 
         def launch(tiles: AttentionTiling) -> Launch:
             grid = tiles.grid(*hooks.group.operands[0].value.shape[:3])
-            return Launch("attention", tiles.arguments, grid, tiles.threads, tiles.scratch)
+            shape = grid, tiles.threads, tiles.scratch
+            # Left alone, ptxas starves the main loop of registers to speed up `redo_queries`.
+            resident = 65536 // (tiles.threads * tiles.registers)
+            return Launch("attention", tiles.arguments, *shape, resident=resident)
 
         return Forms(launch(self.tiles), launch(self.tiles.portable()))
