@@ -105,6 +105,15 @@ fuseline_status fuseline_reset(fuseline_session* session) {
 fuseline_status fuseline_generate(fuseline_session* session, const int64_t* prompt, size_t length,
                                   int64_t max_new_tokens, const fuseline_sampling* sampling,
                                   int (*on_token)(void* context, int64_t token), void* context) {
+  return fuseline_generate_with(session, prompt, length, max_new_tokens, sampling, nullptr,
+                                on_token, context);
+}
+
+fuseline_status fuseline_generate_with(fuseline_session* session, const int64_t* prompt,
+                                       size_t length, int64_t max_new_tokens,
+                                       const fuseline_sampling* sampling, const char* config,
+                                       int (*on_token)(void* context, int64_t token),
+                                       void* context) {
   return in_turn(session, [&](fuseline_session& self) {
     if (!self.generator) {
       fail<BadInput>("The program is not a language model, so it cannot generate.\n",
@@ -114,7 +123,9 @@ fuseline_status fuseline_generate(fuseline_session* session, const int64_t* prom
     const auto ids = required(prompt, length, "prompt");
     const std::vector<int64_t> row(ids.begin(), ids.end());
     Generator& generator = *self.generator;
-    generator.start({&row, 1}, options_of(max_new_tokens, sampling));
+    GenerationOptions options = options_of(max_new_tokens, sampling);
+    if (config) options.config = config;
+    generator.start({&row, 1}, options);
     for (auto tokens = generator.next(); !tokens.empty(); tokens = generator.next()) {
       if (on_token(context, tokens[0]) != 0) break;
     }

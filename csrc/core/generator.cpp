@@ -54,12 +54,16 @@ void Generator::reset() { abandon(); }
 
 void Generator::start(Prompts prompts, const GenerationOptions& options) {
   const Generation& limits = model_.limits();
-  check_options(limits, options);
+  check_options(options);
   check_prompts(limits, prompts, options.max_new_tokens);
+  GenerationConfig config = read_config(limits, options.config);
+  const auto processing = plan_processing(limits, config, prompts, options);
   stop();
   options_ = options;
-  if (!options_.end_tokens) options_.end_tokens = limits.end_tokens;
+  config_ = std::move(config);
+  processes_logits_ = processing.has_value();
   guarded([&] {
+    if (processing) model_.configure(*processing);
     if (options.temperature > 0) {
       model_.configure(options.temperature, options.top_p,
                        options.top_k < limits.vocabulary ? options.top_k : 0, options.seed);
@@ -161,6 +165,7 @@ void Generator::queue_step() {
     model_.decode(rows);
     decoded_rows_ = rows;
   }
+  if (processes_logits_) model_.process(rows);
   options_.temperature > 0 ? model_.sample(rows) : model_.greedy(rows);
   ++queued_;
 }
@@ -204,7 +209,7 @@ void Generator::deliver() {
   const Generation& limits = model_.limits();
   for (size_t row = 0; row < rows_.size(); ++row) {
     if (rows_[row].ended) {
-      tokens_[row] = limits.pad_token;
+      tokens_[row] = config_.pad_token;
       continue;
     }
     const int64_t token = tokens_[row] = slot(row, delivered_);
@@ -213,7 +218,7 @@ void Generator::deliver() {
            "Compile with a wider dtype.");
     }
     rows_[row].ended = delivered_ + 1 == options_.max_new_tokens ||
-                       std::ranges::count(*options_.end_tokens, token) > 0;
+                       std::ranges::count(config_.end_tokens, token) > 0;
   }
   ++delivered_;
 }

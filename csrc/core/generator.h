@@ -71,6 +71,8 @@ class Generator {
   // The generation in progress. There is none if it has no rows.
   std::vector<Row> rows_;
   GenerationOptions options_;
+  GenerationConfig config_;
+  bool processes_logits_ = false;
   int64_t queued_ = 0, delivered_ = 0;  // Tokens of each row.
   std::vector<int64_t> tokens_;
 };

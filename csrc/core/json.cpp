@@ -166,6 +166,15 @@ int64_t Json::integer() const {
   return integer_;
 }
 
+double Json::number() const {
+  if (!is_integer()) expect(Kind::Real, "a number");
+  std::istringstream stream{std::string(text_)};
+  stream.imbue(std::locale::classic());
+  double value = 0;
+  stream >> value;
+  return value;
+}
+
 const std::string& Json::string() const {
   expect(Kind::String, "a string");
   return string_;
@@ -173,6 +182,11 @@ const std::string& Json::string() const {
 
 std::span<const Json> Json::items() const {
   expect(Kind::Array, "a list");
+  return items_;
+}
+
+std::span<const Json> Json::members() const {
+  expect(Kind::Object, "an object");
   return items_;
 }
 

@@ -13,12 +13,17 @@ class Json {
  public:
   static Json parse(std::string_view text);
 
+  bool is_null() const { return kind_ == Kind::Null; }
   bool is_integer() const { return kind_ == Kind::Integer; }
+  bool is_number() const { return is_integer() || kind_ == Kind::Real; }
 
   bool boolean() const;
   int64_t integer() const;
+  double number() const;
   const std::string& string() const;
   std::span<const Json> items() const;
+  std::span<const Json> members() const;
+  const std::string& key() const { return key_; }
   // The part of the parsed text that this came from.
   std::string_view text() const { return text_; }
 
@@ -27,7 +32,7 @@ class Json {
   const Json* find(std::string_view key) const;
 
  private:
-  // The runtime reads no Real, a number that is not an int64, so its value is not kept.
+  // A Real is a number that is not an int64. Its value is read from its text when it is asked for.
   enum class Kind : uint8_t { Null, Boolean, Integer, Real, String, Array, Object };
   class Parser;
 

@@ -46,7 +46,13 @@ LanguageModel::LanguageModel(std::shared_ptr<Session> session)
       log_(reinterpret_cast<int32_t*>(
           state("log", checked_multiply(limits_.max_length, sizeof(int32_t)), true))),
       packed_(std::max({input_bytes(prefill_), input_bytes(configure_), kInputAlignment})),
-      inputs_(session_->program().device().allocate(packed_.size())) {}
+      inputs_(session_->program().device().allocate(packed_.size())) {
+  if (!limits_.config) return;
+  process_ = &session_->program().method("process");
+  penalty_ = state("penalty", sizeof(float));
+  marks_ = state("marks", limits_.vocabulary);
+  schedule_ = state("schedule", sizeof(Processing::Schedule));
+}
 
 std::byte* LanguageModel::state(std::string_view name, int64_t row_bytes, bool visible) const {
   const auto& states = session_->program().plan().states;
@@ -71,6 +77,13 @@ void LanguageModel::configure(float temperature, float top_p, int64_t top_k, int
   const std::array settings{temperature, top_p, static_cast<float>(top_k)};
   run(configure_, {{DType::Float32, {3}, std::as_bytes(std::span(settings))},
                    {DType::Int64, {1}, std::as_bytes(std::span(&seed, 1))}});
+}
+
+void LanguageModel::configure(const Processing& processing) {
+  const std::vector<float> penalties(processing.schedules.size(), processing.repetition_penalty);
+  session_->upload(penalty_, std::as_bytes(std::span(penalties)));
+  session_->upload(marks_, std::as_bytes(std::span(processing.marks)));
+  session_->upload(schedule_, std::as_bytes(std::span(processing.schedules)));
 }
 
 void LanguageModel::decode(int64_t rows) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/processing.h"
 #include "core/session.h"
 
 namespace fuseline {
@@ -19,6 +20,9 @@ class LanguageModel {
   void prefill(std::span<const int32_t> ids, std::span<const int32_t> start,
                std::span<const int32_t> count);
   void configure(float temperature, float top_p, int64_t top_k, int64_t seed);
+  // Only if the model has a config.
+  void configure(const Processing& processing);
+  void process(int64_t rows) { run_rows(*process_, rows); }
   void greedy(int64_t rows) { run_rows(greedy_, rows); }
   void sample(int64_t rows) { run_rows(sample_, rows); }
   void decode(int64_t rows);
@@ -49,6 +53,8 @@ class LanguageModel {
   const Method &prefill_, &configure_, &greedy_, &sample_, &decode_, &decode_batch_;
   std::byte *token_, *position_, *logits_;
   volatile int32_t* log_;
+  const Method* process_ = nullptr;
+  std::byte *penalty_ = nullptr, *marks_ = nullptr, *schedule_ = nullptr;
 
   // A call's inputs, end to end, on the host and on the device.
   std::vector<std::byte> packed_;

@@ -273,7 +273,8 @@ Generation generation(const Json& json) {
           size("chunk"),
           size("vocabulary"),
           list(json["end_tokens"], [](const Json& item) { return item.integer(); }),
-          json["pad_token"].integer()};
+          json["pad_token"].integer(),
+          optional(json.find("config"), [](const Json& item) { return std::string(item.text()); })};
 }
 
 }  // namespace

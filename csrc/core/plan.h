@@ -129,6 +129,8 @@ struct Generation {
   int64_t max_length = 0, max_batch = 0, chunk = 0, vocabulary = 0;
   std::vector<int64_t> end_tokens;
   int64_t pad_token = 0;
+  // The checkpoint's settings, as JSON. Format version 1 has none, and no method `process`.
+  std::optional<std::string> config;
 };
 
 struct Plan {

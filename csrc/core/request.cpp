@@ -6,7 +6,6 @@
 #include "core/error.h"
 
 namespace fuseline {
-namespace {
 
 void check_ids(const Generation& limits, std::span<const int64_t> ids, const std::string& name) {
   const auto bad =
@@ -17,9 +16,7 @@ void check_ids(const Generation& limits, std::span<const int64_t> ids, const std
                  ".\nUse the tokenizer that belongs to the model.");
 }
 
-}  // namespace
-
-void check_options(const Generation& limits, const GenerationOptions& options) {
+void check_options(const GenerationOptions& options) {
   if (options.max_new_tokens < 1) {
     fail<BadInput>("max_new_tokens must be at least 1, not ", options.max_new_tokens, ".");
   }
@@ -33,7 +30,6 @@ void check_options(const Generation& limits, const GenerationOptions& options) {
   if (std::isnan(options.top_p) || options.top_p <= 0 || options.top_p > 1) {
     fail<BadInput>("top_p must be above 0 and at most 1, not ", options.top_p, ".");
   }
-  if (options.end_tokens) check_ids(limits, *options.end_tokens, "The list of end tokens");
 }
 
 void check_prompts(const Generation& limits, Prompts prompts, int64_t new_tokens) {

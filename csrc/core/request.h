@@ -14,10 +14,13 @@ struct GenerationOptions {
   int64_t top_k = 0;      // Zero keeps all.
   float top_p = 1;
   int64_t seed = 0;
-  std::optional<std::vector<int64_t>> end_tokens;  // In place of the model's.
+  std::string config = "{}";  // Settings in place of the checkpoint's, as JSON.
+  // The ids that were masked out of each prompt, if any were.
+  std::vector<std::vector<int64_t>> padding;
 };
 
-void check_options(const Generation& limits, const GenerationOptions& options);
+void check_ids(const Generation& limits, std::span<const int64_t> ids, const std::string& name);
+void check_options(const GenerationOptions& options);
 // Each prompt must leave room for `new_tokens`.
 void check_prompts(const Generation& limits, Prompts prompts, int64_t new_tokens);
 

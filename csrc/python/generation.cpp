@@ -30,9 +30,10 @@ class SignalCheck {
 };
 
 void start(Generator& self, const std::vector<Tokens>& prompts, int64_t max_new_tokens,
-           float temperature, int64_t top_k, float top_p, int64_t seed,
-           std::optional<Tokens> end_tokens) {
-  self.start(prompts, {max_new_tokens, temperature, top_k, top_p, seed, std::move(end_tokens)});
+           float temperature, int64_t top_k, float top_p, int64_t seed, std::string config,
+           std::vector<Tokens> padding) {
+  self.start(prompts, {max_new_tokens, temperature, top_k, top_p, seed, std::move(config),
+                       std::move(padding)});
 }
 
 Tokens next(Generator& self) {

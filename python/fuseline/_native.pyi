@@ -84,7 +84,8 @@ class Generator:
         top_k: int,
         top_p: float,
         seed: int,
-        end_tokens: list[int] | None,
+        config: str,
+        padding: list[list[int]],
         /,
     ) -> None: ...
     def next(self) -> list[int]:

@@ -179,10 +179,20 @@ typedef struct fuseline_sampling {
 
 /* Continues a prompt with a language model. It passes each new token to `on_token`, on this thread,
  * up to an end token, `max_new_tokens`, or a nonzero return. Only the part of the prompt that the
- * session's cache lacks is run. `sampling` may be NULL. On CUDA it uses the default stream. */
+ * session's cache lacks is run. `sampling` may be NULL. On CUDA it uses the default stream.
+ * It follows the generation_config in the file, and refuses a setting that is not implemented. */
 fuseline_status fuseline_generate(fuseline_session* session, const int64_t* prompt, size_t length,
                                   int64_t max_new_tokens, const fuseline_sampling* sampling,
                                   int (*on_token)(void* context, int64_t token), void* context);
+
+/* The same, with settings in place of the file's. `config` is NULL or a JSON object with the names
+ * of transformers' generation_config, in which null turns a setting off:
+ * {"repetition_penalty": 1.2, "eos_token_id": [2, 7], "num_beams": null} */
+fuseline_status fuseline_generate_with(fuseline_session* session, const int64_t* prompt,
+                                       size_t length, int64_t max_new_tokens,
+                                       const fuseline_sampling* sampling, const char* config,
+                                       int (*on_token)(void* context, int64_t token),
+                                       void* context);
 
 /* NOLINTEND(modernize-use-using) */
 #pragma GCC visibility pop

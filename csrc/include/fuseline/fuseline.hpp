@@ -175,9 +175,10 @@ class Session {
   void synchronize() { detail::check(fuseline_synchronize(handle_.get())); }
   void reset() { detail::check(fuseline_reset(handle_.get())); }
 
-  // `on_token` returns whether to go on.
+  // `on_token` returns whether to go on. `config` is as in fuseline_generate_with.
   void generate(std::span<const int64_t> prompt, int64_t max_new_tokens,
-                const std::function<bool(int64_t)>& on_token, const Sampling& sampling = {}) {
+                const std::function<bool(int64_t)>& on_token, const Sampling& sampling = {},
+                const char* config = nullptr) {
     std::exception_ptr thrown;
     auto stops = [&](int64_t token) {
       try {
@@ -190,8 +191,8 @@ class Session {
     const auto call = [](void* context, int64_t token) -> int {
       return (*static_cast<decltype(stops)*>(context))(token);
     };
-    detail::check(fuseline_generate(handle_.get(), prompt.data(), prompt.size(), max_new_tokens,
-                                    &sampling, call, &stops));
+    detail::check(fuseline_generate_with(handle_.get(), prompt.data(), prompt.size(),
+                                         max_new_tokens, &sampling, config, call, &stops));
     if (thrown) std::rethrow_exception(thrown);
   }
 

@@ -37,14 +37,15 @@ def compile(
         quantize: "int8" or "int4", for the weights of linear layers.
 
     Raises:
-        FuselineError: The architecture, an option or the device is not usable.
+        FuselineError: The architecture, an option or the device is not usable, or the logits of a
+            short trial are not transformers'.
     """
     from fuseline.backends.targets import backend_for
-    from fuseline.llm.compiler import compile_model
+    from fuseline.llm.compiler import Compilation
 
     found = resolve_device(str(device))
-    flat = compile_model([backend_for(found)], model, max_length, max_batch, dtype, quantize)
-    return LanguageModel.from_flat(flat, found.name)
+    backends = [backend_for(found)]
+    return Compilation(backends, model, max_length, max_batch, dtype, quantize).load(found.name)
 
 
 def build(
@@ -56,10 +57,12 @@ def build(
     dtype: torch.dtype | None = None,
     quantize: str | None = None,
 ) -> Built:
-    """As `compile`, with no device at hand, for targets such as "cuda:sm_90" and "cpu"."""
-    from fuseline.backends.targets import backends_named
-    from fuseline.llm.compiler import compile_model
+    """As `compile`, with no device at hand, for targets such as "cuda:sm_90" and "cpu".
 
-    return Built(
-        compile_model(backends_named(targets), model, max_length, max_batch, dtype, quantize)
-    )
+    The model is tried in PyTorch as the program would run it, but the program itself is not.
+    """
+    from fuseline.backends.targets import backends_named
+    from fuseline.llm.compiler import Compilation
+
+    backends = backends_named(targets)
+    return Built(Compilation(backends, model, max_length, max_batch, dtype, quantize).flat)

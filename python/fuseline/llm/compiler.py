@@ -1,7 +1,8 @@
 """From a transformers model to a flat program that generates."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,21 +10,35 @@ import torch
 from fuseline.backends.backend import Backend
 from fuseline.errors import FuselineError
 from fuseline.llm import DEFAULT_LENGTH
+from fuseline.llm.model import LanguageModel
 from fuseline.pipeline import Settings, compile_methods
 from fuseline.program.flat import FlatProgram
 
 try:
     import transformers
+    from packaging.version import Version
 except ImportError as error:
     raise FuselineError(
         'compiling a language model needs transformers: pip install ".[llm]".'
     ) from error
 
 from fuseline.llm.export import export_model
+from fuseline.llm.generation_config import describe_config
 from fuseline.llm.limits import check_model
 from fuseline.llm.methods import Methods
+from fuseline.llm.trial import Trial
 
 CHUNK = 512  # tokens prefilled at a time: enough to fill tensor cores, with a small arena
+# In earlier versions some models count positions by themselves, which shows only in a long text.
+OLDEST_TRANSFORMERS = "5.17"
+
+
+def _check_version() -> None:
+    if Version(transformers.__version__).release < Version(OLDEST_TRANSFORMERS).release:
+        raise FuselineError(
+            f"compiling a language model needs transformers {OLDEST_TRANSFORMERS} or later, not "
+            f'{transformers.__version__}: pip install "transformers>={OLDEST_TRANSFORMERS}".'
+        )
 
 
 def _pretrained(name: str | os.PathLike[str], dtype: torch.dtype | None) -> Any:
@@ -31,14 +46,6 @@ def _pretrained(name: str | os.PathLike[str], dtype: torch.dtype | None) -> Any:
         return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype or "auto")
     except (OSError, ValueError) as error:
         raise FuselineError(f"cannot load '{name}' as a causal language model: {error}") from error
-
-
-def _special_tokens(model: Any, name: str) -> list[int]:
-    configs = (getattr(model, "generation_config", None), model.config.get_text_config())
-    found: Any = next(
-        (x for x in (getattr(config, name, None) for config in configs) if x is not None), []
-    )
-    return [int(token) for token in torch.as_tensor(found).reshape(-1)]
 
 
 def _within_positions(config: Any, max_length: int) -> int:
@@ -53,39 +60,56 @@ def _within_positions(config: Any, max_length: int) -> int:
     return table
 
 
-def compile_model(
-    backends: Sequence[Backend],
-    model: Any,
-    max_length: int,
-    max_batch: int,
-    dtype: torch.dtype | None,
-    quantize: str | None,
-) -> FlatProgram:
-    settings = Settings(dtype, quantize)
-    for name, size, least in (("max_length", max_length, 2), ("max_batch", max_batch, 1)):
-        if not isinstance(size, int) or size < least:
-            raise FuselineError(f"{name} must be an int of at least {least}, not {size!r}.")
-    if isinstance(model, str | os.PathLike):
-        model = _pretrained(model, dtype)
+@contextmanager
+def _blaming(model: Any) -> Iterator[None]:
     try:
-        check_model(model)
-        max_length = _within_positions(model.config.get_text_config(), max_length)
-        chunk, dtype = min(CHUNK, max_length), None if dtype == model.dtype else dtype
-        program = export_model(model, max_batch, max_length, chunk, dtype)
-        methods = Methods(program, max_batch, max_length, chunk)
+        yield
     except FuselineError as error:
         raise FuselineError(f"cannot generate with {type(model).__name__}: {error}") from error
 
-    flat = compile_methods(methods.all(), backends, settings)
-    ends = [x for x in _special_tokens(model, "eos_token_id") if 0 <= x < methods.vocabulary]
-    pads = [x for x in _special_tokens(model, "pad_token_id") if 0 <= x < methods.vocabulary]
-    for variant in flat.header["variants"]:
-        variant["generation"] = {
-            "max_length": max_length,
-            "max_batch": max_batch,
-            "chunk": chunk,
-            "vocabulary": methods.vocabulary,
-            "end_tokens": ends,
-            "pad_token": [*pads, *ends, 0][0],
-        }
-    return flat
+
+class Compilation:
+    """A model's flat program, which has passed as much of its trial as needs no device."""
+
+    def __init__(
+        self,
+        backends: Sequence[Backend],
+        model: Any,
+        max_length: int,
+        max_batch: int,
+        dtype: torch.dtype | None,
+        quantize: str | None,
+    ) -> None:
+        _check_version()
+        settings = Settings(dtype, quantize)
+        for name, size, least in (("max_length", max_length, 2), ("max_batch", max_batch, 1)):
+            if not isinstance(size, int) or size < least:
+                raise FuselineError(f"{name} must be an int of at least {least}, not {size!r}.")
+        if isinstance(model, str | os.PathLike):
+            model = _pretrained(model, dtype)
+        with _blaming(model):
+            check_model(model)
+            max_length = _within_positions(model.config.get_text_config(), max_length)
+            chunk, dtype = min(CHUNK, max_length), None if dtype == model.dtype else dtype
+            program = export_model(model, max_batch, max_length, chunk, dtype)
+            methods = Methods(program, max_batch, max_length, chunk)
+            trial = Trial(model, max_length, methods.vocabulary, dtype, quantize)
+            trial.check_reading()
+
+        self._model, self._trial = model, trial
+        self.flat: FlatProgram = compile_methods(methods.all(), backends, settings)
+        for variant in self.flat.header["variants"]:
+            variant["generation"] = {
+                "max_length": max_length,
+                "max_batch": max_batch,
+                "chunk": chunk,
+                "vocabulary": methods.vocabulary,
+                **describe_config(model, methods.vocabulary),
+            }
+
+    def load(self, device: str) -> LanguageModel:
+        """Puts the program on a device, and tries it there."""
+        lm = LanguageModel.from_flat(self.flat, device)
+        with _blaming(self._model):
+            self._trial.check_program(lm)
+        return lm

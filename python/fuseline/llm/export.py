@@ -1,6 +1,6 @@
 """One export of a transformers model, with its attention turned into our cached operator."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,8 +16,6 @@ from fuseline.frontend.export import export, functional
 from fuseline.frontend.narrowing import narrowed
 from fuseline.llm.limits import check_attention, check_windows
 from fuseline.plugins.readers import readers
-
-_IMPLEMENTATION = "fuseline"
 
 
 @dataclass
@@ -52,6 +50,11 @@ def _attention(
     return mixed.transpose(1, 2), None
 
 
+def _last_only(_head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+    last = (_trace.get().count.long() - 1).clamp(min=0)[:, None, None]
+    return args[0].gather(1, last.expand(-1, 1, args[0].shape[2]))
+
+
 class _LastLogits(nn.Module):
     """Runs `ids[batch, token]` at `positions`, for the logits after `count[batch]` of them."""
 
@@ -60,10 +63,6 @@ class _LastLogits(nn.Module):
         self.model, self.capacity = model, capacity
 
     def forward(self, ids: Tensor, positions: Tensor, count: Tensor) -> Tensor:
-        def last_only(_head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            last = (count.long() - 1).clamp(min=0)[:, None, None]
-            return args[0].gather(1, last.expand(-1, 1, args[0].shape[2]))
-
         for size, same in (
             (positions.shape[0], count.shape[0]),
             *zip(ids.shape, positions.shape, strict=True),
@@ -72,26 +71,28 @@ class _LastLogits(nn.Module):
         trace = _Trace(positions, count, self.capacity)
         token = _trace.set(trace)
         try:
-            with self.model.get_output_embeddings().register_forward_pre_hook(last_only):
-                logits: Tensor = self.model(
-                    input_ids=ids, position_ids=positions, use_cache=False
-                ).logits
+            result = self.model(input_ids=ids, position_ids=positions, use_cache=False)
         finally:
             _trace.reset(token)
         check_windows(self.model.config.get_text_config(), trace.windows, self.capacity[1])
+        logits: Tensor = result.logits
         if logits.shape[1] != 1:
             raise FuselineError("it does not compute its logits with its output embeddings.")
         return logits[:, 0]
 
 
+def registered(name: str, attention: Callable[..., tuple[Tensor, None]]) -> str:
+    transformers.AttentionInterface.register(name, attention)
+    return name
+
+
 @contextmanager
-def _our_attention(model: Any) -> Iterator[None]:
-    transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
+def attending_with(model: Any, name: str) -> Iterator[None]:
     configs = {id(x.config): x.config for x in model.modules() if hasattr(x, "config")}.values()
     before = [config._attn_implementation for config in configs]
     try:
         for config in configs:
-            config._attn_implementation_internal = _IMPLEMENTATION
+            config._attn_implementation_internal = name
         yield
     finally:
         for config, implementation in zip(configs, before, strict=True):
@@ -109,7 +110,10 @@ def export_model(
     rows, device = min(max_batch, 2), next(model.parameters()).device
     shapes = ((rows, 3), (rows, 3), (rows,))
     args = tuple(torch.ones(shape, dtype=torch.int32, device=device) for shape in shapes)
-    with _our_attention(model):
+    with (
+        attending_with(model, registered("fuseline", _attention)),
+        model.get_output_embeddings().register_forward_pre_hook(_last_only),
+    ):
         module: nn.Module = _LastLogits(model, [max_batch, max_length])
         module = module if dtype is None else narrowed(module, dtype, (), torch.float32)
         return functional(export(module, args, {}, (tokens, tokens, batch)))

@@ -19,6 +19,7 @@ from fuseline.kernels.constants import filled
 from fuseline.kernels.views import narrow, reshape
 from fuseline.llm import sampling
 from fuseline.llm.limits import check_graph
+from fuseline.llm.processing import process
 from fuseline.plugins.readers import Result
 
 
@@ -58,6 +59,9 @@ class Methods:
         for name, choose in (("greedy", sampling.greedy), ("sample", sample)):
             with originating(Origin(f"fuseline.{name}")):
                 graphs[name] = self._choose(choose)
+        with originating(Origin("fuseline.process")):
+            updates = process(self._logits, self._token, self._position, self._rows)
+            graphs["process"] = Graph([_input("rows", (self._rows, 0))], [], updates)
         given = [_input("settings", (3,), DType.FLOAT32), _input("seed", (1,), DType.INT64)]
         graphs["configure"] = Graph(given, [], {self._settings: given[0], self._seed: given[1]})
         return {name: Captured([Variant(1, graph)], None, {}) for name, graph in graphs.items()}

@@ -8,7 +8,7 @@ import numpy as np
 
 from fuseline import _native
 from fuseline.errors import FuselineError
-from fuseline.llm.request import Batch, read_options
+from fuseline.llm.request import Batch, read_request
 from fuseline.program.flat import FlatProgram
 from fuseline.runtime import Device, Report
 from fuseline.runtime.loading import (
@@ -32,6 +32,7 @@ class LanguageModel:
         self._native = native
         self._lock = _native.Turns()
         variant = variant_of(native)
+        self._generation = variant["generation"]
         decode = next(method for method in variant["methods"] if method["name"] == "decode")
         self.report = Report.of(native, device.name, variant, decode)
 
@@ -43,38 +44,57 @@ class LanguageModel:
     def generate(
         self,
         input_ids: Any,
-        max_new_tokens: int = 64,
+        max_new_tokens: int | None = None,
         *,
         attention_mask: Any = None,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
+        do_sample: bool | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
         seed: int | None = None,
         eos_token_id: int | list[int] | None = None,
+        **settings: Any,
     ) -> Any:
-        """Continues each prompt until all have ended.
+        """Continues each prompt until all have ended, following the model's generation_config.
 
         Args:
             input_ids: Token ids, [length] or [batch, length]: a tensor, an array or a list.
-            max_new_tokens: With the prompt, it must fit in the model's `max_length`.
+            max_new_tokens: With the prompt, it must fit in the model's `max_length`. The default
+                is the generation_config's, as far as it fits, or else 64.
             attention_mask: 1 for a token and 0 for padding, which may be on either side.
-            temperature: 0 takes the likeliest token. Above that, tokens are sampled.
+            do_sample: True samples, by default with the generation_config's temperature, top_k and
+                top_p. False takes the likeliest token. None leaves it to `temperature`.
+            temperature: 0, the default, takes the likeliest token. Above that, tokens are sampled.
             top_k: Samples among this many of the likeliest tokens; 0 is all.
             top_p: Samples among the fewest tokens whose probabilities add up to this.
             seed: The same seed gives the same samples. None draws one.
             eos_token_id: The end tokens, in place of the model's. With [], no row ends early.
+            **settings: In place of the generation_config's, such as `repetition_penalty`. None
+                turns one off.
 
         Returns:
             int64[batch, length + new]: `input_ids`, then the new tokens, padded after a row's end
             token. A tensor on the device of `input_ids` if that is a tensor, or else an array.
 
         Raises:
-            FuselineError: An argument is not usable. The cache is as it was.
+            FuselineError: An argument is not usable, or a setting is on that is not implemented.
+                The cache is as it was.
         """
         batch = Batch(input_ids, attention_mask)
-        options = read_options(max_new_tokens, temperature, top_k, top_p, seed, eos_token_id)
+        request = read_request(
+            self._generation,
+            batch,
+            max_new_tokens,
+            do_sample,
+            seed,
+            settings,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            eos_token_id=eos_token_id,
+        )
         with self._lock:
-            self._generator.start(batch.prompts, *options)
+            self._generator.start(*request)
             try:
                 tokens = self._generator.rest()
             finally:
@@ -85,24 +105,37 @@ class LanguageModel:
     def stream(
         self,
         input_ids: Any,
-        max_new_tokens: int = 64,
+        max_new_tokens: int | None = None,
         *,
         attention_mask: Any = None,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
+        do_sample: bool | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
         seed: int | None = None,
         eos_token_id: int | list[int] | None = None,
+        **settings: Any,
     ) -> Iterator[Any]:
         """Like `generate`, but yields new tokens as they come: ints, or lists for several prompts.
 
         The generation advances only as it is read, so it may be left at any point. Another
         generation, or `reset`, ends it, and reading it after that raises.
         """
-        prompts = Batch(input_ids, attention_mask).prompts
-        options = read_options(max_new_tokens, temperature, top_k, top_p, seed, eos_token_id)
+        batch = Batch(input_ids, attention_mask)
+        request = read_request(
+            self._generation,
+            batch,
+            max_new_tokens,
+            do_sample,
+            seed,
+            settings,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            eos_token_id=eos_token_id,
+        )
         with self._lock:
-            self._generator.start(prompts, *options)
+            self._generator.start(*request)
             return self._tokens(self._generator.epoch)
 
     def reset(self) -> None:

@@ -50,6 +50,9 @@ def generate(
     top_k: Annotated[int, Option(min=0, help="Sample among this many tokens; 0 is all.")] = 0,
     top_p: Annotated[float, Option(min=0, max=1, help="Sample within this probability.")] = 1.0,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    config: Annotated[
+        str, Option(help='JSON in place of the generation_config, as {"repetition_penalty": 1.2}.')
+    ] = "{}",
     device: Device = "auto",
     dtype: Dtype = None,
     quantize: Quantize = None,
@@ -71,6 +74,7 @@ def generate(
         from fuseline.llm.model import load
         from fuseline.tools import reply
 
+        settings = reply.read_config(config)
         codec = reply.load_tokenizer(tokenizer or model)
         ids = reply.encode(codec, prompt)
         if saved:
@@ -80,7 +84,13 @@ def generate(
             lm = reply.compile_model(model, length, device, dtype, quantize)
         watch = reply.Stopwatch()
         tokens = lm.stream(
-            ids, max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+            ids,
+            max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            **settings,
         )
         pieces = reply.decode(codec, watch.timing(tokens))
         if as_json:

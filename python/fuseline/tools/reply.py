@@ -1,5 +1,6 @@
 """The parts of `fuseline generate`: text to tokens, tokens to text, and their timing."""
 
+import json
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -25,6 +26,22 @@ def compile_model(
     return fuseline.llm.compile(
         name, max_length=max_length, device=device, dtype=precision, quantize=quantize
     )
+
+
+def read_config(text: str) -> dict[str, Any]:
+    """The settings of --config, which leaves alone those that have an option of their own."""
+    try:
+        settings = json.loads(text)
+    except ValueError as error:
+        raise FuselineError(f"--config is not JSON: {error}") from None
+    if not isinstance(settings, dict):
+        raise FuselineError('--config must be a JSON object, as {"repetition_penalty": 1.2}.')
+    for name in ("max_new_tokens", "temperature", "top_k", "top_p", "seed"):
+        if name in settings:
+            raise FuselineError(f"--config cannot set {name}. Use --{name.replace('_', '-')}.")
+    if settings.get("eos_token_id", []) is None:
+        settings["eos_token_id"] = []
+    return settings
 
 
 def load_tokenizer(name: str) -> Any:

@@ -1,0 +1,23 @@
+// A checkpoint's generation_config, as transformers means it, under the overrides of one call.
+#pragma once
+
+#include "core/plan.h"
+
+namespace fuseline {
+
+struct GenerationConfig {
+  std::vector<int64_t> end_tokens;
+  int64_t pad_token = 0;
+
+  float repetition_penalty = 1;
+  std::vector<int64_t> suppress_tokens, begin_suppress_tokens;
+  std::vector<int64_t> forced_bos_tokens, forced_eos_tokens;
+  std::optional<int64_t> min_new_tokens;  // If it is set, `min_length` does not count.
+  int64_t min_length = 0;
+};
+
+// `overrides` is a JSON object, in which null turns a setting off. Throws BadInput, naming the
+// setting, if one is unknown, is out of range, or is on and not implemented.
+GenerationConfig read_config(const Generation& model, std::string_view overrides);
+
+}  // namespace fuseline

@@ -1,0 +1,70 @@
+#include "core/processing.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace fuseline {
+namespace {
+
+// The name of a setting that changes the logits, if there is one.
+const char* setting_in_use(const GenerationConfig& config) {
+  if (config.repetition_penalty != 1) return "repetition_penalty";
+  if (!config.suppress_tokens.empty()) return "suppress_tokens";
+  if (!config.begin_suppress_tokens.empty()) return "begin_suppress_tokens";
+  if (!config.forced_bos_tokens.empty()) return "forced_bos_token_id";
+  if (!config.forced_eos_tokens.empty()) return "forced_eos_token_id";
+  if (config.min_new_tokens.value_or(config.min_length) == 0) return nullptr;
+  return config.min_new_tokens ? "min_new_tokens" : "min_length";
+}
+
+// As in transformers, a row's length includes its padding.
+Processing::Schedule schedule_of(const GenerationConfig& config, int64_t prompt_length,
+                                 int64_t padded_length, int64_t max_new_tokens) {
+  const bool forces_first = padded_length == 1 && !config.forced_bos_tokens.empty();
+  const int64_t least = config.min_new_tokens.value_or(config.min_length - padded_length);
+  const auto steps = static_cast<int32_t>(max_new_tokens);
+  return {.prompt_length = static_cast<int32_t>(prompt_length),
+          .begin_step = forces_first ? 1 : 0,
+          .earliest_end_step = static_cast<int32_t>(std::clamp<int64_t>(least, 0, steps)),
+          .forced_first_step = forces_first ? 0 : -1,
+          .forced_last_step = config.forced_eos_tokens.empty() ? -1 : steps - 1};
+}
+
+}  // namespace
+
+std::optional<Processing> plan_processing(const Generation& model, const GenerationConfig& config,
+                                          Prompts prompts, const GenerationOptions& options) {
+  const char* setting = setting_in_use(config);
+  if (!setting) return std::nullopt;
+  if (!model.config) {
+    fail<BadInput>(
+        "Cannot generate: the file is of format version 1, whose language models cannot "
+        "apply ",
+        setting, ".\nCompile the model again.");
+  }
+  Processing processing{config.repetition_penalty,
+                        std::vector<uint8_t>(prompts.size() * model.vocabulary)};
+  for (size_t row = 0; row < prompts.size(); ++row) {
+    const auto mark = [&](std::span<const int64_t> ids, Processing::Mark bit) {
+      for (const int64_t id : ids) {  // Padding need not be a token.
+        if (id >= 0 && id < model.vocabulary) processing.marks[row * model.vocabulary + id] |= bit;
+      }
+    };
+    std::span<const int64_t> padding;
+    if (row < options.padding.size()) padding = options.padding[row];
+    mark(prompts[row], Processing::kSeen);
+    mark(padding, Processing::kSeen);
+    mark(config.suppress_tokens, Processing::kSuppressed);
+    mark(config.begin_suppress_tokens, Processing::kSuppressedAtBegin);
+    mark(config.end_tokens, Processing::kEnd);
+    mark(config.forced_bos_tokens, Processing::kForcedFirst);
+    mark(config.forced_eos_tokens, Processing::kForcedLast);
+    const int64_t length = std::ssize(prompts[row]);
+    processing.schedules.push_back(
+        schedule_of(config, length, length + std::ssize(padding), options.max_new_tokens));
+  }
+  return processing;
+}
+
+}  // namespace fuseline

@@ -1,0 +1,34 @@
+// What the method `process` does to the logits in one generation. docs/format.md has its states.
+#pragma once
+
+#include "core/generation_config.h"
+#include "core/request.h"
+
+namespace fuseline {
+
+struct Processing {
+  // The bits of a token's mark.
+  enum Mark : uint8_t {
+    kSeen = 1,
+    kSuppressed = 2,
+    kSuppressedAtBegin = 4,
+    kEnd = 8,
+    kForcedFirst = 16,
+    kForcedLast = 32,
+  };
+  // A step counts a row's new tokens from 0. One that is negative never comes.
+  struct Schedule {
+    int32_t prompt_length, begin_step, earliest_end_step, forced_first_step, forced_last_step;
+  };
+
+  float repetition_penalty = 1;
+  std::vector<uint8_t> marks;       // [rows, vocabulary]
+  std::vector<Schedule> schedules;  // [rows]
+};
+
+// None if the logits stay as they are. Throws BadInput if they do not, and `model` has no
+// `process`.
+std::optional<Processing> plan_processing(const Generation& model, const GenerationConfig& config,
+                                          Prompts prompts, const GenerationOptions& options);
+
+}  // namespace fuseline

@@ -1,0 +1,49 @@
+"""transformers' logits processors, as loops. csrc/core/processing.h fills the states they read."""
+
+import math
+
+from fuseline.ir import scalar as sc
+from fuseline.ir.build import at, scatter
+from fuseline.ir.dtype import DType
+from fuseline.ir.graph import State, Value
+from fuseline.ir.index import Index, Shape
+from fuseline.ir.scalar import Scalar, apply, where
+
+# The bits of a token's mark.
+_SEEN, _SUPPRESSED, _SUPPRESSED_AT_BEGIN, _END, _FORCED_FIRST, _FORCED_LAST = 1, 2, 4, 8, 16, 32
+# The columns of a row's schedule.
+_COLUMNS = _PROMPT_LENGTH, _BEGIN, _EARLIEST_END, _FIRST, _LAST = range(5)
+
+
+def process(logits: Value, token: Value, position: Value, rows: Index) -> dict[Value, Value]:
+    """The updates of the states, before a token is chosen from the first `rows` of `logits`."""
+    max_batch, vocabulary = logits.shape
+    penalty = Value(State("penalty", None), (), (max_batch,), DType.FLOAT32)
+    marks = Value(State("marks", None), (), logits.shape, DType.UINT8)
+    schedule = Value(State("schedule", None), (), (max_batch, len(_COLUMNS)), DType.INT32)
+
+    def step(b: Index) -> Scalar:
+        return at(position, b) + 1 - at(schedule, b, _PROMPT_LENGTH)
+
+    def see_last_token(b: Index) -> tuple[Shape, Scalar, Scalar]:
+        last = sc.clamped(at(token, b), vocabulary)
+        return (b, last), at(marks, b, last) | _SEEN, step(b) > 0
+
+    marked = scatter(marks, (rows,), see_last_token)
+
+    def processed(b: Index, v: Index) -> tuple[Shape, Scalar, Scalar]:
+        def has(bit: int) -> Scalar:
+            return (at(marked, b, v) & bit) > 0
+
+        def due(column: int) -> Scalar:
+            return apply("eq", step(b), at(schedule, b, column))
+
+        x, factor = at(logits, b, v), at(penalty, b)
+        x = where(has(_SEEN), where(x < 0, x * factor, x / factor), x)
+        x = where(has(_END) & (step(b) < at(schedule, b, _EARLIEST_END)), -math.inf, x)
+        for column, bit in ((_FIRST, _FORCED_FIRST), (_LAST, _FORCED_LAST)):
+            x = where(due(column), where(has(bit), sc.const(0, x.dtype), -math.inf), x)
+        x = where(has(_SUPPRESSED) | (has(_SUPPRESSED_AT_BEGIN) & due(_BEGIN)), -math.inf, x)
+        return (b, v), x, sc.const(True, DType.BOOL)
+
+    return {marks: marked, logits: scatter(logits, (rows, vocabulary), processed)}

@@ -1,0 +1,105 @@
+"""Compiling tries a model against transformers' logits, and refuses one that it has misread."""
+
+import functools
+
+import pytest
+import torch
+
+import fuseline
+from fuseline import FuselineError
+from fuseline.llm.model import LanguageModel
+from tests.harness import assert_same_bits
+from tests.llm.models import causal_model, tokens
+
+compile_on_cpu = functools.partial(fuseline.llm.compile, max_length=16, device="cpu")
+build = functools.partial(fuseline.llm.build, max_length=16, targets=["cpu"])
+
+
+def roberta(dtype):
+    return causal_model("roberta", dtype, is_decoder=True, intermediate_size=64)
+
+
+def ignoring_position_ids(dtype):
+    """Right in a first prefill, and wrong in every step after it."""
+
+    def own_positions(_module, args, kwargs):
+        return args, kwargs | {"position_ids": None}
+
+    model = causal_model("llama", dtype)
+    model.model.register_forward_pre_hook(own_positions, with_kwargs=True)
+    return model
+
+
+def looking_ahead(dtype):
+    """Its mask lets a token see later ones, which its attention layers do not say."""
+    return causal_model("llama", dtype, is_causal=False)
+
+
+MISREAD = [
+    (roberta, "numbers its positions in a way of its own"),
+    (ignoring_position_ids, "depends on its place"),
+    (looking_ahead, "causal"),
+]
+
+
+@pytest.mark.parametrize(("make", "cause"), MISREAD)
+@pytest.mark.parametrize(
+    ("run", "dtype", "quantize"),
+    [(compile_on_cpu, torch.float32, None), (build, torch.bfloat16, "int4")],
+    ids=["compile", "build in few bits"],
+)
+def test_misread_model_is_refused(make, cause, run, dtype, quantize):
+    with pytest.raises(FuselineError, match=f"cannot generate with .*{cause}"):
+        run(make(dtype), quantize=quantize)
+
+
+@functools.cache
+def small_model():
+    return causal_model("gpt2", num_hidden_layers=1)
+
+
+def test_program_that_decodes_wrongly_is_refused(monkeypatch):
+    right = LanguageModel.from_flat
+
+    def without_decode_steps(flat, device):
+        flat.header["variants"][0]["methods"][0]["steps"].clear()
+        return right(flat, device)
+
+    monkeypatch.setattr(LanguageModel, "from_flat", without_decode_steps)
+    with pytest.raises(FuselineError, match=r"compiled for cpu, its logits are \S+% off"):
+        compile_on_cpu(small_model())
+
+
+def test_overflow_is_refused():
+    model = causal_model("gpt2", num_hidden_layers=1)
+    with torch.no_grad():
+        model.transformer.h[0].mlp.c_fc.weight.mul_(1e5)
+    with pytest.raises(FuselineError, match="try a wider dtype"):
+        compile_on_cpu(model, dtype=torch.float16)
+
+
+def test_the_model_and_the_random_numbers_are_left_as_they_were():
+    model, ids = small_model(), tokens(1, 5)
+
+    def snapshot():
+        hooks = [(len(x._forward_hooks), len(x._forward_pre_hooks)) for x in model.modules()]
+        return hooks, model.config._attn_implementation, model.generation_config.to_dict()
+
+    before, logits, random = snapshot(), model(ids).logits.detach(), torch.get_rng_state()
+    compile_on_cpu(model, quantize="int4")
+    assert snapshot() == before
+    assert_same_bits((model(ids).logits.detach(), torch.get_rng_state()), (logits, random))
+
+
+def test_shortest_cache():
+    assert compile_on_cpu(small_model(), max_length=2).generate([5], 1).shape == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("version", "message"),
+    [("5.0.0", r"5\.17 or later, not 5\.0\.0"), ("5.2.0", "5.17"), ("5.27.0.dev0", "max_batch")],
+)
+def test_version_of_transformers(monkeypatch, version, message):
+    monkeypatch.setattr("fuseline.llm.compiler.transformers.__version__", version)
+    with pytest.raises(FuselineError, match=message):
+        compile_on_cpu(small_model(), max_batch=0)
