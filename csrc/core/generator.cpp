@@ -165,7 +165,7 @@ void Generator::queue_step() {
     model_.decode(rows);
     decoded_rows_ = rows;
   }
-  if (processes_logits_) model_.process(rows);
+  if (processes_logits_) model_.process();
   options_.temperature > 0 ? model_.sample(rows) : model_.greedy(rows);
   ++queued_;
 }

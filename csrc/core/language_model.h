@@ -22,7 +22,7 @@ class LanguageModel {
   void configure(float temperature, float top_p, int64_t top_k, int64_t seed);
   // Only if the model has a config.
   void configure(const Processing& processing);
-  void process(int64_t rows) { run_rows(*process_, rows); }
+  void process() { session_->run(*process_, {}, {}); }
   void greedy(int64_t rows) { run_rows(greedy_, rows); }
   void sample(int64_t rows) { run_rows(sample_, rows); }
   void decode(int64_t rows);

@@ -153,6 +153,16 @@ void generates() {
               session.generate(Ids{1}, 9, [&](int64_t) { return session.reset(), true; }));
   session.reset();
   CHECK(reply({1, 2}, 1, 99) == Ids{3});
+
+  const auto with = [&](const char* config) {
+    Ids tokens;
+    session.generate(Ids{1}, 9, [&](int64_t id) { return tokens.push_back(id), true; }, {}, config);
+    return tokens;
+  };
+  CHECK(with(R"({"eos_token_id": 4, "num_beams": 1})") == Ids{2, 3, 4});
+  CHECK_FAILS(BAD_ARGUMENT, "invalid JSON", with("{"));
+  CHECK_FAILS(BAD_ARGUMENT, "sets num_beams to 2", with(R"({"num_beams": 2})"));
+  CHECK_FAILS(BAD_ARGUMENT, "format version 1", with(R"({"repetition_penalty": 1.1})"));
 }
 
 }  // namespace

@@ -8,8 +8,9 @@ import torch
 import fuseline
 from fuseline import FuselineError
 from fuseline.llm.model import LanguageModel
+from fuseline.llm.trial import Trial
 from tests.harness import assert_same_bits
-from tests.llm.models import causal_model, tokens
+from tests.llm.models import VOCABULARY, causal_model, tokens
 
 compile_on_cpu = functools.partial(fuseline.llm.compile, max_length=16, device="cpu")
 build = functools.partial(fuseline.llm.build, max_length=16, targets=["cpu"])
@@ -30,6 +31,23 @@ def ignoring_position_ids(dtype):
     return model
 
 
+def scaling_late_tokens(dtype):
+    """Right for longer than a trial lasts."""
+
+    def scale(_module, _args, x):
+        return x * (1 + torch.arange(x.shape[1])[:, None] // 12).to(x.dtype)
+
+    model = causal_model("llama", dtype)
+    model.model.norm.register_forward_hook(scale)
+    return model
+
+
+def scaling_by_length(dtype):
+    model = causal_model("llama", dtype)
+    model.model.embed_tokens.register_forward_hook(lambda _, __, x: x / x.shape[1] ** 2)
+    return model
+
+
 def looking_ahead(dtype):
     """Its mask lets a token see later ones, which its attention layers do not say."""
     return causal_model("llama", dtype, is_causal=False)
@@ -37,7 +55,9 @@ def looking_ahead(dtype):
 
 MISREAD = [
     (roberta, "numbers its positions in a way of its own"),
-    (ignoring_position_ids, "depends on its place"),
+    (ignoring_position_ids, "counts positions by itself"),
+    (scaling_late_tokens, "counts positions by itself"),
+    (scaling_by_length, "depends on its place"),
     (looking_ahead, "causal"),
 ]
 
@@ -51,6 +71,14 @@ MISREAD = [
 def test_misread_model_is_refused(make, cause, run, dtype, quantize):
     with pytest.raises(FuselineError, match=f"cannot generate with .*{cause}"):
         run(make(dtype), quantize=quantize)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "moshi"])
+def test_default_attention_is_not_the_measure(family):
+    """With it, one has no soft cap. Without it and with no mask, the other is not causal."""
+    model = causal_model(family, ffn_dim=64)
+    model.set_attn_implementation("sdpa")
+    Trial(model, 16, VOCABULARY, None, None).check_reading()
 
 
 @functools.cache

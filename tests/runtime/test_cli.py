@@ -61,12 +61,22 @@ def test_reply(numbers, tokenizer, ids):
         ("toy.fuse --prompt '' --tokenizer chat", 1, "empty"),
         ("toy.fuse --prompt 1 --tokenizer plain --device abacus", 1, "Unknown device"),
         ("toy.fuse --prompt 1 --tokenizer plain --max-new-tokens 200", 1, "at most 199"),
+        ("toy.fuse --prompt 1 --tokenizer plain --config num_beams=1", 1, "not JSON"),
+        ("toy.fuse --prompt 1 --tokenizer plain --config '{\"seed\": 1}'", 1, "Use --seed"),
+        ("toy.fuse --prompt 1 --tokenizer plain --config '{\"num_beams\": 2}'", 1, "num_beams"),
     ],
 )
 def test_mistakes(numbers, arguments, code, message):
     result = generate(arguments)
     assert (result.exit_code, result.stdout) == (code, "")
     assert message in result.stderr
+
+
+def test_config_reaches_the_model(numbers):
+    reply = toy.reply([4, 5], 3)
+    config = json.dumps({"eos_token_id": reply[-1]})
+    result = generate(f"toy.fuse --tokenizer plain --prompt '4 5' --config '{config}'")
+    assert result.stdout == " ".join(map(str, reply)) + "\n"
 
 
 def test_only_whole_characters_are_shown():

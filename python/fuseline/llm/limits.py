@@ -81,25 +81,34 @@ def check_windows(config: Any, windows: list[int | None], max_length: int) -> No
         )
 
 
-def _mixes(value: Value, tokens: Index) -> bool:
-    def involves(size: Index) -> bool:
-        return any(part == tokens for part in ix.walk(size))
+def _involves(size: Index, tokens: Index) -> bool:
+    return any(part == tokens for part in ix.walk(size))
 
+
+def _mixes(value: Value, tokens: Index) -> bool:
     op = value.op
-    if any(involves(size) and size % tokens != 0 for size in value.shape):
+    if any(_involves(size, tokens) and size % tokens != 0 for size in value.shape):
         return True  # shifted or padded along the tokens
     if isinstance(op, Loop):
         spans = (x.attr[1] for x in sc.walk([op.body]) if x.op in ("fold", "reduce"))
-        return any(involves(var.extent) for over in spans for var in over)
+        return any(_involves(var.extent, tokens) for over in spans for var in over)
     if isinstance(op, Matmul):
-        return involves(value.inputs[0].shape[2])
+        return _involves(value.inputs[0].shape[2], tokens)
     return isinstance(op, Template) and not (isinstance(op, Attention) and op.cached)
 
 
+def _numbers_tokens(value: Value, tokens: Index) -> bool:
+    """Whether it is like `arange(tokens)`, which in a program starts again with each step."""
+    if not isinstance(value.op, Loop):
+        return False
+    indices = (x.indices[0] for x in sc.walk([value.op.body]) if x.op == "index")
+    return any(_involves(var.extent, tokens) for index in indices for var in ix.variables(index))
+
+
 def check_graph(graph: Graph) -> None:
-    """Tokens must meet nowhere but in cached attention, and PyTorch must not be needed."""
+    """Tokens meet only in cached attention and get their positions from us. PyTorch is not needed."""
     ids = graph.inputs[0]
-    from_ids = {ids}
+    from_ids, from_numbering = {ids}, set[Value]()
     for value in graph.nodes():
         if isinstance(value.op, HostCall):
             raise FuselineError(f"{value.origin} has no kernel.")
@@ -108,4 +117,11 @@ def check_graph(graph: Graph) -> None:
             if _mixes(value, ids.shape[1]):
                 raise FuselineError(
                     f"{value.origin} mixes tokens outside attention, with no cache."
+                )
+        elif _numbers_tokens(value, ids.shape[1]) or not from_numbering.isdisjoint(value.inputs):
+            from_numbering.add(value)
+            # An integer may only pick tokens out. A scale may set in too late for a trial to see.
+            if value.dtype.is_float:
+                raise FuselineError(
+                    f"{value.origin} counts positions by itself, not by position_ids."
                 )

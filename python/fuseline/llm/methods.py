@@ -60,8 +60,7 @@ class Methods:
             with originating(Origin(f"fuseline.{name}")):
                 graphs[name] = self._choose(choose)
         with originating(Origin("fuseline.process")):
-            updates = process(self._logits, self._token, self._position, self._rows)
-            graphs["process"] = Graph([_input("rows", (self._rows, 0))], [], updates)
+            graphs["process"] = Graph([], [], process(self._logits, self._token, self._position))
         given = [_input("settings", (3,), DType.FLOAT32), _input("seed", (1,), DType.INT64)]
         graphs["configure"] = Graph(given, [], {self._settings: given[0], self._seed: given[1]})
         return {name: Captured([Variant(1, graph)], None, {}) for name, graph in graphs.items()}

@@ -3,10 +3,10 @@
 import math
 
 from fuseline.ir import scalar as sc
-from fuseline.ir.build import at, scatter
+from fuseline.ir.build import at, loop
 from fuseline.ir.dtype import DType
 from fuseline.ir.graph import State, Value
-from fuseline.ir.index import Index, Shape
+from fuseline.ir.index import Index
 from fuseline.ir.scalar import Scalar, apply, where
 
 # The bits of a token's mark.
@@ -15,9 +15,9 @@ _SEEN, _SUPPRESSED, _SUPPRESSED_AT_BEGIN, _END, _FORCED_FIRST, _FORCED_LAST = 1,
 _COLUMNS = _PROMPT_LENGTH, _BEGIN, _EARLIEST_END, _FIRST, _LAST = range(5)
 
 
-def process(logits: Value, token: Value, position: Value, rows: Index) -> dict[Value, Value]:
-    """The updates of the states, before a token is chosen from the first `rows` of `logits`."""
-    max_batch, vocabulary = logits.shape
+def process(logits: Value, token: Value, position: Value) -> dict[Value, Value]:
+    """The updates of the states. They cover rows that are not in use too, to be one dispatch."""
+    max_batch = logits.shape[0]
     penalty = Value(State("penalty", None), (), (max_batch,), DType.FLOAT32)
     marks = Value(State("marks", None), (), logits.shape, DType.UINT8)
     schedule = Value(State("schedule", None), (), (max_batch, len(_COLUMNS)), DType.INT32)
@@ -25,13 +25,13 @@ def process(logits: Value, token: Value, position: Value, rows: Index) -> dict[V
     def step(b: Index) -> Scalar:
         return at(position, b) + 1 - at(schedule, b, _PROMPT_LENGTH)
 
-    def see_last_token(b: Index) -> tuple[Shape, Scalar, Scalar]:
-        last = sc.clamped(at(token, b), vocabulary)
-        return (b, last), at(marks, b, last) | _SEEN, step(b) > 0
+    def mark(b: Index, v: Index) -> Scalar:
+        just_chosen = (step(b) > 0) & apply("eq", at(token, b), sc.of_index(v, DType.INT32))
+        return where(just_chosen, at(marks, b, v) | _SEEN, at(marks, b, v))
 
-    marked = scatter(marks, (rows,), see_last_token)
+    marked = loop(marks.shape, marks.dtype, mark)
 
-    def processed(b: Index, v: Index) -> tuple[Shape, Scalar, Scalar]:
+    def processed(b: Index, v: Index) -> Scalar:
         def has(bit: int) -> Scalar:
             return (at(marked, b, v) & bit) > 0
 
@@ -43,7 +43,6 @@ def process(logits: Value, token: Value, position: Value, rows: Index) -> dict[V
         x = where(has(_END) & (step(b) < at(schedule, b, _EARLIEST_END)), -math.inf, x)
         for column, bit in ((_FIRST, _FORCED_FIRST), (_LAST, _FORCED_LAST)):
             x = where(due(column), where(has(bit), sc.const(0, x.dtype), -math.inf), x)
-        x = where(has(_SUPPRESSED) | (has(_SUPPRESSED_AT_BEGIN) & due(_BEGIN)), -math.inf, x)
-        return (b, v), x, sc.const(True, DType.BOOL)
+        return where(has(_SUPPRESSED) | (has(_SUPPRESSED_AT_BEGIN) & due(_BEGIN)), -math.inf, x)
 
-    return {marks: marked, logits: scatter(logits, (rows, vocabulary), processed)}
+    return {marks: marked, logits: loop(logits.shape, logits.dtype, processed)}

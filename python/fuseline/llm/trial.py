@@ -22,7 +22,8 @@ _DECODE_STEPS = 3
 # Relative errors of a product: what the order of a float32 sum can do, and what quantisation does.
 _LEAST_NOISE = 1e-5
 _QUANTIZATION_NOISE = {None: 0, "int8": 0.007, "int4": 0.09}
-_MARGIN = 4
+# How many times the effect of that noise is allowed. In PyTorch, both runs round nearly alike.
+_READING_MARGIN, _PROGRAM_MARGIN = 2, 4
 _MASKED = 1e4  # A logit this large is a mask, or has overflowed.
 
 
@@ -92,20 +93,20 @@ class Trial:
         span = vocabulary // 8, vocabulary // 2 + 1
         generator, shape = torch.Generator().manual_seed(0), (1, min(_TOKENS, max_length))
         self._ids = torch.randint(*span, shape, generator=generator, device="cpu")
-        self._expected = self._run(self._ids)
+        self._expected = self._run_whole()
 
         self._own_noise = max(_LEAST_NOISE, _rounding_noise(model.dtype, self._device))
         rounding = torch.finfo(dtype).eps / 2 if dtype else 0
-        self._program_noise = max(self._own_noise, rounding, _QUANTIZATION_NOISE[quantize])
+        self._program_noise = max(self._own_noise, rounding) + _QUANTIZATION_NOISE[quantize]
 
     def check_reading(self) -> None:
         """Each token runs alone, as in decoding, and meets the others only in attention."""
         positions = torch.arange(self._ids.shape[1], device=self._device)[None]
         decoding = registered("fuseline_trial", _attention_across_rows)
         logits = self._run(self._ids.T, decoding, position_ids=positions.T)
-        if not (error := self._excess(logits, self._own_noise)):
+        if not (error := self._excess(logits, self._own_noise, _READING_MARGIN)):
             return
-        if self._excess(self._run(self._ids, position_ids=positions), self._own_noise):
+        if self._excess(self._run_whole(position_ids=positions), self._own_noise, _READING_MARGIN):
             cause = "it numbers its positions in a way of its own, not from 0"
         else:
             cause = (
@@ -120,14 +121,19 @@ class Trial:
         ends = range(max(length - _DECODE_STEPS, 1), length + 1)
         logits = torch.cat([lm._logits(self._ids[:, :end]) for end in ends])
         lm.reset()
-        if error := self._excess(logits, self._program_noise):
+        if error := self._excess(logits, self._program_noise, _PROGRAM_MARGIN):
             raise FuselineError(
                 f"compiled for {lm.report.device}, {error}.\nIts values may overflow or be lost in "
                 "rounding: try a wider dtype, and no quantize."
             )
 
-    def _run(self, ids: Tensor, attention: str = "eager", **inputs: Tensor) -> Tensor:
-        """Logits [token, vocabulary]. Only eager attention applies a soft cap."""
+    def _run_whole(self, **inputs: Tensor) -> Tensor:
+        """Only eager attention applies a soft cap. In some models it needs a mask to be causal."""
+        mask = torch.ones_like(self._ids, device=self._device)
+        return self._run(self._ids, "eager", attention_mask=mask, **inputs)
+
+    def _run(self, ids: Tensor, attention: str, **inputs: Tensor) -> Tensor:
+        """Logits [token, vocabulary]."""
         try:
             with torch.no_grad(), attending_with(self._model, attention):
                 result = self._model(input_ids=ids.to(self._device), use_cache=False, **inputs)
@@ -151,16 +157,16 @@ class Trial:
 
         return spread(logits - expected) / spread(expected).clamp(min=_LEAST_NOISE)
 
-    def _excess(self, logits: Tensor, noise: float) -> str | None:
+    def _excess(self, logits: Tensor, noise: float, margin: float) -> str | None:
         """How far the logits are off, if that is more than such noise in each layer explains."""
-        error, allowed = float(self._errors(logits).mean()), _MARGIN * noise
+        error, allowed = float(self._errors(logits).mean()), margin * noise
         if error <= allowed:
             return None
         if not math.isfinite(error):
             return "its logits are not finite, where transformers' are"
         with _disturbed(self._model, noise):
-            effect = self._errors(self._run(self._ids)).nan_to_num(math.inf).max()
-        allowed = max(allowed, _MARGIN * float(effect))
+            effect = self._errors(self._run_whole()).nan_to_num(math.inf).max()
+        allowed = max(allowed, margin * float(effect))
         if error <= allowed:
             return None
         return f"its logits are {error:.2%} off transformers', and rounding explains {allowed:.2%}"
