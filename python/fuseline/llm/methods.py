@@ -18,6 +18,7 @@ from fuseline.kernels.constants import filled
 from fuseline.kernels.views import narrow, reshape
 from fuseline.llm import sampling
 from fuseline.llm.limits import check_graph
+from fuseline.llm.processing import process
 from fuseline.plugins.readers import Result
 
 
@@ -55,6 +56,8 @@ class Methods:
         for name, choose in (("greedy", sampling.greedy), ("sample", sample)):
             with originating(Origin(f"fuseline.{name}")):
                 graphs[name] = self._choose(choose)
+        with originating(Origin("fuseline.process")):
+            graphs["process"] = Graph([], [], process(self._logits, self._token, self._position))
         given = [_input("settings", (3,), DType.FLOAT32), _input("seed", (1,), DType.INT64)]
         graphs["configure"] = Graph(given, [], {self._settings: given[0], self._seed: given[1]})
         return {name: Captured([Variant(1, graph)], None, {}) for name, graph in graphs.items()}
