@@ -16,7 +16,7 @@
 namespace fuseline {
 namespace {
 
-constexpr uint32_t kVersion = 1;
+constexpr uint32_t kNewestVersion = 2;
 constexpr size_t kSectionAlignment = 16 << 10, kBlobAlignment = 256, kChunkBytes = 4 << 20;
 constexpr size_t kMaxHeaderBytes = 64 << 20;
 
@@ -104,9 +104,9 @@ Bundle unpack(const Reader& file, bool keep = true) {
   const Blob start = read_part(file, 0, sizeof(preamble));
   std::memcpy(&preamble, start.data.get(), sizeof(preamble));
   if (!start.view().starts_with("FUSELINE")) fail("it is not a Fuseline program");
-  if (preamble.version != kVersion) {
-    fail("its format is version ", preamble.version, ", and this Fuseline reads version ", kVersion,
-         ". Compile the model again, or load it with the Fuseline that saved it");
+  if (preamble.version < 1 || preamble.version > kNewestVersion) {
+    fail("its format is version ", preamble.version, ", and this Fuseline reads versions 1 to ",
+         kNewestVersion, ". Compile the model again, or load it with the Fuseline that saved it");
   }
   check_range(file.size(), sizeof(preamble), preamble.header_bytes, 1);
   if (preamble.header_bytes > kMaxHeaderBytes) {

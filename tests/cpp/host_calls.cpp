@@ -161,14 +161,14 @@ void refuses_bad_files() {
   };
   const auto flipped = [&](size_t at) {
     std::string file = whole;
-    file[at] ^= 3;
+    file[at] ^= 4;
     return file;
   };
   CHECK_FAILS(BAD_FILE, "No such file", Program(path("absent.fuse")));
   CHECK_FAILS(BAD_FILE, "not a Fuseline program", Program(path("pixels.npy")));
   CHECK_FAILS(BAD_FILE, "too short", load(""));
   CHECK_FAILS(BAD_FILE, "truncated", load(whole.substr(0, whole.size() - 1)));
-  CHECK_FAILS(BAD_FILE, "format is version 2", load(flipped(8)));
+  CHECK_FAILS(BAD_FILE, "format is version 5", load(flipped(8)));
   CHECK_FAILS(BAD_FILE, "header is damaged", load(flipped(100)));
   CHECK_FAILS(BAD_FILE, "checksum differs", load(flipped(whole.size() - 1)));
   CHECK_FAILS(BAD_ARGUMENT, "no target 'cuda:x'", Program(path("classifier.fuse"), "cuda:x"));

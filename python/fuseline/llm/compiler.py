@@ -9,6 +9,7 @@ import torch
 
 from fuseline.backends.backend import Backend
 from fuseline.errors import FuselineError
+from fuseline.frontend.torch_patches import compile_lock
 from fuseline.llm import DEFAULT_LENGTH
 from fuseline.llm.model import LanguageModel
 from fuseline.pipeline import Settings, compile_methods
@@ -43,7 +44,9 @@ def _check_version() -> None:
 
 def _pretrained(name: str | os.PathLike[str], dtype: torch.dtype | None) -> Any:
     try:
-        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype or "auto")
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype or "auto", trust_remote_code=False
+        )
     except (OSError, ValueError) as error:
         raise FuselineError(f"cannot load '{name}' as a causal language model: {error}") from error
 
@@ -87,7 +90,7 @@ class Compilation:
                 raise FuselineError(f"{name} must be an int of at least {least}, not {size!r}.")
         if isinstance(model, str | os.PathLike):
             model = _pretrained(model, dtype)
-        with _blaming(model):
+        with compile_lock, _blaming(model):
             check_model(model)
             max_length = _within_positions(model.config.get_text_config(), max_length)
             chunk, dtype = min(CHUNK, max_length), None if dtype == model.dtype else dtype
@@ -110,6 +113,6 @@ class Compilation:
     def load(self, device: str) -> LanguageModel:
         """Puts the program on a device, and tries it there."""
         lm = LanguageModel.from_flat(self.flat, device)
-        with _blaming(self._model):
+        with compile_lock, _blaming(self._model):
             self._trial.check_program(lm)
         return lm

@@ -106,7 +106,7 @@ def _numbers_tokens(value: Value, tokens: Index) -> bool:
 
 
 def check_graph(graph: Graph) -> None:
-    """Tokens meet only in cached attention and get their positions from us. PyTorch is not needed."""
+    """Tokens meet only in cached attention and take our positions. PyTorch is not needed."""
     ids = graph.inputs[0]
     from_ids, from_numbering = {ids}, set[Value]()
     for value in graph.nodes():

@@ -13,7 +13,7 @@ from fuseline.outputs import write_files
 from fuseline.program.flat import FlatProgram
 
 MAGIC = b"FUSELINE"
-VERSION = 1
+VERSION = 2
 PREAMBLE = struct.Struct("<8sIIQQQ")
 SECTION_ALIGNMENT = 16 << 10
 BLOB_ALIGNMENT = 256

@@ -1,0 +1,67 @@
+"""Makes the files of a format version, once, with the release that brings it.
+
+    FUSELINE_CPU_ARCH=x86-64-v2 python -m tests.files.make_version tests/files/version2
+
+Beside each program is what eager PyTorch gave: the inputs and outputs of a few calls in a row.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.export import Dim
+
+import fuseline
+
+TARGETS = ["cuda:sm_90", "metal", "cpu"]
+
+
+class Accumulator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+        self.register_buffer("total", torch.ones(2, 8))
+
+    def forward(self, x):
+        return self.total.add_(self.linear(x).tanh()) * 2
+
+
+def save(folder, name, model, inputs, **options):
+    fuseline.build(model, inputs[:1], targets=TARGETS, **options).save(folder / f"{name}.fuse")
+    arrays = {}
+    for n, x in enumerate(inputs):
+        arrays |= {f"input{n}": x, f"output{n}": model(x)}
+    np.savez(folder / f"{name}.npz", **arrays)
+
+
+def programs(folder):
+    model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.LayerNorm(16))
+    inputs = [torch.randn(rows, 8) for rows in (3, 1, 6)]
+    save(folder, "dynamic", model, inputs, dynamic_shapes=({0: Dim("rows", max=6)},))
+    save(folder, "stateful", Accumulator(), [torch.randn(2, 8) for _ in range(3)])
+    # Every group has all sixteen codes' ends, so quantising loses nothing.
+    model = nn.Linear(64, 16)
+    model.weight.copy_(torch.randint(-7, 9, (16, 64)) / 8)
+    model.weight[:, 0::32], model.weight[:, 1::32] = -7 / 8, 1
+    save(folder, "quantised", model, [torch.randn(1, 64)], quantize="int4")
+
+
+def language_model(folder):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 24, "initializer_range": 0.5}
+    config = LlamaConfig(num_hidden_layers=1, num_attention_heads=1, eos_token_id=None, **sizes)
+    model, ids = LlamaForCausalLM(config).eval(), torch.randint(24, (2, 5))
+    built = fuseline.llm.build(model, targets=TARGETS, max_length=32, max_batch=2)
+    built.save(folder / "batch.fuse")
+    replies = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=8)
+    np.savez(folder / "batch.npz", prompts=ids, replies=replies)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    with torch.no_grad():
+        programs(Path(sys.argv[1]))
+        language_model(Path(sys.argv[1]))

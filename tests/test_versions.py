@@ -1,0 +1,38 @@
+"""The files of every format version still give what eager gave when they were saved."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fuseline
+
+VERSIONS = sorted((Path(__file__).parent / "files").glob("version*"))
+each_version = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+
+
+@each_version
+def test_a_folder_has_files_of_its_version(folder):
+    found = {path.read_bytes()[8] for path in folder.glob("*.fuse")}
+    assert found == {int(folder.name.removeprefix("version"))}
+
+
+@each_version
+@pytest.mark.parametrize("name", ["dynamic", "stateful", "quantised"])
+def test_programs(folder, name, device, tmp_path):
+    fuseline.load(folder / f"{name}.fuse", device).save(tmp_path / "again.fuse")
+    for path in (folder / f"{name}.fuse", tmp_path / "again.fuse"):
+        program = fuseline.load(path, device)
+        with np.load(folder / f"{name}.npz") as calls:
+            for n in range(len(calls) // 2):
+                result = program(calls[f"input{n}"])
+                np.testing.assert_allclose(result, calls[f"output{n}"], rtol=1e-5, atol=1e-5)
+
+
+@each_version
+def test_a_language_model_with_a_batch(folder, device, tmp_path):
+    fuseline.llm.load(folder / "batch.fuse", device).save(tmp_path / "again.fuse")
+    with np.load(folder / "batch.npz") as saved:
+        for path, rows in ((folder / "batch.fuse", 2), (tmp_path / "again.fuse", 1)):
+            replies = fuseline.llm.load(path, device).generate(saved["prompts"][:rows], 8)
+            np.testing.assert_array_equal(replies, saved["replies"][:rows])
