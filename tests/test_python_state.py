@@ -3,19 +3,24 @@
 The compiler's frontend decides all of it, so most of these build no kernels.
 """
 
+import contextlib
 import contextvars
 import copy
 import dataclasses
+import datetime as dt
 import functools
+import io
 import itertools
 import logging
+import multiprocessing
 import os
 import queue
 import random
 import threading
 import time
+import tracemalloc
 from collections import Counter, OrderedDict, deque
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,6 +28,8 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.optim.lr_scheduler import LRScheduler, StepLR
+from torch.quasirandom import SobolEngine
 
 import fuseline
 from fuseline.errors import FuselineError
@@ -60,16 +67,22 @@ def plain(value):
     """Something to compare, for all that the models here keep."""
     if isinstance(value, torch.Tensor):
         assert type(value) in (torch.Tensor, nn.Parameter)
-        return id(value), value.tolist()
+        return id(value), value.tolist(), plain(vars(value))
+    if isinstance(value, np.ndarray):
+        return value.tobytes(), value.flags.writeable
+    if isinstance(value, io.StringIO):
+        return value.tell()
+    if isinstance(value, SimpleNamespace) and hasattr(value, "next"):
+        return value.n
     if isinstance(value, dict):
         return id(value), [(key, plain(x)) for key, x in value.items()]
     if isinstance(value, list | tuple | deque):
         return id(value), [*map(plain, value)]
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
-    if isinstance(value, random.Random):
+    if type(value) is random.Random:
         return value.getstate()
-    if isinstance(value, nn.Module | Helper | SimpleNamespace):
+    if isinstance(value, nn.Module | Helper | SimpleNamespace | SobolEngine | LRScheduler):
         return plain(vars(value))
     return repr(value)
 
@@ -348,6 +361,188 @@ def computed_name():
     return Model(step, names=[*vars(box)][-1:], box=box)
 
 
+def ring():
+    def step(m, x):
+        y = x + 1 if m.node is m.last else x - 1
+        m.node = m.node.next
+        return y
+
+    nodes = [SimpleNamespace(n=n) for n in range(40)]
+    for a, b in zip(nodes, nodes[1:] + nodes[:1], strict=True):
+        a.next = b
+    return Model(step, node=nodes[0], last=nodes[-1])
+
+
+@model(todo=[None] + [1] * 40)
+def item_that_is_none(m, x):
+    return x - 1 if m.todo.pop() is None else x + 1
+
+
+@model(n=0)
+def comparison_that_is_true(m, x):
+    m.n += 1
+    return x - 1 if (m.n > 50) is True else x + 1
+
+
+def end_of_an_iterator():
+    return Model(lambda m, x: x - 1 if next(m.it, None) is None else x + 1, it=iter(range(40)))
+
+
+def stop_iteration():
+    def step(m, x):
+        try:
+            next(m.it)
+        except StopIteration:
+            return x - 1
+        return x + 1
+
+    return Model(step, it=iter(range(40)))
+
+
+@model(todo=[1] * 40)
+def index_error(m, x):
+    def take():
+        m.todo.pop()
+
+    with contextlib.suppress(IndexError):
+        take()
+        return x + 1
+    return x - 1
+
+
+@model(n=0)
+def text_of_a_counter(m, x):
+    m.n += 1
+    text = f"{m.n}"
+    logging.getLogger(__name__).debug(text)
+    return x * (text == "50")
+
+
+@model(n=0, scale=1)
+def rare_assignment(m, x):
+    m.n += 1
+    if m.n > 50:
+        m.scale = 2
+    return x * m.scale
+
+
+def method_named_like_a_log():
+    class Counted(nn.Module):
+        n, scale = 0, 1
+
+        def warn(self):
+            self.scale = 2
+
+        def forward(self, x):
+            self.n += 1
+            if self.n > 50:
+                self.warn()
+            return x * self.scale
+
+    return Counted()
+
+
+@model(seen=[])
+def largest_so_far(m, x):
+    m.seen.append(1)
+    return x * (max(50, len(m.seen)) - 49)
+
+
+def event():
+    def step(m, x):
+        y = x + m.started.is_set()
+        m.started.set()
+        return y
+
+    return Model(step, started=threading.Event())
+
+
+def sobol():
+    return Model(lambda m, x: x + m.engine.draw(1)[0], engine=SobolEngine(4))
+
+
+def scheduler():
+    def step(m, x):
+        m.schedule.step()
+        return x * m.schedule.get_last_lr()[0]
+
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=1)
+    schedule = StepLR(optimizer, 50)
+    optimizer.step()
+    schedule.step()
+    return Model(step, schedule=schedule)
+
+
+def shared_value():
+    def step(m, x):
+        m.count.value += 1
+        return x * (m.count.value > 50)
+
+    return Model(step, count=multiprocessing.Value("i", 0))
+
+
+def thread_local():
+    def step(m, x):
+        m.local.n = getattr(m.local, "n", 0) + 1
+        return x * (m.local.n > 50)
+
+    return Model(step, local=threading.local())
+
+
+@model()
+def environment(m, x):
+    os.environ["MODEL_CALLS"] = os.environ.get("MODEL_CALLS", "") + "x"
+    return x * (len(os.environ["MODEL_CALLS"]) > 50)
+
+
+@model(text=io.StringIO("1" * 50 + "2"))
+def position_in_text(m, x):
+    return x * int(m.text.read(1))
+
+
+@model(w=nn.Parameter(torch.ones(4)))
+def attribute_of_a_weight(m, x):
+    m.w.uses = getattr(m.w, "uses", 0) + 1
+    return x * m.w * (m.w.uses > 50)
+
+
+@model(a=np.zeros(4, np.float32))
+def array_through_a_tensor(m, x):
+    return torch.from_numpy(m.a).add_(x) * 1
+
+
+@model(a=np.zeros(1 << 19, np.float32))
+def large_array_through_a_tensor(m, x):
+    total = torch.as_tensor(m.a[4:])[:4]
+    total += x
+    return total * 1
+
+
+@model(a=np.zeros(1 << 18))
+def large_array(m, x):
+    m.a[0] += 1
+    return x * float(m.a[0] > 20)
+
+
+def system_random():
+    return Model(lambda m, x: x * 2 if m.rng.random() < 1e-9 else x + 1, rng=random.SystemRandom())
+
+
+@model()
+def rare_fresh_noise(m, x):
+    return x * 2 if np.random.default_rng().random() < 1e-9 else x + 1
+
+
+@model()
+def clock(m, x):
+    return x * (time.time() > 1e12)
+
+
+@model()
+def calendar(m, x):
+    return x * dt.datetime.now(dt.UTC).year
+
+
 REFUSED = {
     hundredth_call: "'n'",
     flag_from_a_counter: "'n'|'warm'",
@@ -385,6 +580,31 @@ REFUSED = {
     default_argument: "'step",
     cached_and_changed: "'store",
     computed_name: "'box.unheard'",
+    ring: "'node",
+    item_that_is_none: "'todo'",
+    comparison_that_is_true: "'n'",
+    end_of_an_iterator: "'it'",
+    stop_iteration: "'it'",
+    index_error: "'todo'",
+    text_of_a_counter: "(?s)'n'.*is_compiling",
+    rare_assignment: "'n'",
+    method_named_like_a_log: "'n'",
+    largest_so_far: "'seen'",
+    event: "'started",
+    sobol: "'engine",
+    scheduler: "'schedule",
+    shared_value: "'count",
+    thread_local: "'local.n'",
+    environment: "'os.environ'",
+    position_in_text: "'text'",
+    attribute_of_a_weight: "'w.uses'",
+    array_through_a_tensor: "array 'a'",
+    large_array_through_a_tensor: "array 'a'",
+    large_array: "'a'",
+    system_random: "'rng'",
+    rare_fresh_noise: r"default_rng\(\)",
+    clock: r"time.time\(\)",
+    calendar: r"datetime.now\(\)",
 }
 
 
@@ -396,7 +616,7 @@ def imported():
 
 def everything(model):
     states = random.getstate(), torch.get_rng_state().tolist(), str(np.random.get_state())
-    return plain(model), CALLS, MODE.get(), states
+    return plain(model), CALLS, MODE.get(), states, os.environ.get("MODEL_CALLS"), time.time
 
 
 @pytest.mark.parametrize(("make", "name"), REFUSED.items(), ids=map(str, REFUSED.values()))
@@ -623,10 +843,97 @@ def hooked():
     return Model(lambda m, x: m.inner(x), inner=inner, seen=seen)
 
 
+@model(n=0, lines=[])
+def logged_counter(m, x):
+    m.n += 1
+    log = logging.getLogger(__name__)
+    log.debug(f"call {m.n:>4}, {m.n / 2:.1f}")
+    log.warning("call %d", m.n)
+    text = "call " + str(m.n)
+    log.debug(text)
+    if m.n % 100 == 0:
+        print(f"call {m.n}: {x.mean().item()}")
+    return x + 1
+
+
+@model(n=0, most=0, peak=0.0, slowest=0.0)
+def records(m, x):
+    start = time.perf_counter()
+    m.n += 1
+    m.most = max(m.most, m.n)
+    m.peak = max(m.peak, x.max())
+    m.slowest = max(time.perf_counter() - start, m.slowest)
+    return x + 1
+
+
+@model(recent=[], latest=[], window=deque(maxlen=3))
+def bounded_histories(m, x):
+    y = x + 1
+    m.recent.append(y)
+    if len(m.recent) > 10:
+        m.recent.pop(0)
+    if m.latest is not None:
+        m.latest.append(y)
+    while len(m.latest) > 20:
+        del m.latest[0]
+    m.window.append(y)
+    return y
+
+
+@model(p=0.5)
+def stochastic_depth(m, x):
+    for _ in range(12):
+        if random.random() < m.p and m.training:
+            continue
+        keep = np.random.rand() > m.p or not m.training
+        x = x + 1 if keep else x
+    return x
+
+
+@model(n=0, seen=[])
+def counter_in_a_try(m, x):
+    try:
+        m.n += 1
+        m.seen.append(m.n)
+        return x + 1
+    except Exception:
+        return x
+
+
+@model(n=0)
+def left_out_when_compiling(m, x):
+    m.n += 1
+    if not torch.compiler.is_compiling():
+        m.text = f"{m.n}".zfill(4)
+    return x + 1
+
+
+@model(w=torch.ones(4))
+def output_on_a_tensor(m, x):
+    m.w.last = x * m.w
+    return x + 1
+
+
+@model(scratch=np.zeros(4, np.float32), table=np.ones(1 << 18, np.float32))
+def scratch_array(m, x):
+    return torch.from_numpy(m.scratch).copy_(x) + torch.from_numpy(m.table)[:4]
+
+
+def read_only_uses():
+    def step(m, x):
+        m.text.seek(0)
+        with m.lock:
+            return x + int(m.text.read()) + m.stop.is_set() + ("NO_SUCH_NAME" in os.environ)
+
+    return Model(step, stop=threading.Event(), lock=threading.Lock(), text=io.StringIO("3"))
+
+
 HARMLESS = [
     *(statistics, lazy_table, tables_by_size, moved_table, unused_draw, seeded_numpy),
     *(seed_without_noise, counter_and_branches, numbered, cached_table, cached_property),
-    *(merged_once, weight_norm, hooked),
+    *(merged_once, weight_norm, hooked, logged_counter, records, bounded_histories),
+    *(stochastic_depth, counter_in_a_try, left_out_when_compiling, output_on_a_tensor),
+    *(scratch_array, read_only_uses),
 ]
 
 
@@ -710,6 +1017,97 @@ def test_an_application_behind_a_closure_is_left_alone():
     worker.start()
     captured(step)
     assert server.served == [1]
+
+
+@pytest.mark.parametrize("writes_too", [False, True])
+def test_what_another_thread_writes_to_the_model_is_kept(writes_too):
+    def step(m, x):
+        m.calls += 1
+        if writes_too:
+            m.log.append(x * 2)
+        time.sleep(0.02)
+        return x * m.stats["scale"]
+
+    def work():
+        while not stop.wait(0.001):
+            sent.append(len(sent))
+            model.log.append(sent[-1])
+            model.stats["served"] += 1
+            model.jobs.put(sent[-1])
+
+    log, sent, stop = [], [], threading.Event()
+    model = Model(step, calls=0, log=log, stats={"scale": 2, "served": 0}, jobs=queue.Queue())
+    worker = threading.Thread(target=work)
+    worker.start()
+    try:
+        captured(model)
+    finally:
+        stop.set()
+        worker.join()
+    assert model.log is log and log == sent == list(model.jobs.queue)
+    assert model.stats["served"] == len(sent) > 0 and model.calls == 0
+
+
+def test_state_that_another_thread_can_reach_is_still_refused():
+    def step(m, x):
+        y, m.mark = x + (m.mark is None), torch.ones(1)
+        return y
+
+    def work():
+        while not stop.wait(0.001):
+            model.mark  # noqa: B018
+
+    model, stop = Model(step, mark=None), threading.Event()
+    with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as stack:
+        stack.callback(stop.set)
+        pool.submit(work)
+        with pytest.raises(FuselineError, match="'mark'"):
+            captured(model)
+
+
+def test_a_thread_that_only_waits_shares_nothing():
+    model = lazy_table()
+    worker = threading.Thread(target=lambda: stop.wait() or model.table)
+    stop = threading.Event()
+    worker.start()
+    try:
+        captured(model)
+    finally:
+        stop.set()
+        worker.join()
+    assert model.table is None
+
+
+@pytest.mark.parametrize("kind", [Future, torch.futures.Future])
+def test_no_fake_is_left_in_a_future(kind):
+    def step(m, x):
+        m.first.set_result(x)
+        return x + 1
+
+    model = Model(step, first=kind())
+    with contextlib.suppress(FuselineError):
+        captured(model)
+    assert not model.first.done()
+
+
+def test_files(tmp_path):
+    (path := tmp_path / "numbers").write_text("1" * 50)
+    with path.open() as numbers, (tmp_path / "log").open("w") as log:
+        with pytest.raises(FuselineError, match="'numbers'"):
+            captured(Model(lambda m, x: x * int(m.numbers.read(1)), numbers=numbers))
+        captured(Model(lambda m, x: print("call", file=m.log) or x + 1, log=log))
+        assert numbers.tell() == log.tell() == 0
+
+
+def test_a_large_array_is_not_copied():
+    model = Model(lambda m, x: x * m.table[3, 0], table=np.ones(1 << 23).reshape(-1, 2))
+    tracemalloc.start()
+    try:
+        captured(model)
+        assert tracemalloc.get_traced_memory()[1] < model.table.nbytes / 2
+    finally:
+        tracemalloc.stop()
+    assert model.table.flags.writeable
 
 
 def test_threads_take_turns():

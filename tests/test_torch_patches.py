@@ -55,10 +55,33 @@ def test_real_arithmetic():
         assert count.item() == after
 
 
-def test_idle_contiguous():
-    model = net(lambda _, x: x.contiguous() + 1)
-    for patch, is_kept in ((None, False), (torch_patches.idle_contiguous, True)):
-        assert any("contiguous" in str(x.target) for x in calls(exported(model, patch))) is is_kept
+def test_builtins_of_export():
+    x = torch.ones((), device="meta")
+    with pytest.raises(RuntimeError, match="meta"):
+        max(x, 0)
+    with torch_patches.builtins_of_export():
+        assert max(x, 0).is_meta
+
+
+def test_own_attributes():
+    for patch, is_kept in ((None, False), (torch_patches.own_attributes, True)):
+        model = nn.ReLU()
+        model.log = log = []
+        exported(model, patch)
+        assert (model.log is log) is is_kept
+
+
+@pytest.mark.parametrize("method", ["contiguous", "is_contiguous", "stride"])
+def test_layout_question(method):
+    model, asked = net(lambda _, x: (getattr(x, method)(), x + 1)[1]), []
+    assert len(calls(exported(model))) == 1
+
+    def answer(x, y, frame):
+        asked.append((tuple(x.shape), frame.f_code.co_filename))
+        return y
+
+    exported(model, lambda: torch_patches.layout_question(method, answer))
+    assert asked == [((2, 3), __file__)]
 
 
 def test_size_conditions():

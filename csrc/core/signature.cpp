@@ -64,9 +64,9 @@ void check_strides(const Port& port, const Tensor& tensor, Symbols symbols) {
         tensor.strides.empty() ? dense : tensor.strides[axis] / size_of(tensor.dtype);
     if (given == due || tensor.shape[axis] == 1 || bytes_of(tensor) == 0) continue;
     fail<BadInput>(port.label, ": expected a stride of ", due, " on axis ", axis, ", got ", given,
-                   ". The model's result turns on its strides, through as_strided or a write to "
-                   "what contiguous() or reshape() returns.\nLay it out like the example, or use "
-                   "clone() in the model.");
+                   ". The model's result turns on its strides: it asks for them, uses as_strided, "
+                   "or writes to what contiguous() or reshape() returns.\nLay it out like the "
+                   "example, or call contiguous() on both.");
   }
 }
 

@@ -190,6 +190,18 @@ def test_with_no_pad_token_the_calls_end_token_pads():
     assert lm.generate(ids, 3, eos_token_id=end).tolist() == expected
 
 
+@pytest.mark.parametrize(
+    ("settings", "is_masked"),
+    [({}, True), ({"eos_token_id": [2, PAD]}, False), ({"pad_token_id": 7}, False)],
+)
+def test_without_a_mask_pad_tokens_are_padding(settings, is_masked):
+    model, lm = checkpoint(repetition_penalty=None)
+    ids, mask = padded([tokens(1, 2)[0], tokens(1, 9)[0]], "left")
+    expected = model.generate(ids, max_new_tokens=4, do_sample=False, **settings).tolist()
+    assert lm.generate(ids, 4, **settings).tolist() == expected
+    assert (lm.generate(ids, 4, attention_mask=mask, **settings).tolist() == expected) is is_masked
+
+
 def test_do_sample():
     _, lm = checkpoint(temperature=3.0, top_p=0.9, repetition_penalty=None)
     generate = functools.partial(lm.generate, tokens(1, 5), NEW, seed=1)

@@ -20,6 +20,10 @@ CHECKPOINTS = [
     {"config.json": "{}", "model.safetensors": ""},
     {"params.json": "{}", "consolidated.00.pth": ""},
     {"adapter_config.json": "{}"},
+    {"llama-q4.gguf": ""},
+    {"weights.safetensors": "", "tokenizer.json": "{}"},
+    {"weights.safetensors": "", "spiece.model": ""},
+    {"config.json": "{}", "model.bin": ""},
     {".cache/huggingface/download/a.metadata": ""},
 ]
 
@@ -55,6 +59,13 @@ def test_a_checkpoints_plugins_run_only_on_purpose(project, files, monkeypatch):
     write(files)
     assert_skipped("a checkpoint's folder")
     monkeypatch.setenv("FUSELINE_TRUSTED_FOLDERS", f"/absent:{project.parent}")
+    assert_used("project:a")
+
+
+@pytest.mark.usefixtures("project")
+@pytest.mark.parametrize("names", [("best.safetensors", "input.bin"), ("config.json", "model.py")])
+def test_a_project_may_have_weights_or_a_configuration(names):
+    write(dict.fromkeys(names, "{}"))
     assert_used("project:a")
 
 

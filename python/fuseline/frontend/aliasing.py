@@ -1,21 +1,30 @@
 """Which tensors of a graph may share memory, and where that turns on the strides of an input.
 
 `reshape` and `contiguous` give a view of one tensor and a copy of another. That shows only if the
-model then writes on one side and reads on the other.
+model then writes on one side and reads on the other. A model may also ask for strides itself.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from fuseline.frontend.mutation import is_in_place, may_alias, mutates_shared_memory
+from fuseline.frontend.python_state.dry_run import storage_of
+from fuseline.frontend.python_state.statements import Statement
+from fuseline.frontend.torch_patches import layout_question
 
 _VIEW_OR_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
+_LIFT = torch.ops.aten.lift_fresh_copy.default  # how export takes in `torch.from_numpy(a)`
 _OWN_STRIDES = ("linear", "matmul", "mm", "bmm", "addmm", "embedding")  # whatever their operands'
 
 
@@ -61,8 +70,7 @@ def _writes(module: GraphModule) -> Iterator[tuple[Node, Node]]:
 
 def written_inputs(program: ExportedProgram) -> set[str]:
     """The names of the placeholders that the graph may write to."""
-    owners = (_chain(target)[-1] for _, target in _writes(program.graph_module))
-    return {x.name for x in owners if x.op == "placeholder"}
+    return {x.name for x in _written_owners(program) if x.op == "placeholder"}
 
 
 def _turning_views(module: GraphModule) -> Iterator[Node]:
@@ -86,8 +94,13 @@ def _turning_views(module: GraphModule) -> Iterator[Node]:
 
 
 def inputs_whose_strides_matter(program: ExportedProgram) -> set[str]:
-    """The names of those placeholders. A result is laid out like its operands, as a rule."""
-    found = {view.all_input_nodes[0] for view in _turning_views(program.graph_module)}
+    """The names of those placeholders."""
+    return _laid_out_by(view.all_input_nodes[0] for view in _turning_views(program.graph_module))
+
+
+def _laid_out_by(nodes: Iterable[Node]) -> set[str]:
+    """The names of placeholders. A result is laid out like its operands, as a rule."""
+    found = set(nodes)
     pending = list(found)
     while pending:
         node = pending.pop()
@@ -100,16 +113,81 @@ def inputs_whose_strides_matter(program: ExportedProgram) -> set[str]:
     return {x.name for x in found if x.op == "placeholder"}
 
 
-def drop_idle_contiguous(program: ExportedProgram) -> None:
-    """Takes out what `torch_patches.idle_contiguous` has put in, so that patterns still match."""
-    aten, graph = torch.ops.aten, program.graph
-    for node in graph.find_nodes(op="call_function", target=aten.contiguous.default):
-        (alias,) = node.all_input_nodes
-        idle = (
-            alias.target is aten.alias.default
-            and node.meta["val"].stride() == alias.meta["val"].stride()
-        )
-        if idle and len(alias.users) == 1 and all(x.op != "output" for x in node.users):
-            node.replace_all_uses_with(alias.all_input_nodes[0])
-            graph.erase_node(node)
-            graph.erase_node(alias)
+class LayoutQuestions:
+    """The tensors whose layout a model has asked about in a trace, by what came of it."""
+
+    def __init__(self) -> None:
+        self._decisive: list[Tensor] = []
+        self._tested: list[Tensor] = []  # only to make them contiguous
+        self._idle: list[Tensor] = []  # that `contiguous` gave back
+
+    @contextmanager
+    def watching(self, names: set[str]) -> Iterator[None]:
+        """`names` are those in the model's code."""
+        with ExitStack() as stack:
+            for method in names & {"stride", "is_contiguous", "contiguous"}:
+                stack.enter_context(layout_question(method, partial(self._note, method)))
+            yield
+
+    def _note(self, method: str, x: Tensor, answer: Any, caller: FrameType) -> Any:
+        if method != "contiguous":
+            harmless = Statement(caller).only_makes_contiguous()
+            (self._tested if harmless else self._decisive).append(x)
+        elif answer is x:
+            self._idle.append(x)
+        if method == "contiguous" and Statement(caller).tests_identity():
+            self._decisive.append(x)
+        return answer
+
+    def strided_inputs(self, program: ExportedProgram) -> set[str]:
+        tested = _nodes_of(self._tested, program) & _written_owners(program)
+        asked = _laid_out_by(_nodes_of(self._decisive, program) | tested)
+        return asked | inputs_whose_strides_matter(program)
+
+    def hide_a_copy(self, program: ExportedProgram) -> bool:
+        """Whether it writes to what `contiguous` would copy, were an input laid out otherwise."""
+        return bool(_laid_out_by(_nodes_of(self._idle, program) & _written_owners(program)))
+
+
+def showing_idle_contiguous() -> AbstractContextManager[None]:
+    """It then has a node. But `x.contiguous() is x` is wrong, so the graph is only to look at."""
+
+    def shown(x: Tensor, y: Tensor, _: FrameType) -> Any:
+        return torch.ops.aten.contiguous.default(torch.ops.aten.alias.default(x)) if y is x else y
+
+    return layout_question("contiguous", shown)
+
+
+def _nodes_of(tensors: list[Tensor], program: ExportedProgram) -> set[Node]:
+    """Those in the same memory. If one is not found, as within a region, it may be any input."""
+    values = ((x, x.meta.get("val")) for x in program.graph.nodes if tensors)
+    storages = {x: storage_of(value) for x, value in values if isinstance(value, Tensor)}
+    wanted = set(map(storage_of, tensors))
+    is_lost = not wanted <= set(storages.values())
+    return {
+        x for x, key in storages.items() if key in wanted or (is_lost and x.op == "placeholder")
+    }
+
+
+def _written_owners(program: ExportedProgram) -> set[Node]:
+    return {_chain(target)[-1] for _, target in _writes(program.graph_module)}
+
+
+def updates_array(program: ExportedProgram, array: np.ndarray[Any, Any]) -> bool:
+    """Whether it writes to a tensor in the array's memory, other than to use that as scratch."""
+    constants = program.graph_signature.inputs_to_lifted_tensor_constants
+
+    def is_in_array(lift: Node) -> bool:
+        x = program.constants.get(constants.get(lift.all_input_nodes[0].name, ""))
+        if not isinstance(x, Tensor) or not x.is_cpu:
+            return False
+        memory = torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage())
+        return np.may_share_memory(memory.numpy(), array)
+
+    views = [*filter(is_in_array, program.graph.find_nodes(op="call_function", target=_LIFT))]
+    written = _written_owners(program) if views else set()
+    if not written & set(views):
+        return False
+    user = next(iter(views[0].users))
+    overwrites = _name(user) in ("copy_", "zero_", "fill_") and user.args[0] is views[0]
+    return len(views) > 1 or not overwrites

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -143,10 +143,15 @@ def _call(reading: Reading) -> tuple[Json, structure.Records]:
         "kwargs": dict(keywords["dict"]),
         "result": structure.tree(spec, iter(results), records),
     }
-    if exported.ordered:
-        call["ordered"] = [{"path": path, "keys": keys} for path, keys in exported.ordered.items()]
+    for path, keys in exported.orders.fixed.items():
+        call.setdefault("ordered", []).append({"path": path, "keys": keys})
+    for result, path in exported.orders.followed.items():
+        call.setdefault("followed", []).append({"path": path, "result": result})
+    if exported.kept:
+        call["kept"] = [*map(asdict, exported.kept)]
     for each in exported.write_backs:
         leaves = (results[x] if isinstance(x, int) else {"argument": x} for x in each.leaves)
         contents = structure.tree(each.spec, leaves, records)
-        call.setdefault("written", []).append({"path": each.path, "contents": contents})
+        written = {"path": each.path, "moved": each.moved, "maxlen": each.maxlen}
+        call.setdefault("written", []).append(written | {"contents": contents})
     return call, records

@@ -5,13 +5,13 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule
@@ -19,9 +19,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from fuseline.errors import FuselineError
-from fuseline.frontend import aliasing, containers, torch_patches
+from fuseline.frontend import aliasing, key_order, torch_patches
 from fuseline.frontend.containers import Path, WatchedArguments, WriteBack
+from fuseline.frontend.key_order import KEYWORDS, KeyOrders
 from fuseline.frontend.mutation import mutates_shared_memory
+from fuseline.frontend.python_state import unknown
 from fuseline.frontend.python_state.dry_run import is_random, storage_of
 from fuseline.frontend.python_state.finder import (
     SEEDING,
@@ -32,10 +34,17 @@ from fuseline.frontend.python_state.finder import (
     snapshot_for_tracing,
 )
 from fuseline.frontend.python_state.snapshot import Snapshot
+from fuseline.frontend.python_state.statements import is_only_indexed
 from fuseline.frontend.size_one import at_other_sizes
 
-# A generator that is made within a call leaves no change behind.
-_FRESH_NOISE = {"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "secrets"}
+
+@dataclass(frozen=True)
+class KeptInput:
+    """A tensor among the arguments that the model holds on to, where a program makes a copy."""
+
+    input: int
+    state: str
+    calls: int  # the later ones that find it
 
 
 @dataclass
@@ -45,9 +54,10 @@ class Exported:
     program: ExportedProgram
     conditions: list[torch.SymBool] = field(default_factory=list)  # that the model branched on
     strided: set[str] = field(default_factory=set)  # the inputs whose strides matter
-    ordered: dict[Path, list[Any]] = field(default_factory=dict)  # the keys whose order does
+    orders: KeyOrders = field(default_factory=KeyOrders)
     # If there are any, the program returns the model's result and a list of further leaves.
     write_backs: list[WriteBack] = field(default_factory=list)
+    kept: list[KeptInput] = field(default_factory=list)
 
     @classmethod
     def of(cls, program: ExportedProgram) -> "Exported":
@@ -66,9 +76,26 @@ def with_signature_of(original: Callable[..., Any], function: Callable[..., Any]
     def forward(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
+    forward.__dict__["original"] = original
     if signature := signature_of(original):
         forward.__dict__["__signature__"] = signature
     return forward
+
+
+def _only_indexes(function: Any, path: Path) -> bool:
+    """Whether the source shows that the model takes no more from that argument than items."""
+    signature = signature_of(function)
+    while hasattr(function, "original") or isinstance(function, nn.Module):
+        if not isinstance(function, nn.Module):
+            function = function.original
+        elif function._forward_pre_hooks or type(function).__call__ is not nn.Module.__call__:
+            return False
+        else:
+            function = function.forward
+    if signature is None or len(path) != 2:
+        return False
+    by_position = dict(enumerate(signature.parameters))
+    return is_only_indexed(function, str(by_position.get(path[1], path[1])))
 
 
 def as_module(model: Any) -> nn.Module:
@@ -101,7 +128,7 @@ def _tracing(what: str = "torch.export could not export the model") -> Iterator[
     try:
         with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own internals
-            warnings.filterwarnings("ignore", r"The tensor attributes .*\._flat_weights")
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # by us
             yield
     except FuselineError:
         raise
@@ -136,6 +163,22 @@ class Method(Invocation):
     dynamic_shapes: Any = None
 
 
+def _kept_inputs(
+    inputs: list[Tensor], state: Sequence[StateTensor], old: list[Tensor], new: list[Tensor]
+) -> list[KeptInput]:
+    """A call finds `old` as its state, and leaves `new`."""
+    kept = []
+    for n, x in enumerate(inputs if state else ()):
+        memory, names = {storage_of(x)}, list[str]()
+        while len(names) < len(state) and (
+            holders := [k for k, y in enumerate(new) if storage_of(y) in memory]
+        ):
+            names.append(state[holders[0]].name)
+            memory = {storage_of(old[k]) for k in holders}
+        kept += [KeptInput(n, names[0], len(names))] if names else []
+    return kept
+
+
 class _Root(nn.Module):
     """What is exported: one method of the model, whose state it owns as buffers."""
 
@@ -152,18 +195,19 @@ class _Root(nn.Module):
         def forward(*args: Any, **kwargs: Any) -> Any:
             before = snapshot.again()  # export has put fakes in it
             trace.arguments = watched = WatchedArguments(args, kwargs)
+            inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
             buffers = [getattr(self, name) for name in self.names]
             try:
                 with holding(state, copies := [x.clone() for x in buffers]) as left:
                     versions = [x._version for x in copies]
-                    result = method.function(*watched.args, **watched.kwargs)
+                    result = method.function(*args, **kwargs)
+                trace.kept = _kept_inputs(inputs, state, copies, left)
                 for buffer, copy, version, new in zip(buffers, copies, versions, left, strict=True):
                     if new is not copy or copy._version != version:
                         buffer.copy_(new)
             finally:
                 trace.changes = bool(before.changes())
-                if trace.changes:
-                    before.restore()
+                before.restore()
             result, more = watched.finish(result)
             return (result, more) if watched.write_backs else result
 
@@ -193,6 +237,7 @@ class _Root(nn.Module):
 class _Trace:
     arguments: WatchedArguments | None = None
     changes: bool = False  # whether the call changed any Python state
+    kept: list[KeptInput] = field(default_factory=list)
 
 
 class Exporter:
@@ -200,6 +245,17 @@ class Exporter:
 
     def __init__(self, model: nn.Module, methods: Sequence[Method]) -> None:
         self._model, self._methods = model, methods
+        self._locks_arrays = True
+        try:
+            self._export()
+        except FuselineError as error:
+            if "read-only" not in str(error):
+                raise
+            self._locks_arrays = False
+            self._export()
+
+    def _export(self) -> None:
+        methods = self._methods
         self._state: list[StateTensor] = []
         with self._prepared() as snapshot:
             traces = [self._trace(x, snapshot) for x in methods]
@@ -228,28 +284,33 @@ class Exporter:
                 if getattr(config, "use_cache", 0) is True:
                     stack.callback(setattr, config, "use_cache", True)
                     config.use_cache = False  # type: ignore[union-attr]
-            yield stack.enter_context(
-                snapshot_for_tracing([self._model, *(x.function for x in self._methods)])
-            )
+            roots = [self._model, *(x.function for x in self._methods)]
+            yield stack.enter_context(snapshot_for_tracing(roots, lock_arrays=self._locks_arrays))
 
-    def _trace(self, method: Method, snapshot: Snapshot) -> "_Attempt":
+    def _trace(
+        self,
+        method: Method,
+        snapshot: Snapshot,
+        patch: Callable[[], AbstractContextManager[None]] | None = None,
+    ) -> "_Attempt":
+        """`patch` takes the place of watching what the model asks about strides."""
         root = _Root(self._model, method, self._state, snapshot)
 
         def attempt() -> _Attempt:
+            questions = aliasing.LayoutQuestions()
             try:
                 with (
                     _tracing(),
                     torch_patches.for_export(),
+                    patch() if patch else questions.watching(snapshot.names),
                     torch_patches.size_conditions() as asked,
                 ):
                     given = method.args, method.kwargs
                     shapes = method.dynamic_shapes
                     program = torch.export.export(root, *given, dynamic_shapes=shapes, strict=False)
             except FuselineError as error:
-                return _Attempt(root, error, [])
-            finally:
-                snapshot.restore()  # export replaces the modules' lists and dicts by copies
-            return _Attempt(root, program, asked)
+                return _Attempt(root, error, [], questions)
+            return _Attempt(root, program, asked, questions)
 
         on_cuda = any(
             getattr(x, "is_cuda", False) for x in tree_leaves((method.args, method.kwargs))
@@ -265,9 +326,8 @@ class Exporter:
     def _may_keep_state(self, traces: Sequence["_Attempt"], snapshot: Snapshot) -> bool:
         """Whether they do more than export follows, which is to write into a buffer of its own."""
         programs = [x.program for x in traces if isinstance(x.program, ExportedProgram)]
-        if any(x.root.trace.changes for x in traces) or (
-            programs and snapshot.names & _FRESH_NOISE
-        ):
+        hides = programs and (snapshot.volatile or unknown.arbitrary)
+        if hides or any(x.root.trace.changes for x in traces):
             return True
         draws = (is_random(x.target) for program in programs for x in _nodes(program.graph_module))
         if snapshot.names & SEEDING and any(draws):
@@ -303,21 +363,42 @@ class Exporter:
     def _finish(self, method: Method, trace: "_Attempt", snapshot: Snapshot) -> Exported:
         if isinstance(trace.program, FuselineError):
             raise trace.program
-        watched = trace.root.trace.arguments
-        assert watched is not None
-        strided = aliasing.inputs_whose_strides_matter(trace.program)
-        aliasing.drop_idle_contiguous(trace.program)
+        for place, array in snapshot.arrays:
+            if aliasing.updates_array(trace.program, array):
+                raise FuselineError(
+                    f"the model writes into the NumPy array '{place.name}' through a tensor, and a "
+                    "program keeps only tensors from call to call.\n"
+                    "Make that tensor once, in __init__, and keep it in an attribute."
+                )
+        traced = trace.root.trace
+        assert traced.arguments is not None
+        strided = trace.questions.strided_inputs(trace.program)
+        if trace.questions.hide_a_copy(trace.program):
+            shown = self._trace(method, snapshot, aliasing.showing_idle_contiguous).program
+            if isinstance(shown, FuselineError):
+                raise shown
+            strided |= aliasing.inputs_whose_strides_matter(shown)
         program = functional(trace.program)
         trace.root.unnest(program)
+        orders = self._key_orders(method, snapshot, len(program.graph.nodes))
+        write_backs = traced.arguments.write_backs
+        return Exported(program, trace.conditions, strided, orders, write_backs, traced.kept)
 
-        seen = {path: containers.keys_at(method, path) for path in watched.iterated}
-        seen[1,] = containers.loose_keywords(method, signature_of(method.function))
-        ordered = {path: keys for path, keys in seen.items() if len(keys) > 1}
-        if ordered:
-            fingerprint = partial(StateFinder(snapshot, []).fingerprint, state=self._state)
-            depends = partial(containers.depends_on_order, method, fingerprint=fingerprint)
-            ordered = {path: keys for path, keys in ordered.items() if depends(path, keys)}
-        return Exported(program, trace.conditions, strided, ordered, watched.write_backs)
+    def _key_orders(self, method: Method, snapshot: Snapshot, size: int) -> KeyOrders:
+        signature, orders = signature_of(method.function), KeyOrders()
+        dicts = key_order.dicts_among(method)
+        named = signature.parameters if signature else {}  # the model sees the others' order
+        dicts[KEYWORDS] = [name for name in method.kwargs if name not in named]
+        paths = {x for x in dicts if len(dicts[x]) > 1 and not _only_indexes(method.function, x)}
+        if not paths:
+            return orders
+        fingerprint = partial(StateFinder(snapshot, []).fingerprint, state=self._state)
+        if paths != {KEYWORDS}:
+            sees_types = bool(snapshot.names & {"type", "__class__"})
+            paths &= {KEYWORDS, *key_order.iterated(method, fingerprint, sees_types=sees_types)}
+        for path in filter(paths.__contains__, dicts):
+            orders.add(method, path, dicts[path], fingerprint, size)
+        return orders
 
 
 @dataclass
@@ -325,6 +406,7 @@ class _Attempt:
     root: _Root
     program: ExportedProgram | FuselineError
     conditions: list[torch.SymBool]
+    questions: aliasing.LayoutQuestions
 
 
 def export(

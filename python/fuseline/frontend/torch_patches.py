@@ -10,15 +10,18 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from traceback import StackSummary
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import decompositions
+from torch._export import non_strict_utils
 from torch._subclasses import fake_tensor
+from torch.export import _trace
 from torch.fx.proxy import TracerBase
 
 from fuseline.errors import FuselineError
@@ -98,27 +101,37 @@ def real_arithmetic() -> AbstractContextManager[None]:
     return patched(fake_tensor, "should_allow_numbers_as_tensors", may_run)
 
 
-def idle_contiguous() -> AbstractContextManager[None]:
-    """Export drops `x.contiguous()` of a contiguous example, where another input gets a copy."""
-    plain = Tensor.contiguous
+def builtins_of_export() -> AbstractContextManager[None]:
+    """Export lets `max` and `min` take a tensor that has no values. A dry run must do the same."""
+    return non_strict_utils._override_builtin_ops()
 
-    def contiguous(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        y = plain(x, *args, **kwargs)
-        if (
-            y is not x
-            or not fake_tensor.is_fake(x)
-            or sys._getframe(1).f_code.co_filename.startswith(TORCH)
-        ):
-            return y
-        return torch.ops.aten.contiguous.default(torch.ops.aten.alias.default(x), *args, **kwargs)
 
-    return patched(Tensor, "contiguous", contiguous)
+def own_attributes() -> AbstractContextManager[None]:
+    """Export leaves copies of a module's lists and dicts in it, and so loses others' writes."""
+    return patched(_trace, "_detect_attribute_assignment", nullcontext)
+
+
+def layout_question(
+    method: str, answer: Callable[[Tensor, Any, FrameType], Any]
+) -> AbstractContextManager[None]:
+    """Export shows nothing of `x.stride()`, `x.is_contiguous()` or an idle `x.contiguous()`.
+
+    Where code outside torch asks, `answer` gets the tensor, PyTorch's answer and that frame.
+    """
+    plain = getattr(Tensor, method)
+
+    def asking(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        y, caller = plain(x, *args, **kwargs), sys._getframe(1)
+        ours = caller.f_code.co_filename.startswith(NOT_THE_MODEL)
+        return y if ours or not fake_tensor.is_fake(x) else answer(x, y, caller)
+
+    return patched(Tensor, method, asking)
 
 
 @contextmanager
 def for_export() -> Iterator[None]:
     with ExitStack() as stack:
-        for patch in (lstm_states, source_lines, data_assignment, real_arithmetic, idle_contiguous):
+        for patch in (lstm_states, source_lines, data_assignment, real_arithmetic, own_attributes):
             stack.enter_context(patch())
         yield
 

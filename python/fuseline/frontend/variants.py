@@ -83,9 +83,8 @@ def find_variants(
                 (1 - ix.maximum(a - b, b - a), f"the size {b}") for a, b in pairs if a != b
             ]
             own, general = other.exported, reading.exported
-            fussier = not (
-                own.ordered.keys() <= general.ordered.keys() and own.strided <= general.strided
-            )
+            ordered = own.orders.fixed.keys() - general.orders.fixed.keys()
+            fussier = ordered or own.strided - general.strided
             if fussier or _interface(other) != _interface(reading):
                 raise FuselineError("it then returns or changes other things")
             found[ones] = None if _serves(reading, fixed, special) else special

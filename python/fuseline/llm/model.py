@@ -8,7 +8,7 @@ import numpy as np
 
 from fuseline import _native
 from fuseline.errors import FuselineError
-from fuseline.llm.request import Batch, read_request
+from fuseline.llm.request import Batch, distinct_pad_token, read_request
 from fuseline.program.flat import FlatProgram
 from fuseline.runtime import Device, Report
 from fuseline.runtime.loading import (
@@ -61,7 +61,8 @@ class LanguageModel:
             input_ids: Token ids, [length] or [batch, length]: a tensor, an array or a list.
             max_new_tokens: With the prompt, it must fit in the model's `max_length`. The default
                 is the generation_config's, as far as it fits, or else 64.
-            attention_mask: 1 for a token and 0 for padding, which may be on either side.
+            attention_mask: 1 for a token and 0 for padding, which may be on either side. By
+                default pad tokens are padding, unless they are end tokens too.
             do_sample: True samples, by default with the generation_config's temperature, top_k and
                 top_p. False takes the likeliest token. None leaves it to `temperature`.
             temperature: 0, the default, takes the likeliest token. Above that, tokens are sampled.
@@ -80,7 +81,8 @@ class LanguageModel:
             FuselineError: An argument is not usable, or a setting is on that is not implemented.
                 The cache is as it was.
         """
-        batch = Batch(input_ids, attention_mask)
+        pad_token = distinct_pad_token(self._generation, eos_token_id, settings)
+        batch = Batch(input_ids, attention_mask, pad_token)
         request = read_request(
             self._generation,
             batch,
@@ -121,7 +123,8 @@ class LanguageModel:
         The generation advances only as it is read, so it may be left at any point. Another
         generation, or `reset`, ends it, and reading it after that raises.
         """
-        batch = Batch(input_ids, attention_mask)
+        pad_token = distinct_pad_token(self._generation, eos_token_id, settings)
+        batch = Batch(input_ids, attention_mask, pad_token)
         request = read_request(
             self._generation,
             batch,

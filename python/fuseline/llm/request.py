@@ -28,14 +28,16 @@ _DEFAULT_NEW_TOKENS = 64
 class Batch:
     """Token ids as they were given, and each row's prompt apart from its padding."""
 
-    def __init__(self, input_ids: Any, attention_mask: Any) -> None:
+    def __init__(self, input_ids: Any, attention_mask: Any, pad_token: int | None = None) -> None:
+        """Without a mask, `pad_token` is the padding."""
         ids = _matrix(input_ids, "input_ids")
         if ids.size and ids.dtype.kind not in "iu":
             raise FuselineError(
                 f"input_ids must be integers, not {ids.dtype}.\nPass the ids from a tokenizer."
             )
         self.ids: NDArray[np.int64] = ids.astype(np.int64, copy=False)
-        kept = np.ones(ids.shape, bool) if attention_mask is None else _kept(ids, attention_mask)
+        kept = np.ones(ids.shape, bool) if pad_token is None else ids != pad_token
+        kept = kept if attention_mask is None else _kept(ids, attention_mask)
         rows = list(zip(self.ids, kept, strict=True))
         self.prompts: Rows = [row[keep].tolist() for row, keep in rows]
         self.padding: Rows = [row[~keep].tolist() for row, keep in rows]
@@ -46,6 +48,15 @@ class Batch:
         if self._torch_device is None:
             return result
         return sys.modules["torch"].from_numpy(result).to(self._torch_device)
+
+
+def distinct_pad_token(generation: Json, eos_token_id: Any, settings: dict[str, Any]) -> int | None:
+    """The pad token, unless it is an end token too. transformers then infers a mask from it."""
+    pads = as_json((generation.get("config", {}) | settings).get("pad_token_id"))
+    ends = generation["end_tokens"] if eos_token_id is None else as_json(eos_token_id)
+    pad = next(iter(pads), None) if isinstance(pads, list) else pads
+    is_end = pad in ends if isinstance(ends, list) else pad == ends
+    return pad if isinstance(pad, int) and not is_end else None
 
 
 def read_request(

@@ -14,10 +14,12 @@ from fuseline.errors import FuselineWarning
 
 VARIABLE = "FUSELINE_TRUSTED_FOLDERS"
 
-# A checkpoint has any one of these, or a configuration with its weights or its kind.
+# A checkpoint has any one of these, weights with a description, or a configuration with its kind.
 _CHECKPOINT_MARKS = ("adapter_config.json", "model_index.json", ".cache/huggingface/download")
+_WHOLE_MODELS = ("*.gguf", "model*.safetensors", "pytorch_model*.bin")
 _CONFIGURATIONS = ("config.json", "params.json")
-_WEIGHTS = ("*.safetensors", "*.gguf", "pytorch_model*.bin", "consolidated*.pth")
+_DESCRIPTIONS = (*_CONFIGURATIONS, "*_config.json", "token*.json", "*.model", "vocab*.*")
+_WEIGHTS = ("*.safetensors", "*.bin", "*.onnx", "*.h5", "*.msgpack", "consolidated*.pth")
 _KINDS = (b'"architectures"', b'"transformers_version"', b'"_diffusers_version"')
 
 
@@ -63,11 +65,12 @@ def _checkpoint_around(folder: Path) -> Path | None:
 
 
 def _is_checkpoint(folder: Path) -> bool:
-    if any((folder / mark).exists() for mark in _CHECKPOINT_MARKS):
+    def has(patterns: tuple[str, ...]) -> bool:
+        return any(any(folder.glob(pattern)) for pattern in patterns)
+
+    if has((*_CHECKPOINT_MARKS, *_WHOLE_MODELS)) or (has(_DESCRIPTIONS) and has(_WEIGHTS)):
         return True
     configurations = [folder / name for name in _CONFIGURATIONS if (folder / name).is_file()]
-    if configurations and any(any(folder.glob(weights)) for weights in _WEIGHTS):
-        return True
     return any(kind in file.read_bytes() for file in configurations for kind in _KINDS)
 
 

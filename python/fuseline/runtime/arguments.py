@@ -1,7 +1,7 @@
 """From the arguments of a Python call to a method's flat inputs."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -29,6 +29,7 @@ class Arguments:
         self._method = method
         self._ordered: list[Json] = call.get("ordered", [])
         self.written: list[Json] = call.get("written", [])
+        self.followed: list[Json] = call.get("followed", [])
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if self._in_order and not kwargs and len(args) == self._count:
@@ -69,6 +70,12 @@ class Arguments:
                     f"{self._part(given, each['path'])[0]}: the model changes it.\n"
                     "Pass a list or a dict that is nowhere else among the arguments."
                 )
+            if (maxlen := getattr(holder, "maxlen", None)) != each.get("maxlen"):
+                raise FuselineError(
+                    f"{self._part(given, each['path'])[0]}: expected a maxlen of "
+                    f"{each.get('maxlen')}, got {maxlen}.\n"
+                    "The model changes it. Keep the example's maxlen."
+                )
 
         def write(values: list[Any]) -> None:
             for each, holder in zip(self.written, holders, strict=True):
@@ -77,11 +84,25 @@ class Arguments:
                     for key in holder.keys() - contents.keys():
                         del holder[key]
                     holder.update(contents)
+                    reorder(holder, each.get("moved", ()))
                 else:
                     holder.clear()
                     holder.extend(contents)
 
         return write
+
+    def orderer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[Any], None]:
+        """What gives the dicts in a result the order that they take from the caller's."""
+        given = self._by_name(args, kwargs)
+        orders = [list(self._part(given, each["path"])[1]) for each in self.followed]
+
+        def order(result: Any) -> None:
+            parts = dict(_parts(result, ()))
+            for each, keys in zip(self.followed, orders, strict=True):
+                holder = parts[tuple(each["result"])]
+                reorder(holder, in_order_of(keys, list(holder)))
+
+        return order
 
     def _part(self, given: dict[str, Any], path: list[Any]) -> tuple[str, Any]:
         """Its name in messages, and the part of the arguments that a path leads to."""
@@ -107,6 +128,18 @@ class Arguments:
         return FuselineError(
             f"Wrong arguments: {problem}.\nCall the program as it was compiled: program({usage})."
         )
+
+
+def reorder(holder: MutableMapping[Any, Any], keys: Iterable[Any]) -> None:
+    """Moves these keys to the end."""
+    for key in keys:
+        holder[key] = holder.pop(key)
+
+
+def in_order_of(order: Sequence[Any], keys: list[Any]) -> list[Any]:
+    """Those of `keys` that are in `order` change places to follow it."""
+    shared = (key for key in order if key in keys)
+    return [next(shared) if key in order else key for key in keys]
 
 
 def _parts(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:

@@ -13,6 +13,7 @@ from fuseline.program.flat import FlatProgram, Json
 from fuseline.runtime.arguments import Arguments
 from fuseline.runtime.device import Device
 from fuseline.runtime.dlpack import imported
+from fuseline.runtime.kept_inputs import KeptInputs
 from fuseline.runtime.loading import (
     place_file,
     place_flat,
@@ -51,6 +52,7 @@ class Program:
         self._build_result = result_builder(method, self._records)
         self._state_names: list[str] = [state["name"] for state in variant["states"]]
         self._session = _native.Session(native)
+        self._kept = KeptInputs(method) if "kept" in method["call"] else None
         self._profile: Profile | None = None
         self._host = None
         if self.report.fallback_ops:
@@ -67,6 +69,9 @@ class Program:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = self._flatten(args, kwargs)
         write = self._arguments.written and self._arguments.writer(args, kwargs, self._records)
+        order = self._arguments.followed and self._arguments.orderer(args, kwargs)
+        if self._kept:
+            self._kept.check()
         values = self._runner.call(inputs)
         if values is None:
             inputs = tuple(map(imported, inputs, (port["name"] for port in self._ports)))
@@ -77,9 +82,14 @@ class Program:
             values = call_with_copies(self._runner, inputs, self._ports, self._device.torch_name)
         if self._host:
             values.append(self._host.take_held(inputs))
+        if self._kept:
+            self._kept.note(inputs)
         if write:
             write(values)
-        return self._build_result(values)
+        result = self._build_result(values)
+        if order:
+            order(result)
+        return result
 
     def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """Like a call, but writes the results into `outputs`, and so allocates no tensor.
@@ -88,12 +98,16 @@ class Program:
         """
         if not (isinstance(inputs, tuple | list) and isinstance(outputs, tuple | list)):
             raise FuselineError("run takes two lists of tensors: program.run([x], [y]).")
+        if self._kept:
+            self._kept.check()
         self._runner.run(
             tuple(imported(x, f"inputs[{n}]") for n, x in enumerate(inputs)),
             tuple(imported(y, f"outputs[{n}]") for n, y in enumerate(outputs)),
         )
         if self._host:
             self._host.take_held(())
+        if self._kept:
+            self._kept.note(inputs)
 
     def session(self) -> Self:
         """Another callable on the same weights, with state of its own at its initial values."""
@@ -102,6 +116,8 @@ class Program:
     def reset(self) -> None:
         """Gives the state its initial values."""
         self._session.reset()
+        if self._kept:
+            self._kept.forget()
 
     def get_state(self) -> dict[str, np.ndarray[Any, Any]]:
         """A copy of the state after all calls so far, by the model's own names."""
@@ -114,6 +130,8 @@ class Program:
             FuselineError: The names, shapes or types are not those of `get_state`. Nothing changes.
         """
         self._session.set_state(state_values(state, self._state_names))
+        if self._kept:
+            self._kept.forget()
 
     def synchronize(self) -> None:
         """Waits for all calls so far, and raises if one of them met an index out of range."""

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fuseline.frontend.python_state.unknown import ValueNeeded, require_known
-from fuseline.frontend.torch_patches import patched
+from fuseline.frontend.torch_patches import builtins_of_export, patched
 
 SEED = "the seed of PyTorch's random numbers"
 _UNLIKELY_SEED = 0x5EED_F05E_11BE
@@ -112,6 +112,7 @@ class DryRun(TorchDispatchMode):
         with (
             patched(torch.compiler, "_is_compiling_flag", True),
             patched(torch.compiler, "_is_exporting_flag", True),
+            builtins_of_export(),
             torch.inference_mode(False),
             torch.no_grad(),
             self,

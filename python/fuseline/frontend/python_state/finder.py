@@ -10,24 +10,35 @@ matter to a later call, which dry runs show:
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fuseline.errors import FuselineError
 from fuseline.frontend.python_state.dry_run import SEED, DryRun, keeping_seeds, storage_of
-from fuseline.frontend.python_state.places import Place
-from fuseline.frontend.python_state.snapshot import Change, Snapshot
-from fuseline.frontend.python_state.unknown import Unknown, ValueNeeded, is_unknown, require_known
+from fuseline.frontend.python_state.places import ABSENT, Place
+from fuseline.frontend.python_state.snapshot import Change, Sharing, Snapshot
+from fuseline.frontend.python_state.stand_ins import Volatile, taking_unknowns
+from fuseline.frontend.python_state.unknown import (
+    Unknown,
+    ValueNeeded,
+    arbitrary,
+    is_unknown,
+    require_known,
+    value_of,
+    watching_identity,
+)
 
 SEEDING = {"manual_seed", "manual_seed_all", "set_rng_state", "set_rng_state_all", "set_state"}
 _MOST_ROUNDS = 8
 _MOST_NAMES = 4
+_LARGE = 1 << 20  # bytes of an array
 
 # The tensors that stand for state in the call that is being traced.
 current_state: ContextVar[Sequence[Tensor]] = ContextVar("state", default=())
@@ -95,45 +106,72 @@ def _refuse(names: Iterable[str], detail: str = "") -> NoReturn:
             f"the model sets {SEED}, which a program does not do again at each call.\n"
             "Set the seed outside the model, or draw the noise once and keep it in a buffer."
         )
+    if len(each) == 1 and each[0].endswith("()"):
+        raise FuselineError(
+            f"the model's result depends on {each[0]}, a clock or a source of random numbers that "
+            "a program does not ask again at each call.\n"
+            "Pass the value as a tensor argument. For noise, use torch.rand or torch.randn."
+        )
     listed = ", ".join(f"'{x}'" for x in each[:_MOST_NAMES]) or "Python's or NumPy's random numbers"
     listed += f" and {len(each) - _MOST_NAMES} more" if each[_MOST_NAMES:] else ""
     raise FuselineError(
         f"a call of the model changes {listed}, and a later call depends on that. {detail}"
         "A program keeps only tensors from call to call, each of one shape and type.\n"
         "Keep it in such a tensor from the start, and use torch.where in place of a branch on it; "
-        "or pass it as an argument. For noise, use torch.rand or torch.randn."
+        "or pass it as an argument. For noise, use torch.rand or torch.randn. If it cannot affect "
+        "the result, put the code that uses it under `if not torch.compiler.is_compiling():`."
     )
 
 
 @contextmanager
-def snapshot_for_tracing(roots: Sequence[Any]) -> Iterator[Snapshot]:
-    """Nothing can wind back an iterator, so the model gets an unknown in its place."""
+def snapshot_for_tracing(roots: Sequence[Any], *, lock_arrays: bool) -> Iterator[Snapshot]:
+    """Nothing can wind back an iterator, so the model gets an unknown in its place.
+
+    With `lock_arrays`, large arrays are read-only for the time, which spares copies of them.
+    """
     hooks = (
         torch.nn.modules.module._global_forward_hooks,
         torch.nn.modules.module._global_forward_pre_hooks,
     )
-    snapshot = Snapshot(*roots, *hooks)
+    entries = [getattr(getattr(x, "forward", x), "original", x) for x in roots]
+    functions = [x for x in entries if not isinstance(x, nn.Module)]
+    sharing, locked = Sharing(functions), list[np.ndarray[Any, Any]]()
+
+    def lock(x: np.ndarray[Any, Any]) -> None:
+        large = lock_arrays and x.flags.writeable and x.nbytes >= _LARGE
+        unlocks = x.flags.owndata or (isinstance(x.base, np.ndarray) and x.base.flags.owndata)
+        if large and unlocks and not sharing.reach(waiting_too=True).reaches(x):
+            x.flags.writeable = False
+            locked.append(x)
+
+    hidden: list[Place] = []
     try:
-        for place in snapshot.iterators:
-            _hide(snapshot, place)
+        snapshot = Snapshot([*roots, *hooks], sharing, lock)
+        for place in snapshot.irreversible:
+            hidden += _hide(snapshot, place)
         with keeping_seeds() if SEEDING & snapshot.names else nullcontext():
-            yield snapshot.again() if snapshot.iterators else snapshot
+            yield snapshot.again() if hidden else snapshot
     except ValueNeeded as needed:
         _refuse([needed.name])
     finally:
-        if snapshot.iterators:
-            snapshot.restore()
+        arbitrary.clear()
+        for x in sorted(locked, key=lambda x: not x.flags.owndata):
+            x.flags.writeable = True
+        for place in reversed(hidden):
+            if is_unknown(place.get()):
+                place.set(value_of(place.get()))
 
 
-def _hide(snapshot: Snapshot, place: Place, name: str = "") -> None:
+def _hide(snapshot: Snapshot, place: Place, name: str = "") -> list[Place]:
     """Puts an unknown there or, if nothing can be put there, in place of whatever leads there."""
-    if place.is_writable:
-        with suppress(LookupError, TypeError):  # it is within what has been hidden already
-            if not is_unknown(value := place.get()):
-                place.set(Unknown(name or place.name, type(value)))
-    elif place.parent:
-        for holder in snapshot.places_of(place.parent):
-            _hide(snapshot, holder, name)
+    if not place.is_writable:
+        holders = snapshot.places_of(place.parent) if place.parent else []
+        return [x for holder in holders for x in _hide(snapshot, holder, name)]
+    with suppress(LookupError, TypeError):  # it is within what has been hidden already
+        if not is_unknown(value := place.get()):
+            place.set(Unknown(name or place.name, value))
+            return [place]
+    return []
 
 
 def _extent(x: Tensor) -> range:
@@ -150,10 +188,13 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 
 
 class StateFinder:
-    """`snapshot` is of the model as it is now, and `calls` are all the ways to call it."""
+    """`snapshot` is of the model before any trace, and `calls` are all the ways to call it."""
 
     def __init__(self, snapshot: Snapshot, calls: Sequence[Invocation]) -> None:
-        self._start, self._calls = snapshot, list(calls)
+        self._shared: dict[str, tuple[Snapshot, Change]] = {}  # which could not be undone
+        self._note_shared(snapshot)
+        self._start, self._calls = snapshot.again(), list(calls)
+        self._has_unknowns = bool(snapshot.irreversible or snapshot.volatile)
         self._run = DryRun(x for _, x in snapshot.tensors if isinstance(x, nn.Parameter))
         self._watches_seed = bool(SEEDING & snapshot.names)
 
@@ -179,18 +220,40 @@ class StateFinder:
                     return self._checked(state)
             return self._checked(state + constants)
 
+    def _note_shared(self, snapshot: Snapshot) -> None:
+        self._shared |= {x.place.name: (snapshot, x) for x in snapshot.shared_changes()}
+
     def _rewind(self) -> None:
         self._start.restore()
+        self._note_shared(self._start)
         self._run.forget()
+
+    @contextmanager
+    def _stand_ins(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for place in self._start.volatile:
+                if place.is_writable and callable(real := place.get()) and not is_unknown(real):
+                    stack.callback(place.set, real)
+                    place.set(Volatile(place.name, real))
+            for place in self._start.builtins:
+                stack.callback(place.set, ABSENT)
+                place.set(taking_unknowns(str(place.key)))
+            if self._has_unknowns or self._shared:
+                stack.enter_context(watching_identity())
+            yield
 
     def _call(self, call: Invocation, state: Sequence[StateTensor]) -> tuple[Hashable, Any]:
         run, count = self._run, itertools.count()
+        for name, (snapshot, change) in self._shared.items():
+            for place in change.holders:
+                _hide(snapshot, place, name)
         with run.call(watches_seed=self._watches_seed):
             given = tree_map_only(
                 Tensor, lambda x: run.variable(x, next(count)), (call.args, call.kwargs)
             )
             tensors = [x for x in tree_leaves(given) if isinstance(x, Tensor)]
-            with holding(state, [run.variable(x.initial, x.name) for x in state]) as left:
+            variables = [run.variable(x.initial, x.name) for x in state]
+            with holding(state, variables) as left, self._stand_ins():
                 result = call.function(*given[0], **given[1])
             for (a, x), (b, y) in itertools.permutations(zip(state, left, strict=True), 2):
                 if a.in_place and _overlap(x, y):
@@ -251,7 +314,8 @@ class StateFinder:
                 for each in hidden:
                     _hide(*each)
                 before = self._start.walk_again()
-                for n in order:
+                self._has_unknowns |= bool(hidden)
+                for n in order * (2 if hidden else 1):  # so that each finds what another has stored
                     self._expect(self._calls[n], state, expected[n], [name for *_, name in hidden])
                 moving = [x for x in before.changes(self._run.same_constant) if x.holders]
                 if rounds and not moving:

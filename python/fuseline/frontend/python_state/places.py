@@ -1,14 +1,21 @@
 """Where a Python value is kept: an attribute, an item or a variable, and the way to it."""
 
+import functools
+import sys
+import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from types import CellType, MemberDescriptorType
-from typing import Any
+from typing import Any, TypeVar
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "nothing"})()
+LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "sympy", "fuseline", "cython_runtime"}
 _REGISTRIES = ("_modules", "_buffers", "_parameters")  # whose items read as a module's attributes
+_T = TypeVar("_T")
+
+by_type: Callable[[Callable[[type], _T]], Callable[[type], _T]] = functools.lru_cache(4096)
 
 
 class Kind(Enum):
@@ -17,6 +24,18 @@ class Kind(Enum):
     PART = auto()  # what an object holds and gives no way to replace, such as a method's `self`
 
 
+def package_of(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
+def is_users(namespace: dict[str, Any]) -> bool:
+    """Whether a Python module may be part of a model. An installed one must use torch for that."""
+    is_installed = "-packages" in str(namespace.get("__file__"))
+    is_library = package_of(namespace.get("__name__")) in LIBRARIES
+    return not is_library and ("torch" in namespace or not is_installed)
+
+
+@by_type
 def slots(kind: type) -> dict[str, Any]:
     classes = (vars(x) for x in kind.__mro__ if "__slots__" in vars(x))
     return {
@@ -24,16 +43,22 @@ def slots(kind: type) -> dict[str, Any]:
     }
 
 
-def attributes(owner: Any, slots_of: Callable[[type], dict[str, Any]] = slots) -> dict[str, Any]:
+def namespace(owner: Any) -> Any:
+    """An object's `__dict__` itself, or an empty one."""
+    if issubclass(type(owner), threading.local):
+        return vars(owner)
+    return object.__getattribute__(owner, "__dict__") if type(owner).__dictoffset__ else {}
+
+
+def attributes(owner: Any) -> dict[str, Any]:
     """A copy of an object's own attributes. None of its code runs."""
     found: dict[str, Any] = {}
     if type(owner) is CellType:
         with suppress(ValueError):
             found["cell_contents"] = owner.cell_contents
         return found
-    with suppress(AttributeError):
-        found.update(object.__getattribute__(owner, "__dict__"))
-    for name, slot in slots_of(type(owner)).items():
+    found.update(namespace(owner))
+    for name, slot in slots(type(owner)).items():
         with suppress(AttributeError):
             found[name] = slot.__get__(owner)
     return found
@@ -100,6 +125,8 @@ class Place:
         holder = self._holder()
         if self.kind is Kind.ATTRIBUTE:
             return attributes(holder).get(str(self.key), ABSENT)
+        if type(holder) is dict:
+            return holder.get(self.key, ABSENT)
         with suppress(LookupError, TypeError):
             return holder.get(self.key, ABSENT) if isinstance(holder, dict) else holder[self.key]
         return ABSENT

@@ -4,65 +4,113 @@ import functools
 import gc
 import io
 import operator
-import sys
+import os
+import random
+import threading
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections import OrderedDict, deque
+from collections.abc import Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum
-from types import CodeType, FunctionType, MethodType
-from typing import Any, Self, TypeVar
+from types import (
+    CodeType,
+    FunctionType,
+    GenericAlias,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodType,
+    UnionType,
+)
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 
 from fuseline.frontend.python_state.places import (
+    ABSENT,
+    LIBRARIES,
     Place,
     attributes,
+    by_type,
+    namespace,
+    package_of,
+    set_item,
     slots,
 )
-from fuseline.frontend.python_state.unknown import Unknown
+from fuseline.frontend.python_state.unknown import Unknown, is_unknown, value_of
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, Enum, np.generic, np.dtype)
 PLAIN += (torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)  # type: ignore[assignment]
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "sympy", "fuseline", "cython_runtime"}
+_DECLARATIONS = (CodeType, GenericAlias, UnionType, GetSetDescriptorType, MemberDescriptorType)
 # Their objects keep books of their own, which change under any call.
-_CLOSED = {"logging", "threading", "concurrent", "asyncio", "multiprocessing", "pathlib", "os"}
+_CLOSED = {"logging", "threading", "concurrent", "asyncio", "multiprocessing", "pathlib"}
 _CLOSED |= {"typing", "inspect", "re", "abc", "_abc", "importlib", "_frozen_importlib", "ctypes"}
-_CLOSED |= {"torch", "sympy"}
-_OPEN = ("torch.nn.", "torch.distributions.", "torch._C.Generator")
-_T = TypeVar("_T")
+_CLOSED |= {"torch", "sympy", "dataclasses"}
+# But these hold values for their user.
+_OPEN: tuple[str, ...] = ("torch.nn.", "torch.distributions.", "torch._C.Generator", "torch.optim.")
+_OPEN += ("torch.quasirandom.", "torch.utils.data.", "torch.amp.", "multiprocessing.sharedctypes.")
+_OPEN += ("threading.Event", "threading.Semaphore", "threading.BoundedSemaphore", "ctypes.c_")
+_OPEN += ("concurrent.futures._base.Future", "asyncio.locks.Event", "asyncio.queues.", "torch.ao.")
+_CONTAINERS = frozenset((dict, list, tuple, set, OrderedDict, deque))
+_PARTLESS = (*_CONTAINERS, Tensor, io.IOBase, threading.local)
 _IMMUTABLE_TYPE = 1 << 8  # a flag of CPython's
 LRU_CACHE = type(functools.cache(id))
 
 
-_by_type: Callable[[Callable[[type], _T]], Callable[[type], _T]] = functools.lru_cache(4096)
-
-
-def package_of(module: Any) -> str:
-    return str(module).partition(".")[0]
-
-
-@_by_type
+@by_type
 def is_closed(kind: type) -> bool:
     name = f"{kind.__module__}.{kind.__name__}"
     opened = name.startswith(_OPEN) or issubclass(kind, nn.Module)
-    closed = issubclass(kind, (*PLAIN, *weakref.ProxyTypes, io.IOBase, CodeType, Unknown))
+    closed = issubclass(kind, (*PLAIN, *weakref.ProxyTypes, *_DECLARATIONS, Unknown))
+    opened |= issubclass(kind, Tensor | torch._C.Future)
     return (closed or package_of(name) in _CLOSED) and not (opened or issubclass(kind, type))
 
 
-_slots = _by_type(slots)
-
-
-@_by_type
+@by_type
 def is_built_in(kind: type) -> bool:
     """Whether its objects may have more in them than attributes."""
     in_c = (x.__flags__ & _IMMUTABLE_TYPE for x in kind.__mro__[:-1])
     return any(in_c) or id(kind.__new__) != id(object.__new__)
+
+
+def is_irreversible(x: Any) -> bool:
+    """Whether nothing can undo a use of it, as with an iterator or a file that is written."""
+    if isinstance(x, io.IOBase):
+        return _position(x) is None
+    if isinstance(x, torch._C.Future):
+        return not x.done()
+    iterates = hasattr(type(x), "__next__") and is_built_in(type(x))
+    return iterates or isinstance(x, random.SystemRandom)
+
+
+def _position(file: Any) -> int | None:
+    with suppress(OSError, ValueError):
+        if isinstance(file, io.StringIO | io.BytesIO) or not file.writable():
+            return int(file.tell())
+    return None
+
+
+def is_traced(x: Any, depth: int = 3) -> bool:
+    """Whether it is or holds a stand-in, which only a trace can have made."""
+    if is_unknown(x) or isinstance(x, (FakeTensor, *_SYMBOLIC)):
+        return True
+    if not depth or is_closed(type(x)) or callable(x):
+        return False
+    items = _items(x) or ()
+    parts = [*attributes(x).values(), *(items.values() if isinstance(items, dict) else items)]
+    return any(is_traced(part, depth - 1) for part in parts)
+
+
+def untraced(old: Any, new: Any) -> Any:
+    """What belongs in a place that other threads write too."""
+    if not is_traced(new):
+        return new
+    return old if value_of(new) is ABSENT else value_of(new)
 
 
 def _is_plain(x: Any) -> bool:
@@ -79,6 +127,10 @@ def _hidden(x: Any) -> Any:
         with suppress(LookupError):
             return [x.get()]
         return []
+    if isinstance(x, io.StringIO | io.BytesIO):
+        return None if x.closed else [(*cast(Any, x).__getstate__()[:-1], None)]
+    if isinstance(x, io.IOBase):
+        return _position(x)
     if hasattr(type(x), "__setstate__") and not isinstance(x, functools.partial):
         with suppress(Exception):  # it does not pickle after all
             return [x.__reduce_ex__(4)[2]]
@@ -95,6 +147,11 @@ def _set_hidden(x: Any, state: Any) -> None:
     elif isinstance(x, ContextVar):
         for value in state:  # nothing can unset it
             x.set(value)
+    elif x is os.environ:
+        for name in x.keys() | state.keys():
+            set_item(x, name, state.get(name, ABSENT))
+    elif isinstance(state, int):
+        x.seek(state)
     elif isinstance(state, list):
         x.__setstate__(*state)
     elif hasattr(x, "extend"):
@@ -149,10 +206,11 @@ def _set_items(x: Any, items: Any) -> None:
 
 
 def identical(a: Any, b: Any) -> bool:
+    """`a` is a copy, and `b` may be any container of its kind."""
     if not a or not b:
         return not a and not b
     same = len(a) == len(b) and all(map(operator.is_, a, b))
-    return same and (isinstance(a, list) or all(map(operator.is_, a.values(), b.values())))
+    return same and (type(a) is list or all(map(operator.is_, a.values(), b.values())))
 
 
 @dataclass(slots=True)
@@ -167,16 +225,29 @@ class ShallowCopy:
 
     @classmethod
     def of(cls, x: Any, places: list[Place]) -> Self:
-        if type(x) in (dict, list, tuple, set):
-            return cls(x, places, {}, _items(x), None)
+        if type(x) in _CONTAINERS:
+            return cls(x, places, {}, _items(x) if x else None, None)
+        if isinstance(x, FunctionType | type | Tensor):
+            return cls(x, places, dict(namespace(x)), None, None)
+        if x is os.environ:
+            return cls(x, places, {}, None, dict(x))
         items = _items(x)
         hidden: Any
         if isinstance(x, LRU_CACHE):
             hidden = [y for y in _cached(x) if not _is_plain(y)]
         else:
-            hides = items is None and is_built_in(type(x)) and not isinstance(x, type)
-            hidden = _hidden(x) if hides else None
-        return cls(x, places, attributes(x, _slots), items, hidden)
+            hidden = _hidden(x) if items is None and is_built_in(type(x)) else None
+        return cls(x, places, attributes(x), items, hidden)
+
+    def now(self) -> "ShallowCopy":
+        """Itself, as a rule, if the object has not changed."""
+        x = self.value
+        if type(x) in _CONTAINERS:
+            same = type(x) is tuple or identical(self.items, x)
+        else:
+            same = self.items is None and self.hidden is None and not slots(type(x))
+            same = same and identical(self.attributes, namespace(x))
+        return self if same else ShallowCopy.of(x, self.places)
 
     def by_key(self) -> dict[Any, Any]:
         if isinstance(self.value, set):
@@ -196,10 +267,9 @@ class ShallowCopy:
             return self.hidden  # type: ignore[no-any-return]
         if isinstance(x, set):
             return x
-        if self.items is not None or not is_built_in(type(x)):
+        if isinstance(x, _PARTLESS) or not is_built_in(type(x)):
             return ()
-        namespace = getattr(x, "__dict__", None) if self.attributes else None
-        return [part for part in gc.get_referents(x) if part is not namespace]
+        return [part for part in gc.get_referents(x) if part is not namespace(x)]
 
     def hides_other_than(self, now: "ShallowCopy") -> bool:
         if isinstance(self.value, LRU_CACHE):
@@ -209,6 +279,20 @@ class ShallowCopy:
     def restore_contents(self, now: "ShallowCopy") -> None:
         """An `lru_cache` that has gained a tensor, or anything else that can change, is cleared."""
         if not identical(self.items, now.items):
-            _set_items(self.value, self.items)
+            _set_items(self.value, self.items or {})
         if self.hides_other_than(now):
             _set_hidden(self.value, self.hidden)
+
+    def remove_traced(self, now: "ShallowCopy") -> None:
+        """Takes out what is surely a trace's, and leaves what another thread may have written."""
+        x, old = self.value, self.by_key()
+        if isinstance(x, set) or identical(self.items, now.items):
+            return
+        for key, item in reversed(now.by_key().items()):
+            if not is_traced(item):
+                continue
+            if isinstance(x, dict) or (len(old) == len(x) and x[key] is item):
+                set_item(x, key, untraced(old.get(key, ABSENT), item))
+            else:
+                with suppress(ValueError):  # another thread has taken it
+                    del x[list(map(id, x)).index(id(item))]

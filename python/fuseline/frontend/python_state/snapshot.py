@@ -2,7 +2,8 @@
 
 The walk follows attributes, items, closures, classes and globals, and whatever a built-in object
 refers to. It reads the names in the model's code, and leaves what no such code names: an
-application may be behind a closure, with other threads at work in it.
+application may be behind a closure. The same walk from the code that other threads are running
+finds what they share with the model. There, only what is surely a trace's is undone.
 """
 
 import copy
@@ -10,34 +11,38 @@ import functools
 import operator
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from fuseline.frontend.python_state.places import (
     ABSENT,
+    LIBRARIES,
     Kind,
     Place,
+    by_type,
+    package_of,
     set_attribute,
 )
 from fuseline.frontend.python_state.shallow_copy import (
-    LIBRARIES,
     LRU_CACHE,
-    PLAIN,
     ShallowCopy,
     identical,
-    is_built_in,
     is_closed,
-    package_of,
+    is_irreversible,
     same_plain,
+    untraced,
 )
+from fuseline.frontend.python_state.stand_ins import BUILTINS, VOLATILE, VOLATILE_MODULES
+from fuseline.frontend.python_state.threads import Activation, OtherThreads
 from fuseline.frontend.python_state.unknown import is_unknown
 
 _BOOKS = ("_flat_weights", "_flat_weight_refs")  # an RNN's, on which of its weights are fakes
-_RANDOM_MODULES = ("random", "numpy", "numpy.random")
+_DECLARING = {"__init__", "__init_subclass__", "__annotations__", "__dataclass_fields__"}
 _BY_ANY_NAME = {"getattr", "setattr", "vars", "__dict__"}
 
 
@@ -52,13 +57,19 @@ def _home(x: Any) -> str:
     return "" if installed else x.__module__
 
 
-def _names(code: CodeType) -> set[str]:
+@functools.lru_cache(8192)
+def _names(code: CodeType) -> frozenset[str]:
     nested = (
         _names(x) if isinstance(x, CodeType) else {x}
         for x in code.co_consts
         if isinstance(x, CodeType | str)
     )
-    return set(code.co_names).union(*nested)
+    return frozenset(code.co_names).union(*nested)
+
+
+@by_type
+def _own_classes(kind: type) -> list[type]:
+    return [x for x in kind.__mro__ if package_of(x.__module__) not in LIBRARIES]
 
 
 @dataclass
@@ -70,21 +81,37 @@ class Change:
 
 
 class Snapshot:
-    def __init__(self, *roots: Any) -> None:
-        self._roots = roots
-        self.names = {"forward"}  # that the model's code mentions
+    """An array that `meet_array` makes read-only needs no copy."""
+
+    def __init__(
+        self,
+        roots: Sequence[Any],
+        sharing: "Sharing | None" = None,
+        meet_array: Callable[[np.ndarray[Any, Any]], None] = lambda _: None,
+    ) -> None:
+        self._roots, self._sharing, self._meet_array = roots, sharing, meet_array
+        self.names: set[str] = set()  # that the model's code mentions
         self.tensors: list[tuple[Place, Tensor]] = []
-        self.iterators: list[Place] = []  # built-in ones, which nothing can wind back
+        self.arrays: list[tuple[Place, np.ndarray[Any, Any]]] = []
+        self.irreversible: list[Place] = []
+        self.volatile: list[Place] = []  # clocks and sources of noise
+        self.builtins: list[Place] = []  # where a global would hide one
         self._copies: dict[int, ShallowCopy] = {}
         self._variables: dict[tuple[int, Any], tuple[Place, Any]] = {}
         self._reflective: set[str] = set()  # the Python modules whose code computes names
+        # By name, or by a Python module in a tuple: what to follow once the code mentions it.
         self._waiting: dict[Any, list[Callable[[], None]]] = defaultdict(list)
-        self._pending = deque((Place(None, Kind.PART, 0, x), x) for x in roots)
+        self._pending: deque[tuple[Place, Any]] = deque()
+        self._begin()
         while self._pending:
             self._visit(*self._pending.popleft())
 
+    def _begin(self) -> None:
+        self.names.add("forward")
+        self._pending += ((Place(None, Kind.PART, 0, x), x) for x in self._roots)
+
     def walk_again(self) -> "Snapshot":
-        return Snapshot(*self._roots)
+        return Snapshot(self._roots, self._sharing)
 
     def places_of(self, place: Place) -> list[Place]:
         """All that hold the object which is at `place`."""
@@ -93,7 +120,12 @@ class Snapshot:
     def again(self) -> "Snapshot":
         """The same objects as they are now, which costs less than a new walk."""
         new = copy.copy(self)
-        new._copies = {n: ShallowCopy.of(x.value, x.places) for n, x in self._copies.items()}
+        new._copies = dict(self._copies)
+        for _, now in self._changed():
+            new._copies[id(now.value)] = now
+            for key, x in now.by_key().items():
+                if isinstance(x, Tensor) and id(x) not in new._copies:  # such as a weight's fake
+                    new._copies[id(x)] = ShallowCopy.of(x, [Place(now.places[0], Kind.ITEM, key)])
         new._variables = {n: (place, place.get()) for n, (place, _) in self._variables.items()}
         return new
 
@@ -110,6 +142,7 @@ class Snapshot:
             if old is ABSENT and isinstance(new, ModuleType | type | FunctionType):
                 return  # a lazy import
             alike = type(old) is type(new) and id(old) in self._copies and not callable(old)
+            alike &= not isinstance(old, Tensor)
             if not alike or id(new) in self._copies:
                 found.append(Change(place, old, new, holders))
             elif (id(old), id(new)) not in compared:
@@ -137,19 +170,35 @@ class Snapshot:
 
         for place, old in self._variables.values():
             replaced(place, old, place.get(), [place])
-        for each in self._copies.values():
-            objects(each, ShallowCopy.of(each.value, each.places))
+        for pair in self._changed():
+            objects(*pair)
         return found
 
+    def shared_changes(self) -> list[Change]:
+        """Those that remain after `restore`, because another thread may have made them."""
+        return self.changes() if self._sharing and self._sharing.reach().names else []
+
     def restore(self) -> None:
+        def original(owner: Any, name: Any, old: Any, new: Any) -> Any:
+            return untraced(old, new) if shared().reaches(owner, name) else old
+
+        shared = functools.cache(self._sharing.reach if self._sharing else lambda: Reach(()))
         for place, value in self._variables.values():
-            if place.get() is not value:
-                place.set(value)
-        for old in self._copies.values():
-            x, new = old.value, ShallowCopy.of(old.value, old.places)
+            now = place.get()
+            if now is not value and (x := original(place.owner, place.key, value, now)) is not now:
+                place.set(x)
+        for old, new in self._changed():
             for name in self._changed_attributes(old, new, books=True):
-                set_attribute(x, name, old.attributes.get(name, ABSENT))
-            old.restore_contents(new)
+                was, now = (x.attributes.get(name, ABSENT) for x in (old, new))
+                if (x := original(old.value, name, was, now)) is not now:
+                    set_attribute(old.value, name, x)
+            if not identical(old.items, new.items) or old.hides_other_than(new):
+                is_shared = shared().reaches(old.value) and not isinstance(old.value, LRU_CACHE)
+                (old.remove_traced if is_shared else old.restore_contents)(new)
+
+    def _changed(self) -> list[tuple[ShallowCopy, ShallowCopy]]:
+        """The objects that may have changed, as they were and as they are."""
+        return [(x, now) for x in self._copies.values() if (now := x.now()) is not x]
 
     def _changed_attributes(
         self, old: ShallowCopy, new: ShallowCopy, *, books: bool = False
@@ -166,64 +215,80 @@ class Snapshot:
         if name in self.names:
             return True
         if isinstance(owner, type) and name.startswith("__"):
-            return name not in ("__init__", "__init_subclass__")
-        return _home(owner) in self._reflective or package_of(_home(owner)) in LIBRARIES
+            return name not in _DECLARING
+        if isinstance(owner, Tensor):
+            return False
+        return (home := _home(owner)) in self._reflective or package_of(home) in LIBRARIES
 
     def _visit(self, place: Place, x: Any) -> None:
         if isinstance(x, Tensor):
             self.tensors.append((place, x))
+        if id(x) in VOLATILE:
+            self.volatile.append(place)
         elif id(x) in self._copies:
             self._copies[id(x)].places.append(place)
         elif isinstance(x, ModuleType):
             self._visit_module(x)
         elif isinstance(x, type):
-            for kind in x.__mro__:
-                if id(kind) not in self._copies and package_of(kind.__module__) not in LIBRARIES:
-                    self._visit_object(Place(None, Kind.PART, 0, kind, kind.__name__), kind)
-        elif hasattr(type(x), "__next__") and is_built_in(type(x)):
-            self.iterators.append(place)
+            self._visit_class(x)
+        elif is_irreversible(x):
+            self.irreversible.append(place)
         elif not (type(x) is dict and "__spec__" in x):  # a namespace, which goes by names
+            if isinstance(x, np.ndarray):
+                self.arrays.append((place, x))
+                self._meet_array(x)
             self._visit_object(place, x)
 
-    def _add(self, place: Place, x: Any) -> None:
-        if issubclass(type(x), Tensor) or not is_closed(type(x)):
-            self._pending.append((place, x))
+    def _visit_class(self, x: type) -> None:
+        for kind in _own_classes(x):
+            if id(kind) not in self._copies:
+                self._visit_object(Place(None, Kind.PART, 0, kind, kind.__name__), kind)
+
+    def _add(self, parent: Place, kind: Kind, parts: Iterable[tuple[Any, Any]]) -> None:
+        self._pending += (
+            (Place(parent, kind, key, x if kind is Kind.PART else None), x)
+            for key, x in parts
+            if not is_closed(type(x))
+        )
 
     def _visit_object(self, place: Place, x: Any) -> None:
         own = self._copies[id(x)] = ShallowCopy.of(x, [place])
-
-        def follow(name: str) -> None:
-            if (value := left.pop(name, ABSENT)) is not ABSENT:
-                self._add(Place(place, Kind.ATTRIBUTE, name), value)
-
-        left = dict(own.attributes)
-        for name in own.attributes:
-            if self._follows(x, name):
-                follow(name)
-            elif name not in _BOOKS:
-                self._waiting[name].append(later := functools.partial(follow, name))
-                self._waiting[_home(x),].append(later)
+        if own.attributes:
+            self._visit_attributes(place, x, own.attributes)
         if own.items and not isinstance(x, set):
-            for key, value in own.by_key().items():
-                if type(value) not in PLAIN:
-                    self._add(Place(place, Kind.ITEM, key), value)
+            items = own.by_key()
+            if not all(map(is_closed, set(map(type, items.values())))):
+                self._add(place, Kind.ITEM, items.items())
         if isinstance(x, FunctionType):
-            self._visit_function(x)
+            for name, cell in zip(x.__code__.co_freevars, x.__closure__ or (), strict=True):
+                self._variable(cell, Kind.ATTRIBUTE, "cell_contents", name)
+            self._visit_code(x.__code__, x.__globals__)
         if not isinstance(x, type):
-            for n, part in enumerate([type(x), *own.parts()]):
-                self._add(Place(place, Kind.PART, n, part), part)
+            self._visit_class(type(x))
+            self._add(place, Kind.PART, enumerate(own.parts()))
+
+    def _visit_attributes(self, place: Place, x: Any, attributes: dict[str, Any]) -> None:
+        left = {name: y for name, y in attributes.items() if not is_closed(type(y))}
+
+        def follow(*names: str) -> None:
+            self._add(place, Kind.ATTRIBUTE, [(y, left.pop(y)) for y in names if y in left])
+
+        follow(*(name for name in left if self._follows(x, name)))
+        if waiting := [name for name in left if name not in _BOOKS]:
+            self._waiting[_home(x),].append(functools.partial(follow, *waiting))
+        for name in waiting:
+            self._waiting[name].append(functools.partial(follow, name))
 
     def _variable(self, owner: Any, kind: Kind, key: str, name: str) -> None:
         if (id(owner), key) not in self._variables:
             place = Place(None, kind, key, owner, name)
-            self._variables[id(owner), key] = place, place.get()
-            if place.get() is not ABSENT:
-                self._add(place, place.get())
+            self._variables[id(owner), key] = place, (x := place.get())
+            if x is ABSENT and key in BUILTINS:
+                self.builtins.append(place)
+            elif x is not ABSENT and not is_closed(type(x)):
+                self._pending.append((place, x))
 
-    def _visit_function(self, function: FunctionType) -> None:
-        code, namespace = function.__code__, function.__globals__
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._variable(cell, Kind.ATTRIBUTE, "cell_contents", name)
+    def _visit_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
         home = namespace.get("__name__")
         if package_of(home) in LIBRARIES:
             return
@@ -245,10 +310,50 @@ class Snapshot:
         namespace = vars(module)
         home = namespace.get("__name__")
         if (id(module), None) in self._variables or (
-            package_of(home) in LIBRARIES and home not in _RANDOM_MODULES
+            package_of(home) in LIBRARIES and home not in VOLATILE_MODULES
         ):
             return
         self._variables[id(module), None] = Place(None, Kind.PART, 0, module), module
         for name in list(namespace):
             follow = functools.partial(self._variable, namespace, Kind.ITEM, name, f"{home}.{name}")
             follow() if name in self.names else self._waiting[name].append(follow)
+
+
+class Reach(Snapshot):
+    """What other threads name. Its roots are activations."""
+
+    def __init__(self, roots: Sequence[Activation], entries: Sequence[Any] = ()) -> None:
+        """`entries` are the functions that are being compiled, which a thread may only hold."""
+        self._entries = set(map(id, entries))
+        super().__init__(roots)
+
+    def reaches(self, owner: Any, name: Any = None) -> bool:
+        """An object's contents, or else its attribute or variable of this name."""
+        if id(owner) not in self._copies:
+            return (id(owner), name) in self._variables
+        return name is None or self._follows(owner, name)
+
+    def _begin(self) -> None:
+        for each in self._roots:
+            self._visit_code(each.code, each.namespace)
+            self._add(Place(None, Kind.PART, 0), Kind.PART, enumerate(each.variables))
+
+    def _visit(self, place: Place, x: Any) -> None:
+        if id(x) not in self._entries:
+            super()._visit(place, x)
+
+    def _follows(self, owner: Any, name: str) -> bool:
+        if isinstance(owner, nn.Module):
+            return name in self.names or name == "_modules"
+        return super()._follows(owner, name)
+
+
+class Sharing:
+    """What other threads can write, from now on."""
+
+    def __init__(self, entries: Sequence[Any]) -> None:
+        self._threads = OtherThreads()
+        self._walk = functools.cache(lambda activations: Reach(activations, entries))
+
+    def reach(self, *, waiting_too: bool = False) -> Reach:
+        return self._walk(self._threads.activations(waiting_too=waiting_too))
