@@ -388,6 +388,10 @@ def end_of_an_iterator():
     return Model(lambda m, x: x - 1 if next(m.it, None) is None else x + 1, it=iter(range(40)))
 
 
+def type_of_an_item():
+    return Model(lambda m, x: x + (type(next(m.it, "")) is str), it=iter(range(40)))
+
+
 def stop_iteration():
     def step(m, x):
         try:
@@ -584,6 +588,7 @@ REFUSED = {
     item_that_is_none: "'todo'",
     comparison_that_is_true: "'n'",
     end_of_an_iterator: "'it'",
+    type_of_an_item: "'it'",
     stop_iteration: "'it'",
     index_error: "'todo'",
     text_of_a_counter: "(?s)'n'.*is_compiling",
@@ -919,6 +924,11 @@ def scratch_array(m, x):
     return torch.from_numpy(m.scratch).copy_(x) + torch.from_numpy(m.table)[:4]
 
 
+@model(a=np.ones(4, np.float32))
+def copy_of_an_array(m, x):
+    return torch.tensor(m.a).add_(x) + torch.from_numpy(m.a).double().add_(1).float()
+
+
 def read_only_uses():
     def step(m, x):
         m.text.seek(0)
@@ -933,7 +943,7 @@ HARMLESS = [
     *(seed_without_noise, counter_and_branches, numbered, cached_table, cached_property),
     *(merged_once, weight_norm, hooked, logged_counter, records, bounded_histories),
     *(stochastic_depth, counter_in_a_try, left_out_when_compiling, output_on_a_tensor),
-    *(scratch_array, read_only_uses),
+    *(scratch_array, copy_of_an_array, read_only_uses),
 ]
 
 
@@ -1088,6 +1098,22 @@ def test_no_fake_is_left_in_a_future(kind):
     with contextlib.suppress(FuselineError):
         captured(model)
     assert not model.first.done()
+
+
+def test_nothing_is_taken_from_a_queue():
+    def step(m, x):
+        try:
+            m.jobs.get(block=False)
+        except queue.Empty:
+            return x - 1
+        return x + 1
+
+    model = Model(step, jobs=queue.SimpleQueue())
+    for n in range(40):
+        model.jobs.put(n)
+    with pytest.raises(FuselineError, match="'jobs'"):
+        captured(model)
+    assert model.jobs.qsize() == 40
 
 
 def test_files(tmp_path):

@@ -32,6 +32,11 @@ def _name(node: Node) -> str:
     return node.target.overloadpacket.__name__ if isinstance(node.target, OpOverload) else ""
 
 
+def _arguments(node: Any) -> dict[str, Any]:
+    names = (x.name for x in node.target._schema.arguments)
+    return dict(zip(names, node.args, strict=False), **node.kwargs)
+
+
 def _source(node: Node) -> Node | None:
     """The operand whose memory a result may be in."""
     if node.op != "call_function" or not node.all_input_nodes:
@@ -41,6 +46,7 @@ def _source(node: Node) -> Node | None:
         return None
     types = {getattr(x.meta.get("val"), "dtype", None) for x in (node, first)}
     copies = _name(node) in ("to", "type_as") and len(types) > 1
+    copies |= _name(node) == "to" and bool(_arguments(node).get("copy"))
     is_part = getattr(node.target, "__name__", "") == "getitem"
     return first if is_part or (may_alias(node.target) and not copies) else None
 
@@ -58,8 +64,7 @@ def _writes(module: GraphModule) -> Iterator[tuple[Node, Node]]:
     """Each node that writes, and a tensor that it writes to."""
     for node in module.graph.nodes:
         if is_in_place(node.target):
-            parameters = node.target._schema.arguments
-            given = dict(zip((x.name for x in parameters), node.args, strict=False)) | node.kwargs
+            parameters, given = node.target._schema.arguments, _arguments(node)
             names = (x.name for x in parameters if x.alias_info and x.alias_info.is_write)
             targets = tree_leaves([given.get(name) for name in names])
             yield from ((node, x) for x in targets if isinstance(x, Node))

@@ -326,7 +326,7 @@ class Exporter:
     def _may_keep_state(self, traces: Sequence["_Attempt"], snapshot: Snapshot) -> bool:
         """Whether they do more than export follows, which is to write into a buffer of its own."""
         programs = [x.program for x in traces if isinstance(x.program, ExportedProgram)]
-        hides = programs and (snapshot.volatile or unknown.arbitrary)
+        hides = programs and (snapshot.volatile or unknown.arbitrary_unknowns)
         if hides or any(x.root.trace.changes for x in traces):
             return True
         draws = (is_random(x.target) for program in programs for x in _nodes(program.graph_module))

@@ -28,7 +28,7 @@ from fuseline.frontend.python_state.stand_ins import Volatile, taking_unknowns
 from fuseline.frontend.python_state.unknown import (
     Unknown,
     ValueNeeded,
-    arbitrary,
+    arbitrary_unknowns,
     is_unknown,
     require_known,
     value_of,
@@ -38,6 +38,10 @@ from fuseline.frontend.python_state.unknown import (
 SEEDING = {"manual_seed", "manual_seed_all", "set_rng_state", "set_rng_state_all", "set_state"}
 _MOST_ROUNDS = 8
 _MOST_NAMES = 4
+_WAYS_OUT = (
+    "For noise, use torch.rand or torch.randn. If it cannot affect the result, put the code that "
+    "uses it under `if not torch.compiler.is_compiling():`."
+)
 _LARGE = 1 << 20  # bytes of an array
 
 # The tensors that stand for state in the call that is being traced.
@@ -110,7 +114,7 @@ def _refuse(names: Iterable[str], detail: str = "") -> NoReturn:
         raise FuselineError(
             f"the model's result depends on {each[0]}, a clock or a source of random numbers that "
             "a program does not ask again at each call.\n"
-            "Pass the value as a tensor argument. For noise, use torch.rand or torch.randn."
+            f"Pass the value as a tensor argument. {_WAYS_OUT}"
         )
     listed = ", ".join(f"'{x}'" for x in each[:_MOST_NAMES]) or "Python's or NumPy's random numbers"
     listed += f" and {len(each) - _MOST_NAMES} more" if each[_MOST_NAMES:] else ""
@@ -118,8 +122,7 @@ def _refuse(names: Iterable[str], detail: str = "") -> NoReturn:
         f"a call of the model changes {listed}, and a later call depends on that. {detail}"
         "A program keeps only tensors from call to call, each of one shape and type.\n"
         "Keep it in such a tensor from the start, and use torch.where in place of a branch on it; "
-        "or pass it as an argument. For noise, use torch.rand or torch.randn. If it cannot affect "
-        "the result, put the code that uses it under `if not torch.compiler.is_compiling():`."
+        f"or pass it as an argument. {_WAYS_OUT}"
     )
 
 
@@ -154,7 +157,7 @@ def snapshot_for_tracing(roots: Sequence[Any], *, lock_arrays: bool) -> Iterator
     except ValueNeeded as needed:
         _refuse([needed.name])
     finally:
-        arbitrary.clear()
+        arbitrary_unknowns.clear()
         for x in sorted(locked, key=lambda x: not x.flags.owndata):
             x.flags.writeable = True
         for place in reversed(hidden):
@@ -162,14 +165,16 @@ def snapshot_for_tracing(roots: Sequence[Any], *, lock_arrays: bool) -> Iterator
                 place.set(value_of(place.get()))
 
 
-def _hide(snapshot: Snapshot, place: Place, name: str = "") -> list[Place]:
+def _hide(
+    snapshot: Snapshot, place: Place, name: str = "", *, arbitrary: bool = False
+) -> list[Place]:
     """Puts an unknown there or, if nothing can be put there, in place of whatever leads there."""
     if not place.is_writable:
         holders = snapshot.places_of(place.parent) if place.parent else []
-        return [x for holder in holders for x in _hide(snapshot, holder, name)]
+        return [x for holder in holders for x in _hide(snapshot, holder, name, arbitrary=arbitrary)]
     with suppress(LookupError, TypeError):  # it is within what has been hidden already
         if not is_unknown(value := place.get()):
-            place.set(Unknown(name or place.name, value))
+            place.set(Unknown(name or place.name, value, attribute="" if arbitrary else None))
             return [place]
     return []
 
@@ -246,7 +251,7 @@ class StateFinder:
         run, count = self._run, itertools.count()
         for name, (snapshot, change) in self._shared.items():
             for place in change.holders:
-                _hide(snapshot, place, name)
+                _hide(snapshot, place, name, arbitrary=change.before is not change.after)
         with run.call(watches_seed=self._watches_seed):
             given = tree_map_only(
                 Tensor, lambda x: run.variable(x, next(count)), (call.args, call.kwargs)

@@ -53,9 +53,16 @@ _CLOSED |= {"typing", "inspect", "re", "abc", "_abc", "importlib", "_frozen_impo
 _CLOSED |= {"torch", "sympy", "dataclasses"}
 # But these hold values for their user.
 _OPEN: tuple[str, ...] = ("torch.nn.", "torch.distributions.", "torch._C.Generator", "torch.optim.")
-_OPEN += ("torch.quasirandom.", "torch.utils.data.", "torch.amp.", "multiprocessing.sharedctypes.")
+_OPEN += ("torch.quasirandom.", "torch.utils.data.", "torch.amp.")
 _OPEN += ("threading.Event", "threading.Semaphore", "threading.BoundedSemaphore", "ctypes.c_")
 _OPEN += ("concurrent.futures._base.Future", "asyncio.locks.Event", "asyncio.queues.", "torch.ao.")
+# What goes into these cannot be taken back, or another process may be using them.
+_CHANNELS: tuple[str, ...] = ("_queue.", "_asyncio.Future", "multiprocessing.synchronize.Event")
+_CHANNELS += (
+    "multiprocessing.queues.",
+    "multiprocessing.sharedctypes.",
+    "multiprocessing.managers.",
+)
 _CONTAINERS = frozenset((dict, list, tuple, set, OrderedDict, deque))
 _PARTLESS = (*_CONTAINERS, Tensor, io.IOBase, threading.local)
 _IMMUTABLE_TYPE = 1 << 8  # a flag of CPython's
@@ -65,7 +72,7 @@ LRU_CACHE = type(functools.cache(id))
 @by_type
 def is_closed(kind: type) -> bool:
     name = f"{kind.__module__}.{kind.__name__}"
-    opened = name.startswith(_OPEN) or issubclass(kind, nn.Module)
+    opened = name.startswith(_OPEN + _CHANNELS) or issubclass(kind, nn.Module)
     closed = issubclass(kind, (*PLAIN, *weakref.ProxyTypes, *_DECLARATIONS, Unknown))
     opened |= issubclass(kind, Tensor | torch._C.Future)
     return (closed or package_of(name) in _CLOSED) and not (opened or issubclass(kind, type))
@@ -84,8 +91,14 @@ def is_irreversible(x: Any) -> bool:
         return _position(x) is None
     if isinstance(x, torch._C.Future):
         return not x.done()
-    iterates = hasattr(type(x), "__next__") and is_built_in(type(x))
-    return iterates or isinstance(x, random.SystemRandom)
+    return _is_one_way(type(x))
+
+
+@by_type
+def _is_one_way(kind: type) -> bool:
+    iterates = hasattr(kind, "__next__") and is_built_in(kind)
+    is_channel = f"{kind.__module__}.{kind.__name__}".startswith(_CHANNELS)
+    return iterates or is_channel or issubclass(kind, random.SystemRandom)
 
 
 def _position(file: Any) -> int | None:

@@ -223,7 +223,7 @@ class Snapshot:
     def _visit(self, place: Place, x: Any) -> None:
         if isinstance(x, Tensor):
             self.tensors.append((place, x))
-        if id(x) in VOLATILE:
+        if id(x) in VOLATILE and not (place.kind is Kind.PART and isinstance(x, type)):
             self.volatile.append(place)
         elif id(x) in self._copies:
             self._copies[id(x)].places.append(place)

@@ -52,9 +52,12 @@ def _around(node: ast.AST, start: Any, end: Any) -> Iterator[ast.AST]:
 
 @functools.lru_cache(1024)
 def identity_tests(code: CodeType) -> frozenset[int]:
-    """The offsets of its instructions for `is`."""
-    instructions = dis.get_instructions(code)
-    return frozenset(x.offset for x in instructions if x.opname.endswith(("IS_OP", "_NONE")))
+    """The offsets of its instructions for `is`, and of those that may be for `type(x)`."""
+    each = list(dis.get_instructions(code))
+    lines = {x.offset: x.positions and x.positions.lineno for x in each}
+    typing = {lines[x.offset] for x in each if (x.opname, x.argval) == ("LOAD_GLOBAL", "type")}
+    calls = (x.offset for x in each if x.opname == "CALL" and lines[x.offset] in typing)
+    return frozenset([*calls, *(x.offset for x in each if x.opname.endswith(("IS_OP", "_NONE")))])
 
 
 @functools.lru_cache(1024)

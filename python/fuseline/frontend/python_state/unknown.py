@@ -20,11 +20,11 @@ from torch.utils._pytree import tree_leaves
 from fuseline.frontend.python_state.places import ABSENT, LIBRARIES, package_of
 from fuseline.frontend.python_state.statements import Statement, identity_tests
 
-_NEVER_FAIL = {"append", "appendleft", "extend", "add", "update", "get", "write", "flush", "random"}
+_NEVER_FAIL = {"append", "appendleft", "extend", "add", "update", "write", "flush", "random"}
 _PLACEHOLDERS = {"str": "?", "repr": "?", "format": "?", "int": 0, "index": 0, "float": 0.0}
 
 # Those that may be any object, even None, such as an item of an unknown list.
-arbitrary: list["Unknown"] = []
+arbitrary_unknowns: list["Unknown"] = []
 
 
 class ValueNeeded(BaseException):
@@ -48,7 +48,7 @@ class Unknown:
         for slot, x in zip(Unknown.__slots__, (*fields, threading.get_ident(), value), strict=True):
             object.__setattr__(self, slot, x)
         if self._is_arbitrary:
-            arbitrary.append(self)
+            arbitrary_unknowns.append(self)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -139,11 +139,11 @@ def watching_identity() -> Iterator[None]:
 
     def step(frame: FrameType, event: str, _: Any) -> Any:
         if event == "opcode":
-            now = map(sys.getrefcount, arbitrary)
+            now = map(sys.getrefcount, arbitrary_unknowns)
             dropped = [n for n, was in enumerate(counts) if next(now) < was]
             tests = frame.f_lasti in identity_tests(frame.f_code)
-            counts[:] = map(sys.getrefcount, arbitrary) if tests else ()
-            require_known(arbitrary[n] for n in dropped)
+            counts[:] = map(sys.getrefcount, arbitrary_unknowns) if tests else ()
+            require_known(arbitrary_unknowns[n] for n in dropped)
         return step
 
     def enter(frame: FrameType, *_: Any) -> Any:
