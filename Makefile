@@ -39,13 +39,13 @@ NVIDIA_INCLUDE_PATH = $(SITE_PACKAGES)/nvidia/cu13/include:$(abspath $(NVIDIA_HE
 CONFIGURE = $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" -DFUSELINE_TESTS=ON \
 	$(if $(NVIDIA_HEADERS),-DFUSELINE_NVIDIA_INCLUDE_PATH="$(NVIDIA_INCLUDE_PATH)")
 
-.PHONY: test demo ruff mypy clang-format clang-tidy ctest pytest configure format clean \
+.PHONY: test demo ruff mypy layers clang-format clang-tidy ctest pytest configure format clean \
 	sanitize-host sanitize fuzz emulate-cuda
 
 # pytest comes first because it takes longest. The other parts run while it waits for the install.
 test:
 	$(MAKE) --no-print-directory --jobs $(JOBS) pytest ruff clang-format clang-tidy ctest \
-		sanitize-host mypy
+		sanitize-host mypy layers
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/classify.py
@@ -85,6 +85,9 @@ ruff: $(TOOLS)
 
 mypy: $(READY)
 	$(BIN)/mypy
+
+layers: $(READY)
+	PYTHONPATH=python $(BIN)/lint-imports --no-cache
 
 clang-format: $(TOOLS)
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)

@@ -16,8 +16,7 @@ from torch import nn
 
 import fuseline
 from fuseline import _native
-from fuseline.runtime import resolve_device
-from fuseline.runtime.device import WHEEL_DIRECTORIES
+from fuseline.native.device import WHEEL_DIRECTORIES, resolve_device
 
 from .bench import DTYPES
 from .table import line, machine

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fuseline
-from fuseline.runtime.device import Device, metal_build
+from fuseline.native.device import Device, metal_build
 from tests.cuda import toolchain as emulator
 
 pytest.register_assert_rewrite("tests.harness")
@@ -43,6 +43,7 @@ def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
         os.environ["OMP_NUM_THREADS"] = "1"  # in child processes, whose idle threads would spin
+    os.environ["FUSELINE_COMPILE_CACHE"] = "0"  # It cannot see what a test patches.
     gc.set_threshold(50_000)
     importlib.import_module("tests.harness").EAGER_ON_CPU = config.getoption("--eager-on-cpu")
     if config.getoption("--emulate-cuda"):

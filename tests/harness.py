@@ -139,11 +139,11 @@ class Oracle:
 
     @torch.no_grad()
     def _round_weights(self, bits):
-        from fuseline.kernels.quantized import round_trip
+        from fuseline.compiler.ops.weight_formats import FORMATS
 
         for eager, exact in zip(self.eager.modules(), self.exact.modules(), strict=True):
             if isinstance(eager, nn.Linear):
-                weight = round_trip(eager.weight.detach().cpu(), bits)
+                weight = FORMATS[f"int{bits}"].round_trip(eager.weight.detach().cpu())
                 eager.weight.copy_(weight)  # in place, so that a tied embedding follows
                 exact.weight.copy_(weight)
 

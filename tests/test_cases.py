@@ -1,6 +1,5 @@
 """Every case on every target."""
 
-import dataclasses
 import subprocess
 import sys
 from collections import defaultdict
@@ -10,10 +9,9 @@ import pytest
 from torch.utils._pytree import tree_leaves
 
 import fuseline
-from fuseline.backends.cuda.backend import CudaBackend
-from fuseline.backends.sources import module_source
-from fuseline.frontend.capture import capture
-from fuseline.frontend.variants import Variant
+from fuseline.compiler.backends.cuda.target import CudaTarget
+from fuseline.compiler.backends.sources import module_source
+from fuseline.compiler.frontend.capture import export_model
 from tests.cases import CASES
 from tests.harness import check_on_device, check_without_device, prepare
 
@@ -23,18 +21,18 @@ from tests.harness import check_on_device, check_without_device, prepare
     params=[pytest.param(x, id=x.name, marks=pytest.mark.xdist_group(x.name)) for x in CASES],
 )
 def case(request):
-    """A case's tests run together, and share a capture where devices and options agree."""
-    captures = {}
+    """A case's tests run together, and share an export where devices and options agree."""
+    exports = {}
 
-    def capture_once(model, args, kwargs, *options):
-        devices = [getattr(x, "device", None) for x in tree_leaves((args, kwargs))]
-        key = repr((devices, options))
-        if key not in captures:
-            captures[key] = capture(model, args, kwargs, *options)
-        variants = [Variant(x.guard, x.graph.clone()) for x in captures[key].variants]
-        return dataclasses.replace(captures[key], variants=variants)
+    def export_once(model, examples, *options):
+        (example,) = examples.values()
+        devices = [getattr(x, "device", None) for x in tree_leaves((example.args, example.kwargs))]
+        key = repr((devices, example.dynamic_shapes, options))
+        if key not in exports:
+            exports[key] = export_model(model, examples, *options)
+        return exports[key]
 
-    with mock.patch("fuseline.frontend.capture.capture", capture_once):
+    with mock.patch("fuseline.compiler.frontend.capture.export_model", export_once):
         yield request.param
 
 
@@ -48,13 +46,13 @@ def bundle_by_header(backend, kernels):
 
 def test_matches_eager(case, device, monkeypatch):
     # One module, as on one core. Other workers have the rest, and other tests split programs.
-    monkeypatch.setattr("fuseline.backends.cpu.backend._KERNELS_PER_MODULE", 1000)
+    monkeypatch.setattr("fuseline.compiler.backends.cpu.target._KERNELS_PER_MODULE", 1000)
     check_on_device(case, device)
 
 
 def test_builds_without_device(case, monkeypatch):
     if "cuda:0" not in fuseline.devices():  # or the usual modules are in the cache
-        monkeypatch.setattr(CudaBackend, "bundle", bundle_by_header)
+        monkeypatch.setattr(CudaTarget, "bundle", bundle_by_header)
     check_without_device(case)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from fuseline.tools.operators import document
+from fuseline.cli.operators import document
 from tests.harness import run_python
 
 ROOT = Path(__file__).parents[1]

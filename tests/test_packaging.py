@@ -18,7 +18,7 @@ model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Linear(6, 4), tor
 x = torch.randn(1, 3, 8, 8)
 torch.testing.assert_close(fuseline.compile(model.eval(), (x,), device="cpu")(x), model(x))
 fuseline.build(model, (x,), targets=[sys.argv[1]])
-assert fuseline.runtime.device.metal_build() != "emulated"
+assert fuseline.native.device.metal_build() != "emulated"
 print(fuseline.__file__)
 """
 

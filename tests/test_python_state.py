@@ -25,9 +25,9 @@ from torch import nn
 from torch.export import Dim
 
 import fuseline
+from fuseline.compiler.frontend.capture import export_model
+from fuseline.compiler.frontend.python_state.finder import StateFinder
 from fuseline.errors import FuselineError
-from fuseline.frontend.capture import capture
-from fuseline.frontend.python_state.finder import StateFinder
 
 X = torch.arange(4.0)
 CALLS = 0
@@ -53,7 +53,7 @@ def model(**attributes):
 
 
 def captured(model, *args, shapes=None):
-    return capture(model, args or (X,), {}, shapes)
+    return export_model(model, {"forward": fuseline.Example(args or (X,), None, shapes)})
 
 
 def plain(value):

@@ -8,10 +8,10 @@ import torch
 from typer.testing import CliRunner
 
 import fuseline
-from fuseline.backends.metal import backend
-from fuseline.runtime.device import metal_build
-from fuseline.tools.cli import app
-from fuseline.tools.selftest import CHECKS
+from fuseline.cli.app import app
+from fuseline.cli.selftest import CHECKS
+from fuseline.compiler.backends.metal import target
+from fuseline.native.device import metal_build
 
 
 def selftest(arguments):
@@ -20,7 +20,7 @@ def selftest(arguments):
 
 @pytest.mark.metal
 def test_every_check_passes_and_every_template_is_reached():
-    with mock.patch.object(backend, "module_source", wraps=backend.module_source) as written:
+    with mock.patch.object(target, "module_source", wraps=target.module_source) as written:
         result = selftest("--device metal --dtype float16")
     assert result.exit_code == 0, result.stdout
     assert re.findall(r"\| (\S+) +\| ok", result.stdout) == list(CHECKS)

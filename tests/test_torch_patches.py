@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.export import Dim
 
+from fuseline.compiler.frontend import torch_patches
 from fuseline.errors import FuselineError
-from fuseline.frontend import torch_patches
 from tests.cases.case import net
 
 X = torch.ones(2, 3)

@@ -9,13 +9,13 @@ from torch import nn
 from torch.export import Dim
 
 import fuseline
-from fuseline.backends.cpu import templates, tiling
-from fuseline.backends.cuda.products import Products
-from fuseline.backends.cuda.tiling import Problem
-from fuseline.backends.cuda.warpgroup_tiling import warpgroup_candidates
+from fuseline.compiler.backends.cpu import templates, tiling
+from fuseline.compiler.backends.cuda.products import Products
+from fuseline.compiler.backends.cuda.tiling import Problem
+from fuseline.compiler.backends.cuda.warpgroup_tiling import warpgroup_candidates
+from fuseline.compiler.tuning.autotuner import Autotuner
 from fuseline.errors import FuselineWarning
-from fuseline.runtime import resolve_device
-from fuseline.tuning.contest import Contest
+from fuseline.native.device import resolve_device
 from tests.cases.case import net, randn, trained
 from tests.harness import assert_same_bits, built_variant, compiled, convert
 
@@ -27,26 +27,28 @@ def races(tmp_path, monkeypatch):
     """The later a candidate comes, the faster it is. Gives the candidates of each contest."""
     held = []
 
-    def seconds(contest, entered):
+    def seconds(tuner, entered):
         held.append([x.name for x in entered])
         return {x: 1 / (n + 1) ** 2 for n, x in enumerate(entered)}
 
-    monkeypatch.setattr(Contest, "seconds", seconds)
-    monkeypatch.setattr("fuseline.tuning.memory._path", lambda key: tmp_path / "tuning" / key)
-    monkeypatch.setattr("fuseline.tuning.heat._MOST", 2)
+    monkeypatch.setattr(Autotuner, "seconds", seconds)
+    stored = {}
+    monkeypatch.setattr("fuseline._native.find_in_cache", stored.get)
+    monkeypatch.setattr("fuseline._native.store_in_cache", stored.__setitem__)
+    monkeypatch.setattr("fuseline.compiler.tuning.benchmark._MOST", 2)
     return held
 
 
 @pytest.fixture
 def checking_all(monkeypatch):
-    winner = Contest.winner
+    winner = Autotuner.winner
 
-    def checked(contest):
-        for candidate in contest.candidates:
-            contest.check(candidate)
-        return winner(contest)
+    def checked(tuner):
+        for candidate in tuner.candidates:
+            tuner.check(candidate)
+        return winner(tuner)
 
-    monkeypatch.setattr(Contest, "winner", checked)
+    monkeypatch.setattr(Autotuner, "winner", checked)
 
 
 def projection():
@@ -93,13 +95,13 @@ def test_every_candidate_is_right(problem, device, checking_all, races):
     ("problem", "headers"), [(projection, ["warpgroup_gemm"]), (depthwise, ["depthwise"])]
 )
 def test_candidates_for_a_gpu_build_without_one(problem, headers, monkeypatch):
-    def last_of_ours(contest):
-        return contest.candidates[-2]
+    def last_of_ours(tuner):
+        return tuner.candidates[-2]
 
     absent = SimpleNamespace(target="cuda", arch="sm_90", units=132)
-    monkeypatch.setattr("fuseline.backends.targets.device_like", lambda _: absent)
-    monkeypatch.setattr("fuseline.backends.cuda.products._TRIED", 2)
-    monkeypatch.setattr(Contest, "winner", last_of_ours)
+    monkeypatch.setattr("fuseline.compiler.backends.targets.device_like", lambda _: absent)
+    monkeypatch.setattr("fuseline.compiler.backends.cuda.products._TRIED", 2)
+    monkeypatch.setattr(Autotuner, "winner", last_of_ours)
     model, args = problem()
     built = fuseline.build(model, args, targets=["cuda:sm_90"], dtype=torch.bfloat16, tune=True)
     sources = b"".join(built._flat.blobs)
@@ -166,18 +168,18 @@ def test_the_default_stays_unless_it_is_clearly_beaten(monkeypatch):
     def seconds(_, entered):
         return {x: 1 if x is entered[0] else 0.99 for x in entered}
 
-    monkeypatch.setattr(Contest, "seconds", seconds)
+    monkeypatch.setattr(Autotuner, "seconds", seconds)
     tuned = built_variant("cpu", *projection(), tune=True)
     assert tuned["kernels"] == built_variant("cpu", *projection())["kernels"]
 
 
 def test_a_wrong_way_cannot_win(monkeypatch):
-    place = templates.place_matmul
+    place = templates.select_matmul
 
-    def without_bias(value, arch, layouts, way):
-        if way == tiling.TASKS[-1]:
+    def without_bias(value, arch, layouts, config):
+        if config == tiling.TASKS[-1]:
             value.inputs = value.inputs[:2]
-        return place(value, arch, layouts, way)
+        return place(value, arch, layouts, config)
 
     monkeypatch.setattr(templates, "place_matmul", without_bias)
     model, args = projection()
@@ -188,9 +190,9 @@ def test_a_wrong_way_cannot_win(monkeypatch):
 
 def test_each_candidate_gets_a_time(device, monkeypatch, capsys):
     monkeypatch.undo()
-    monkeypatch.setattr("fuseline.tuning.memory.recall", lambda *_: None)
-    monkeypatch.setattr("fuseline.tuning.memory.remember", lambda *_: None)
-    monkeypatch.setattr("fuseline.tuning.heat._MOST", 2)
+    monkeypatch.setattr("fuseline.compiler.tuning.cache.recall", lambda *_: None)
+    monkeypatch.setattr("fuseline.compiler.tuning.cache.remember", lambda *_: None)
+    monkeypatch.setattr("fuseline.compiler.tuning.benchmark._MOST", 2)
     monkeypatch.setenv("FUSELINE_DEBUG", "1")
     model, args = nn.Linear(16, 80), randn((50, 16))
     compiled(model, args, device, dtype=torch.float16, tune=True)[1](*convert(args))
@@ -227,7 +229,10 @@ def test_each_kind_of_warpgroup_tiling_is_right(
     if resolve_device("cuda").arch != "sm_90":
         pytest.skip("warpgroups need sm_90")
     tilings = warpgroup_tilings(units, Problem(1, rows, columns, depth))
-    monkeypatch.setattr("fuseline.backends.cuda.choice.Chooser.matmul_ways", lambda *_: tilings)
+    monkeypatch.setattr(
+        "fuseline.compiler.backends.cuda.kernel_selection.Chooser.matmul_configs",
+        lambda *_: tilings,
+    )
     model = net(lambda m, x, y: m.linear(x) * y, linear=nn.Linear(depth, columns))
     args = randn((rows, depth), (rows, columns))
     compiled(model, args, "cuda", dtype=dtype, tune=True)[1](*args)
@@ -240,7 +245,7 @@ def test_the_assembler_takes_the_widest_tiles_for_each_size_of_block(monkeypatch
         widest[x.threads] = x
     model, args = nn.Linear(256, 256).half(), (torch.empty(40_000, 256).half(),)
     for threads, tiles in widest.items():
-        monkeypatch.setattr(Products, "way", lambda *_, way=tiles: way)
+        monkeypatch.setattr(Products, "way", lambda *_, config=tiles: config)
         (step,) = built_variant("cuda:sm_90", model, args)["methods"][0]["steps"]
         assert step["block"][0] == threads
 
@@ -248,14 +253,14 @@ def test_the_assembler_takes_the_widest_tiles_for_each_size_of_block(monkeypatch
 def test_a_tied_weight_has_no_packed_candidates(monkeypatch):
     entered = []
 
-    def default(contest):
-        entered.extend(x.name for x in contest.candidates)
-        return contest.candidates[0]
+    def default(tuner):
+        entered.extend(x.name for x in tuner.candidates)
+        return tuner.candidates[0]
 
     absent = SimpleNamespace(target="cuda", arch="sm_90", units=132)
-    monkeypatch.setattr("fuseline.backends.targets.device_like", lambda _: absent)
-    monkeypatch.setattr("fuseline.backends.cuda.products._TRIED", 2)
-    monkeypatch.setattr(Contest, "winner", default)
+    monkeypatch.setattr("fuseline.compiler.backends.targets.device_like", lambda _: absent)
+    monkeypatch.setattr("fuseline.compiler.backends.cuda.products._TRIED", 2)
+    monkeypatch.setattr(Autotuner, "winner", default)
     model = net(lambda m, x: (m.linear(x), m.linear(x[:1])), linear=nn.Linear(256, 256))
     built_variant("cuda:sm_90", model, randn((128, 256)), dtype=torch.float16, tune=True)
     assert entered

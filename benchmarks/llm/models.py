@@ -76,11 +76,11 @@ class Reference:
     ) -> None:
         model, self.dtype = model_for(device, dtype), dtype
         if quantize:
-            from fuseline.kernels.quantized import round_trip
+            from fuseline.compiler.ops.weight_formats import FORMATS
 
             bits = int(quantize.removeprefix("int"))
             for weight in [x.weight for x in model.modules() if isinstance(x, nn.Linear)]:
-                weight.copy_(round_trip(weight, bits))
+                weight.copy_(FORMATS[f"int{bits}"].round_trip(weight))
         self.texts = {position: text(position + CHECKED_STEPS) for position in positions}
         self.eager = {position: last_logits(model, ids) for position, ids in self.texts.items()}
         model.to(torch.float64 if dtype is torch.float32 else torch.float32)

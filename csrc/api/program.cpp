@@ -94,6 +94,16 @@ const char* fuseline_device(const fuseline_program* program) {
   return program ? program->program->device().info().name.c_str() : "";
 }
 
+fuseline_status fuseline_find_method(const fuseline_program* program, const char* name,
+                                     size_t* method) {
+  return guarded([&] {
+    const Program& loaded = *required(program, "program")->program;
+    const size_t index = &loaded.method(required(name, "name")) - loaded.plan().methods.data();
+    method_at(loaded.plan(), index);
+    *required(method, "method") = index;
+  });
+}
+
 const fuseline_method* fuseline_methods(const fuseline_program* program, size_t* count) {
   if (count) *count = program ? program->methods.size() : 0;
   return program ? program->methods.data() : nullptr;

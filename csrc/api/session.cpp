@@ -56,7 +56,7 @@ void launch(fuseline_session& self, size_t index, std::span<const fuseline_tenso
   check_memory(self.inputs, method.inputs);
   check_memory(self.outputs, method.outputs);
   self.session->run(
-      method, self.inputs, self.outputs, stream,
+      method, self.inputs, self.outputs, {}, stream,
       [&self, stream](const HostStep& step, const Call& call) {
         self.fallbacks.run(step, call, stream, self.scratch);
       },

@@ -113,6 +113,7 @@ Bundle unpack(const Reader& file, bool keep = true) {
     fail("its header is over ", kMaxHeaderBytes >> 20, " MiB");
   }
   Bundle bundle{std::string(read_part(file, sizeof(preamble), preamble.header_bytes).view())};
+  bundle.version = preamble.version;
   if (crc32c(bundle.header) != preamble.header_crc) fail("its header is damaged");
   check_range(file.size(), preamble.section_offset, preamble.section_bytes, kSectionAlignment);
 

@@ -20,6 +20,7 @@ struct Blob {
 struct Bundle {
   std::string header;
   std::vector<Blob> blobs;
+  uint32_t version = 0;  // Of the format.
 };
 
 // Reads a .fuse file and checks all its checksums. The result does not depend on the file.

@@ -129,6 +129,16 @@ void write_entry(const std::string& path, const std::string& body) {
 
 }  // namespace
 
+std::optional<std::string> find_in_cache(std::string_view key) {
+  const std::string whole = concat(key.size(), "=", key);
+  return read_entry(path_of(whole), whole);
+}
+
+void store_in_cache(std::string_view key, std::string_view value) {
+  const std::string whole = concat(key.size(), "=", key), path = path_of(whole);
+  if (!path.empty()) write_entry(path, concat(whole, value));
+}
+
 std::string cached(std::initializer_list<std::string_view> key,
                    const std::function<std::string()>& build) {
   std::string whole = concat(key.size(), ":");

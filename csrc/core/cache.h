@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <initializer_list>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -16,5 +17,9 @@ namespace fuseline {
 // Past 512 MiB, the entries that were used longest ago go.
 std::string cached(std::initializer_list<std::string_view> key,
                    const std::function<std::string()>& build);
+
+// The same entries, for a caller that judges by itself whether one still holds.
+std::optional<std::string> find_in_cache(std::string_view key);
+void store_in_cache(std::string_view key, std::string_view value);
 
 }  // namespace fuseline

@@ -26,6 +26,7 @@ using Memory = std::shared_ptr<std::byte>;
 struct Storage {
   std::byte* arena = nullptr;
   std::byte* flag = nullptr;
+  std::byte* workspace = nullptr;
   std::vector<std::byte*> weights, states;
 };
 
@@ -37,24 +38,26 @@ using HostHandler = std::function<void(const HostStep&, const Call&)>;
 // Throws if the caller wants the call to stop, and otherwise takes a few nanoseconds.
 using Poll = std::function<void()>;
 
-// One run of a method. Inputs and outputs are in the device's memory, dense and aligned to 16
-// bytes; an empty one may be null.
+// One run of some of a method's steps. Inputs and outputs are in the device's memory, dense and
+// aligned to 16 bytes; an empty one may be null.
 struct Call {
   const Method& method;
+  Steps steps;
   const Storage& storage;
-  Symbols symbols;
+  Symbols symbols;  // The method's, and then the counters of its loops.
   std::span<std::byte* const> inputs, outputs;
   const HostHandler& host;
   // An executor calls it wherever the host has control between two steps, on the caller's thread
   // and with no lock held.
   const Poll& poll;
 
+  Symbols sizes() const { return symbols.first(method.symbols.size()); }
   // Where `ref` points, its offset included. Throws if the offset is out of range.
   std::byte* address(const Ref& ref) const;
 };
 
 // The device's side of one session, used by one thread at a time. A call is `begin`, any number
-// of copies and at most one `run`, in stream order, then `end`, which also follows an exception.
+// of copies and runs, in stream order, then `end`, which also follows an exception.
 class Executor {
  public:
   virtual ~Executor() = default;
@@ -76,8 +79,11 @@ class Executor {
   // empty. Both have explicit strides. Their addresses are aligned to an element, no more.
   virtual void copy(const Tensor& to, const Tensor& from) = 0;
 
-  // Runs the steps for which Step::runs holds. It need not wait for them.
+  // Runs the call's steps for which Step::runs holds. None nests. It need not wait for them.
   virtual void run(const Call& call) = 0;
+  // The same `count` times, with the first counter going up from 0, if that is faster than a `run`
+  // for each. If not, it does nothing and returns false.
+  virtual bool run_unrolled(const Call& /*call*/, int64_t /*count*/) { return false; }
   // Does ahead of time what would slow the first call of these sizes. `call` has no tensors.
   virtual void prepare(const Call& /*call*/) {}
 };

@@ -127,6 +127,16 @@ std::pair<int64_t, int64_t> Expr::bounds(Symbols low, Symbols high) const {
   return stack.back();
 }
 
+bool Expr::reaches_beyond(size_t count) const {
+  return std::ranges::any_of(terms_, [&](const Term& term) {
+    return term.op == Op::Symbol && static_cast<size_t>(term.operand) >= count;
+  });
+}
+
+void evaluate(std::span<const Expr> exprs, Symbols symbols, std::span<int64_t> values) {
+  std::ranges::transform(exprs, values.begin(), [&](const Expr& expr) { return expr(symbols); });
+}
+
 std::vector<int64_t> evaluate(std::span<const Expr> exprs, Symbols symbols) {
   std::vector<int64_t> values;
   values.reserve(exprs.size());

@@ -23,6 +23,8 @@ class Expr {
   Expr(const Json& json, std::span<const std::string> symbol_names);
 
   bool is_constant() const { return terms_.empty(); }
+  // Whether it has a symbol beyond the first `count`.
+  bool reaches_beyond(size_t count) const;
 
   // Throws on overflow and on division by zero.
   int64_t operator()(Symbols symbols) const { return is_constant() ? value_ : evaluate(symbols); }
@@ -45,5 +47,6 @@ class Expr {
 };
 
 std::vector<int64_t> evaluate(std::span<const Expr> exprs, Symbols symbols);
+void evaluate(std::span<const Expr> exprs, Symbols symbols, std::span<int64_t> values);
 
 }  // namespace fuseline

@@ -8,7 +8,7 @@ namespace fuseline {
 namespace {
 
 struct ExtentCheck {
-  void operator()(const KernelStep& /*step*/) const {}
+  void operator()(const auto& /*step*/) const {}
 
   void operator()(const GemmStep& step) const {
     const int64_t batch = size(step.batch), m = size(step.m), n = size(step.n), k = size(step.k);
@@ -63,8 +63,8 @@ struct ExtentCheck {
 
 }  // namespace
 
-void check_extents(const Method& method, Symbols symbols) {
-  for (const Step& step : method.steps) {
+void check_extents(Steps steps, Symbols symbols) {
+  for (const Step& step : steps) {
     try {
       if (step.runs(symbols)) std::visit(ExtentCheck{symbols}, step.work);
     } catch (const Error& error) {

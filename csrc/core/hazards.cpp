@@ -31,13 +31,16 @@ struct UseCollector {
     for (const auto& output : step.outputs) add(output.ref, true);
   }
 
+  void operator()(const auto& /*nests*/) {}  // No executor sees one.
+
   void add(const Ref& ref, bool writes) {
     // Nothing writes to a weight. Kernels only ever store 1 in the flag, so any order will do.
     if (ref.space == Space::Weight || ref.space == Space::Flag) return;
     const int64_t begin = ref.offset(symbols);
     // `bytes` was checked against the extent only where the offset is a constant.
     const int64_t end = ref.offset.is_constant() ? begin + ref.bytes : ref.extent;
-    uses.push_back({ref.space, ref.space == Space::Arena ? 0 : ref.index, begin, end, writes});
+    const bool is_single = ref.space == Space::Arena || ref.space == Space::Workspace;
+    uses.push_back({ref.space, is_single ? 0 : ref.index, begin, end, writes});
   }
 
   Symbols symbols;

@@ -120,9 +120,7 @@ void LanguageModel::run(const Method& method, std::initializer_list<Input> input
 }
 
 void LanguageModel::run_rows(const Method& method, int64_t rows) {
-  const std::array<int64_t, 2> shape{rows, 0};
-  const Tensor empty{nullptr, DType::Int32, shape, {}, asynchronous_};
-  session_->run(method, {&empty, 1}, {});
+  session_->run(method, {}, {}, {&rows, 1});
 }
 
 }  // namespace fuseline

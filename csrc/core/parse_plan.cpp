@@ -80,15 +80,24 @@ class MethodParser {
     method_.inputs = list(json["inputs"], [&](const Json& item) { return port(item, false); });
     method_.outputs = list(json["outputs"], [&](const Json& item) { return port(item, true); });
     method_.symbols = list(json["symbols"], [&](const Json& item) { return symbol(item); });
+    if (plan_.generation) migrate_rows();
+    with_counters_ = names_;
     method_.requirements = list(json["requires"], [&](const Json& item) {
       return Requirement{expr_(item["holds"]), item["text"].string()};
     });
-    for (const Json& item : json["steps"].items()) add_step(item);
+    method_.steps = steps(json["steps"]);
     method_.writes_state = writes_state_;
     return std::move(method_);
   }
 
  private:
+  // Version 1 has no scalars. A language model's number of rows is the size of an empty input.
+  void migrate_rows() {
+    if (method_.inputs.size() != 1 || method_.inputs[0].name != "rows") return;
+    method_.inputs.clear();
+    for (Symbol& symbol : method_.symbols) symbol.input.reset();
+  }
+
   Port port(const Json& json, bool output) const {
     const Json* mutated = json.find("mutated");
     const std::string& name = json["name"].string();
@@ -114,14 +123,14 @@ class MethodParser {
   }
 
   Symbol symbol(const Json& json) const {
+    Symbol symbol{json["name"].string(), json["min"].integer(), json["max"].integer()};
+    if (!json.find("input")) return symbol;
     const size_t input = index_below(method_.inputs.size(), json["input"], "input");
-    return {json["name"].string(),
-            json["min"].integer(),
-            json["max"].integer(),
-            input,
-            index_below(method_.inputs[input].shape.size(), json["axis"], "axis"),
-            at_least(1, json["scale"], "a symbol's scale"),
-            json["offset"].integer()};
+    symbol.input = input;
+    symbol.axis = index_below(method_.inputs[input].shape.size(), json["axis"], "axis");
+    symbol.scale = at_least(1, json["scale"], "a symbol's scale");
+    symbol.offset = json["offset"].integer();
+    return symbol;
   }
 
   int64_t extent(Space space, const Json& index) const {
@@ -135,6 +144,8 @@ class MethodParser {
         return pick(plan_.weights, "weight")->bytes;
       case Space::State:
         return pick(plan_.states, "state")->bytes;
+      case Space::Workspace:
+        return plan_.workspace_bytes;
       case Space::Input:
         return pick(method_.inputs, "input")->max_bytes;
       case Space::Output:
@@ -147,8 +158,9 @@ class MethodParser {
   Ref ref(const Json& json) const {
     enum Access : uint8_t { Read, Write, Both };
     const auto access = one_of<Access>({"r", "w", "rw"}, json["access"], "access");
-    const auto space = one_of<Space>({"arena", "weight", "state", "input", "output", "flag"},
-                                     json["space"], "space");
+    const auto space =
+        one_of<Space>({"arena", "weight", "state", "input", "output", "flag", "workspace"},
+                      json["space"], "space");
     Ref ref{space,
             static_cast<size_t>(at_least(0, json["index"], "an index")),
             expr_(json["offset"]),
@@ -166,6 +178,7 @@ class MethodParser {
     if (ref.writes && space == Space::Input && !method_.inputs[ref.index].mutated) {
       fail("it writes to an input that is not marked as mutated");
     }
+    if (depth_ > 0 && ref.is_callers()) fail("a nested step touches an input or an output");
     writes_state_ |= ref.writes && space == Space::State;
     return ref;
   }
@@ -186,10 +199,13 @@ class MethodParser {
                          integers<3>(1, item["block"], "a block's size"),
                          at_least(0, item["scratch"], "scratch")};
     };
+    const auto scalars =
+        list(json["scalars"], [&](const Json& item) { return Expr(item, with_counters_); });
     return {sizes(json),
             index_below(plan_.kernels.size(), json["kernel"], "kernel"),
             list(json["buffers"], [&](const Json& item) { return ref(item); }),
-            list(json["scalars"], expr_),
+            scalars,
+            std::ranges::any_of(scalars, [&](auto& x) { return x.reaches_beyond(names_.size()); }),
             json["dependent"].boolean(),
             optional(json.find("portable"), sizes)};
   }
@@ -231,12 +247,13 @@ class MethodParser {
             small(1, json["groups"], "groups")};
   }
 
-  HostStep host(const Json& json) const {
+  HostStep host(const Json& json, size_t position) const {
+    if (depth_ > 0) fail("a host step is nested");
     const auto operand = [&](const Json& item) {
       return HostStep::Operand{ref(item["ref"]), dtype_named(item["dtype"].string()),
                                list(item["shape"], expr_)};
     };
-    return {method_.steps.size(),
+    return {position,
             json["operator"].string(),
             list(json["inputs"], operand),
             list(json["outputs"], operand),
@@ -245,16 +262,51 @@ class MethodParser {
             !json["held"].items().empty()};
   }
 
-  decltype(Step::work) work(const Json& json) const {
+  Ref condition(const Json& json) const {
+    Ref result = ref(json["condition"]);
+    if (result.is_callers() || !result.offset.is_constant() || result.bytes < 1) {
+      fail("its condition is not a byte of the session's own");
+    }
+    return result;
+  }
+
+  std::vector<Step> nested(const Json& json) {
+    method_.nests = true;
+    ++depth_;
+    std::vector<Step> inner = steps(json);
+    --depth_;
+    return inner;
+  }
+
+  RepeatStep repeat(const Json& json) {
+    RepeatStep step{expr_(json["count"]), with_counters_.size()};
+    with_counters_.push_back(json["counter"].string());
+    method_.counters = std::max(method_.counters, with_counters_.size() - names_.size());
+    step.body = nested(json["body"]);
+    with_counters_.pop_back();
+    return step;
+  }
+
+  decltype(Step::work) work(const Json& json, size_t position) {
     const std::string& kind = json["kind"].string();
     if (kind == "kernel") return kernel(json);
     if (kind == "gemm") return gemm(json);
     if (kind == "conv") return conv(json);
-    if (kind == "host") return host(json);
+    if (kind == "host") return host(json, position);
+    if (kind == "if")
+      return IfStep{condition(json), nested(json["then"]), nested(json["otherwise"])};
+    if (kind == "while")
+      return WhileStep{nested(json["test"]), condition(json), nested(json["body"])};
+    if (kind == "repeat") return repeat(json);
     fail("unknown kind '", kind, "'");
   }
 
-  void add_step(const Json& json) {
+  std::vector<Step> steps(const Json& json) {
+    size_t position = 0;
+    return list(json, [&](const Json& item) { return step(item, position++); });
+  }
+
+  Step step(const Json& json, size_t position) {
     Step step{json["label"].string(), text_or_empty(json.find("module")),
               text_or_empty(json.find("source"))};
     try {
@@ -262,17 +314,18 @@ class MethodParser {
       if (const Json* branch = json.find("branch")) {
         step.branch = index_below(kMaxBranches, *branch, "branch");
       }
-      step.work = work(json);
+      step.work = work(json, position);
     } catch (const Error& error) {
-      fail("step ", method_.steps.size(), ", ", step.describe(), ": ", error.what());
+      fail("step ", position, ", ", step.describe(), ": ", error.what());
     }
-    method_.steps.push_back(std::move(step));
+    return step;
   }
 
   const Plan& plan_;
   Method method_;
   mutable bool writes_state_ = false;
-  std::vector<std::string> names_;
+  size_t depth_ = 0;  // Of the step that is being parsed.
+  std::vector<std::string> names_, with_counters_;
   std::vector<int64_t> low_, high_;
   std::function<Expr(const Json&)> expr_ = [this](const Json& json) { return Expr(json, names_); };
 };
@@ -336,12 +389,15 @@ Plan parse_plan(const Json& variant, Sizes blob_sizes) {
     return state;
   });
   plan.state_ports = list(variant["states"], state_port);
+  if (const Json* bytes = variant.find("workspace_bytes")) {
+    plan.workspace_bytes = at_least(0, *bytes, "the workspace's size");
+  }
+  plan.generation = optional(variant.find("generation"), generation);
   for (const Json& json : variant["methods"].items()) {
     plan.methods.push_back(MethodParser(plan).parse(json));
     plan.arena_bytes = std::max(plan.arena_bytes, plan.methods.back().arena_bytes);
   }
   if (plan.methods.empty()) fail("it has no method");
-  plan.generation = optional(variant.find("generation"), generation);
   return plan;
 }
 

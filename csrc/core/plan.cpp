@@ -7,6 +7,11 @@
 
 namespace fuseline {
 
+bool Step::nests() const {
+  return std::holds_alternative<IfStep>(work) || std::holds_alternative<WhileStep>(work) ||
+         std::holds_alternative<RepeatStep>(work);
+}
+
 bool Step::runs(Symbols symbols) const {
   if (guard(symbols) <= 0) return false;
   const auto* kernel = std::get_if<KernelStep>(&work);
@@ -38,6 +43,8 @@ std::byte* Call::address(const Ref& ref) const {
       return storage.weights[ref.index] + offset;
     case Space::State:
       return storage.states[ref.index] + offset;
+    case Space::Workspace:
+      return storage.workspace + offset;
     case Space::Input:
       return inputs[ref.index] + offset;
     case Space::Output:

@@ -12,7 +12,7 @@
 
 namespace fuseline {
 
-enum class Space : uint8_t { Arena, Weight, State, Input, Output, Flag };
+enum class Space : uint8_t { Arena, Weight, State, Input, Output, Flag, Workspace };
 
 struct Ref {
   Space space = Space::Arena;
@@ -37,6 +37,7 @@ struct KernelStep : LaunchSizes {
   size_t kernel = 0;
   std::vector<Ref> buffers;
   std::vector<Expr> scalars;
+  bool counts = false;  // Whether a scalar depends on the counter of a loop.
   bool dependent = false;
   std::optional<LaunchSizes> portable;  // Those of its portable form, if it has one.
 };
@@ -82,24 +83,65 @@ struct HostStep {
   bool holds = false;        // Whether some result stays in PyTorch.
 };
 
+struct Step;
+using Steps = std::span<const Step>;
+
+// A condition is one bool in the device's memory.
+struct IfStep {
+  Ref condition;
+  std::vector<Step> then, otherwise;
+};
+
+struct WhileStep {
+  std::vector<Step> test;
+  Ref condition;
+  std::vector<Step> body;
+};
+
+struct RepeatStep {
+  Expr count;
+  size_t counter = 0;  // Its place among a call's symbols.
+  std::vector<Step> body;
+};
+
 constexpr size_t kMaxBranches = 8;
 
 struct Step {
   std::string label, module, source;
   Expr guard{1};
-  std::variant<KernelStep, GemmStep, ConvStep, HostStep> work;
+  std::variant<KernelStep, GemmStep, ConvStep, HostStep, IfStep, WhileStep, RepeatStep> work;
   size_t branch = 0;
 
+  // Whether it has steps inside it.
+  bool nests() const;
   // False where the guard is not positive, and for a kernel whose grid is empty.
   bool runs(Symbols symbols) const;
   // For messages: the label, with the module path and source line where they are known.
   std::string describe() const;
 };
 
+// Calls `visit` with each step that does not nest, at any depth.
+void for_each_step(auto& steps, const auto& visit) {
+  for (auto& step : steps) {
+    if (auto* choice = std::get_if<IfStep>(&step.work)) {
+      for_each_step(choice->then, visit);
+      for_each_step(choice->otherwise, visit);
+    } else if (auto* loop = std::get_if<WhileStep>(&step.work)) {
+      for_each_step(loop->test, visit);
+      for_each_step(loop->body, visit);
+    } else if (auto* repeat = std::get_if<RepeatStep>(&step.work)) {
+      for_each_step(repeat->body, visit);
+    } else {
+      visit(step);
+    }
+  }
+}
+
 struct Symbol {
   std::string name;
   int64_t min = 0, max = 0;
-  size_t input = 0, axis = 0;
+  std::optional<size_t> input;  // Without one it is a scalar, which the caller gives.
+  size_t axis = 0;
   int64_t scale = 1, offset = 0;
 };
 
@@ -128,6 +170,8 @@ struct Method {
   int64_t arena_bytes = 0;
   std::vector<Step> steps;
   bool writes_state = false;
+  bool nests = false;   // Whether any of its steps does.
+  size_t counters = 0;  // The most loops with a counter that are inside each other.
 };
 
 // What makes a program a language model.
@@ -169,6 +213,7 @@ struct Plan {
   std::vector<Port> state_ports;  // Each state as a tensor.
   std::vector<Method> methods;
   int64_t arena_bytes = 0;  // What the largest method needs.
+  int64_t workspace_bytes = 0;
   std::optional<Generation> generation;
 };
 

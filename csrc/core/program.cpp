@@ -12,6 +12,10 @@ namespace {
 
 constexpr size_t kWeightAlignment = 256;
 
+Memory host_memory(size_t bytes) {
+  return {new std::byte[bytes], std::default_delete<std::byte[]>()};
+}
+
 }  // namespace
 
 Program::Program(Bundle bundle, std::shared_ptr<Device> device)
@@ -50,7 +54,7 @@ void Program::check_largest_sizes() const {
     std::vector<int64_t> sizes(method.symbols.size());
     std::ranges::transform(method.symbols, sizes.begin(), &Symbol::max);
     const auto holds = [&](const Requirement& rule) { return rule.holds(sizes) > 0; };
-    if (std::ranges::all_of(method.requirements, holds)) check_extents(method, sizes);
+    if (std::ranges::all_of(method.requirements, holds)) check_extents(method.steps, sizes);
   }
 }
 
@@ -98,7 +102,7 @@ void Program::place_weights() {
   for (size_t i = 0; i < weights_.size(); ++i) {
     const Blob& blob = bundle_.blobs[plan_.weights[i].blob];
     if (blob.size == 0) continue;
-    weights_[i] = device_->adopt(blob);
+    if (blob.data) weights_[i] = device_->adopt(blob);
     if (!weights_[i]) {
       uploads.emplace_back(i, total);
       total += (blob.size + kWeightAlignment - 1) / kWeightAlignment * kWeightAlignment;
@@ -113,7 +117,7 @@ void Program::place_weights() {
     for (const auto& [index, offset] : uploads) {
       const Blob& blob = bundle_.blobs[plan_.weights[index].blob];
       weights_[index] = Memory(memory, memory.get() + offset);
-      executor->upload(weight(index), blob.data.get(), blob.size);
+      if (blob.data) executor->upload(weight(index), blob.data.get(), blob.size);
     }
   });
   executor->wait();
@@ -126,17 +130,47 @@ void Program::release_weight_blobs() {
   }
 }
 
+const Memory* Program::weight_of_blob(size_t index) const {
+  const auto owner = std::ranges::find(plan_.weights, index, &Plan::Weight::blob);
+  return owner == plan_.weights.end() ? nullptr : &weights_[owner - plan_.weights.begin()];
+}
+
 Blob Program::blob(size_t index) const {
   const Blob& blob = bundle_.blobs.at(index);
   if (blob.data || blob.size == 0) return blob;
-  const auto owner = std::ranges::find(plan_.weights, index, &Plan::Weight::blob);
-  const Memory copy(new std::byte[blob.size], std::default_delete<std::byte[]>());
+  const Memory& weight = *weight_of_blob(index);
+  if (device_->info().uses_host_memory) return {weight, blob.size};
+  const Memory copy = host_memory(blob.size);
   const auto executor = executable_->executor();
-  enqueue(*executor, nullptr, [&] {
-    executor->download(copy.get(), weight(owner - plan_.weights.begin()), blob.size);
-  });
+  enqueue(*executor, nullptr, [&] { executor->download(copy.get(), weight.get(), blob.size); });
   executor->wait();
   return {copy, blob.size};
+}
+
+void Program::write_blobs(std::span<const NewBlob> blobs, Stream stream) {
+  device_->refuse_if_inherited();
+  const auto executor = executable_->executor();
+  enqueue(*executor, stream, [&] {
+    for (const auto& [index, data, on_device] : blobs) {
+      Blob& blob = bundle_.blobs.at(index);
+      if (blob.size == 0) continue;
+      const Memory* weight = weight_of_blob(index);
+      const Memory to = weight ? *weight : host_memory(blob.size);
+      const int64_t size = static_cast<int64_t>(blob.size), step = 1;
+      const auto bytes = [&](const std::byte* start) {
+        return Tensor{const_cast<std::byte*>(start), DType::UInt8, {&size, 1}, {&step, 1}, true};
+      };
+      if (!weight) {
+        std::copy_n(data, blob.size, to.get());
+      } else if (on_device) {
+        executor->copy(bytes(to.get()), bytes(data));
+      } else {
+        executor->upload(to.get(), data, blob.size);
+      }
+      blob = {weight ? nullptr : to, blob.size};
+    }
+  });
+  executor->wait();
 }
 
 const Method& Program::method(std::string_view name) const {
@@ -145,7 +179,7 @@ const Method& Program::method(std::string_view name) const {
     if (method.name == name) return method;
     names += concat(names.empty() ? "'" : ", '", method.name, "'");
   }
-  fail("The program has no method '", name, "'. It has ", names, ".");
+  fail<BadInput>("The program has no method '", name, "'. It has ", names, ".");
 }
 
 }  // namespace fuseline

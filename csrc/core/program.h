@@ -5,12 +5,20 @@
 
 namespace fuseline {
 
-// A flat program on one device: its weights and kernels. It never changes, and serves any number
-// of sessions on any threads.
+// The bytes that take the place of a blob's, and are as many.
+struct NewBlob {
+  size_t index = 0;
+  const std::byte* data = nullptr;
+  bool on_device = false;  // Only a weight's may be.
+};
+
+// A flat program on one device: its weights and kernels. It serves any number of sessions on any
+// threads, and changes only by `write_blobs`.
 class Program {
  public:
   // Takes the bundle's best variant that works on the device. Where that uses host memory, the
-  // blobs are the weights; elsewhere they are released once the device has them.
+  // blobs are the weights; elsewhere they are released once the device has them. A weight whose
+  // blob has a size and no data gets its memory, for `write_blobs` to fill.
   Program(Bundle bundle, std::shared_ptr<Device> device);
 
   Device& device() const { return *device_; }
@@ -23,10 +31,13 @@ class Program {
 
   // What the program was made from, and which of the header's variants it runs.
   const std::string& header() const { return bundle_.header; }
+  uint32_t version() const { return bundle_.version; }
   size_t variant() const { return variant_; }
   size_t blob_count() const { return bundle_.blobs.size(); }
-  // A blob that was released is read back from the device.
+  // A blob that was released is read back from the device, or else lent where it lies.
   Blob blob(size_t index) const;
+  // Weights keep their addresses. No session may be in a call: see Session::write_blobs.
+  void write_blobs(std::span<const NewBlob> blobs, Stream stream);
 
  private:
   void load_best_variant();
@@ -36,6 +47,7 @@ class Program {
   void load_modules(bool from_source);
   void place_weights();
   void release_weight_blobs();
+  const Memory* weight_of_blob(size_t index) const;
 
   std::shared_ptr<Device> device_;
   Bundle bundle_;

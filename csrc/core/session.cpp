@@ -5,6 +5,7 @@
 #include <cstring>
 #include <tuple>
 
+#include "core/control_flow.h"
 #include "core/error.h"
 #include "core/signature.h"
 
@@ -20,6 +21,7 @@ Session::Session(std::shared_ptr<const Program> program) : program_(std::move(pr
     return memory_.back().get();
   };
   storage_.arena = allocate(plan.arena_bytes, false);
+  storage_.workspace = allocate(plan.workspace_bytes, false);
   storage_.flag = allocate(sizeof(int32_t), true);
   std::memset(storage_.flag, 0, sizeof(int32_t));
   for (size_t i = 0; i < plan.weights.size(); ++i) storage_.weights.push_back(program_->weight(i));
@@ -42,11 +44,11 @@ Session::~Session() {
 }
 
 void Session::run(const Method& method, std::span<const Tensor> inputs,
-                  std::span<const Tensor> outputs, Stream stream, const HostHandler& host,
-                  const Poll& poll) {
+                  std::span<const Tensor> outputs, Symbols scalars, Stream stream,
+                  const HostHandler& host, const Poll& poll) {
   const auto turn = take_turn();
-  symbols_.resize(method.symbols.size());
-  bind_symbols(method, inputs, symbols_);
+  symbols_.resize(method.symbols.size() + method.counters);
+  bind_symbols(method, inputs, symbols_, scalars);
   check_outputs(method, outputs, symbols_);
   check_apart(method, inputs, outputs, spans_);
   raise_flag("an earlier call");
@@ -67,7 +69,7 @@ void Session::run(const Method& method, std::span<const Tensor> inputs,
   const size_t count = inputs.size();
   const std::span addresses(addresses_);
   const auto ins = addresses.first(count), outs = addresses.subspan(count);
-  const Call call{method, storage_, symbols_, ins, outs, on_host_step, on_poll};
+  const Call call{method, method.steps, storage_, symbols_, ins, outs, on_host_step, on_poll};
   const bool blocks = program_->device().info().uses_host_memory ||
                       !std::ranges::all_of(inputs, &Tensor::on_device) ||
                       !std::ranges::all_of(outputs, &Tensor::on_device);
@@ -75,7 +77,7 @@ void Session::run(const Method& method, std::span<const Tensor> inputs,
   try {
     enqueue(*executor_, stream, [&] {
       for (size_t i = 0; i < count; ++i) staging_[i].copy_in(*executor_, inputs[i]);
-      executor_->run(call);
+      method.nests ? run_nested(*executor_, call, symbols_) : executor_->run(call);
       begun = true;
       for (size_t i = 0; i < count; ++i) {
         if (method.inputs[i].mutated) staging_[i].copy_out(*executor_, inputs[i]);
@@ -108,7 +110,7 @@ void Session::prepare(const Method& method) {
       const int64_t size = std::llround(least * std::pow(range, 1.0 * sample / samples));
       return std::min(size, symbol.max);
     });
-    executor_->prepare({method, storage_, sizes, {}, {}, no_host, no_poll});
+    executor_->prepare({method, method.steps, storage_, sizes, {}, {}, no_host, no_poll});
   }
 }
 
@@ -127,26 +129,48 @@ void Session::stage(std::span<const Tensor> inputs, std::span<const Tensor> outp
   }
 }
 
+void Session::initialise(size_t index) {
+  const Plan::State& state = program_->plan().states[index];
+  if (state.bytes == 0) return;
+  std::byte* const memory = storage_.states[index];
+  const Blob initial = state.blob ? program_->blob(*state.blob) : Blob{};
+  if (state.visible && state.blob) {
+    std::memcpy(memory, initial.data.get(), state.bytes);
+  } else if (state.visible) {
+    std::memset(memory, 0, state.bytes);
+  } else if (state.blob) {
+    executor_->upload(memory, initial.data.get(), state.bytes);
+  } else {
+    executor_->zero(memory, state.bytes);
+  }
+}
+
+void Session::write_blobs(Program& program, std::span<Session* const> sessions,
+                          std::span<const NewBlob> blobs, Stream stream) {
+  std::vector<std::unique_lock<Turns>> turns;
+  for (Session* session : sessions) {
+    turns.push_back(session->take_turn());
+    session->executor_->wait();
+  }
+  program.write_blobs(blobs, stream);
+  if (sessions.empty()) return;
+  Session& first = *sessions.front();
+  enqueue(*first.executor_, nullptr, [&] {
+    for (size_t i = 0; i < program.plan().states.size(); ++i) {
+      const auto blob = program.plan().states[i].blob;
+      if (blob && std::ranges::count(blobs, *blob, &NewBlob::index) > 0) first.initialise(i);
+    }
+  });
+  first.executor_->wait();
+}
+
 void Session::reset() {
   const auto turn = take_turn();
-  const auto& states = program_->plan().states;
+  const Plan& plan = program_->plan();
   executor_->wait();  // The host writes a visible state by itself, out of the stream's order.
   enqueue(*executor_, nullptr, [&] {
-    for (size_t i = 0; i < states.size(); ++i) {
-      const Plan::State& state = states[i];
-      if (state.bytes == 0) continue;
-      std::byte* const memory = storage_.states[i];
-      const Blob initial = state.blob ? program_->blob(*state.blob) : Blob{};
-      if (state.visible && state.blob) {
-        std::memcpy(memory, initial.data.get(), state.bytes);
-      } else if (state.visible) {
-        std::memset(memory, 0, state.bytes);
-      } else if (state.blob) {
-        executor_->upload(memory, initial.data.get(), state.bytes);
-      } else {
-        executor_->zero(memory, state.bytes);
-      }
-    }
+    for (size_t i = 0; i < plan.states.size(); ++i) initialise(i);
+    if (storage_.workspace) executor_->zero(storage_.workspace, plan.workspace_bytes);
   });
   executor_->wait();
   take_flag();

@@ -22,10 +22,11 @@ class Session {
   const Program& program() const { return *program_; }
 
   // Runs one of the program's methods. Tensors that it does not accept are refused before anything
-  // is launched. If all of them are on a GPU, the call is ordered on `stream` and does not wait.
+  // is launched. If all of them are on a GPU, the call is ordered on `stream`, and waits only to
+  // read a condition. The method's scalars are the first of `scalars`.
   void run(
       const Method& method, std::span<const Tensor> inputs, std::span<const Tensor> outputs,
-      Stream stream = nullptr, const HostHandler& host = refuse_host_step,
+      Symbols scalars = {}, Stream stream = nullptr, const HostHandler& host = refuse_host_step,
       const Poll& poll = [] {});
 
   // Optional: spends a moment now, so that the first call of each size is quicker.
@@ -37,6 +38,11 @@ class Session {
   // `stream`, and wait. `set_state` forgets what `reset` does, and changes nothing if it refuses.
   void get_state(std::span<const Tensor> tensors, Stream stream = nullptr);
   void set_state(std::span<const Tensor> tensors, Stream stream = nullptr);
+
+  // Overwrites blobs of `program` between two calls of each of `sessions`, which are all that it
+  // has. Where one is a state's initial value, the first session's state takes it too.
+  static void write_blobs(Program& program, std::span<Session* const> sessions,
+                          std::span<const NewBlob> blobs, Stream stream);
 
   // Waits for all calls, and throws if one of them met an index out of range, blaming `which`.
   void synchronize(const char* which = "an earlier call");
@@ -53,6 +59,7 @@ class Session {
   static void refuse_host_step(const HostStep& step, const Call& call);
 
   std::unique_lock<Turns> take_turn();
+  void initialise(size_t state);
   void stage(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
   std::vector<Staging> stage_state(std::span<const Tensor> tensors) const;
   void invalidate_state();

@@ -105,13 +105,21 @@ void check_output_count(const Method& method, size_t count) {
   }
 }
 
-void bind_symbols(const Method& method, std::span<const Tensor> inputs,
-                  std::span<int64_t> symbols) {
+void bind_symbols(const Method& method, std::span<const Tensor> inputs, std::span<int64_t> symbols,
+                  Symbols scalars) {
   check_input_count(method, inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) check_type(method.inputs[i], inputs[i]);
-  for (size_t i = 0; i < symbols.size(); ++i) {
+  for (size_t i = 0; i < method.symbols.size(); ++i) {
     const Symbol& symbol = method.symbols[i];
-    symbols[i] = solve(symbol, method.inputs[symbol.input], inputs[symbol.input]);
+    if (symbol.input) {
+      symbols[i] = solve(symbol, method.inputs[*symbol.input], inputs[*symbol.input]);
+    } else if (scalars.empty() || scalars[0] < symbol.min || scalars[0] > symbol.max) {
+      fail<BadInput>("'", method.name, "' takes a scalar '", symbol.name, "', from ", symbol.min,
+                     " to ", symbol.max, ".");
+    } else {
+      symbols[i] = scalars[0];
+      scalars = scalars.subspan(1);
+    }
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
     check_sizes(method.inputs[i], inputs[i], symbols);

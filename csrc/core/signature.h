@@ -8,7 +8,8 @@ namespace fuseline {
 
 // Fills `symbols`, one for each of the method's, from the inputs' shapes. Throws, naming the
 // input, unless the method accepts them.
-void bind_symbols(const Method& method, std::span<const Tensor> inputs, std::span<int64_t> symbols);
+void bind_symbols(const Method& method, std::span<const Tensor> inputs, std::span<int64_t> symbols,
+                  Symbols scalars = {});
 
 void check_input_count(const Method& method, size_t count);
 void check_output_count(const Method& method, size_t count);

@@ -10,9 +10,9 @@ namespace {
 
 void for_each_kernel(auto& plan, const auto& visit) {
   for (auto& method : plan.methods) {
-    for (auto& step : method.steps) {
+    for_each_step(method.steps, [&](auto& step) {
       if (auto* kernel = std::get_if<KernelStep>(&step.work)) visit(*kernel);
-    }
+    });
   }
 }
 

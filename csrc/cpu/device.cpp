@@ -57,13 +57,13 @@ class CpuExecutable final : public Executable {
       fail<BadBinary>("Cannot load the program's kernels: ", error.what());
     }
     for (const Method& method : plan.methods) {
-      for (const Step& step : method.steps) {
+      for_each_step(method.steps, [&](const Step& step) {
         if (const auto* kernel = std::get_if<KernelStep>(&step.work)) {
           scratch_ = std::max(scratch_, kernel->scratch);
         } else if (!std::holds_alternative<HostStep>(step.work)) {
           fail("Step ", step.describe(), " calls a GPU library, which the CPU cannot do.");
         }
-      }
+      });
     }
   }
 

@@ -30,6 +30,9 @@ void CpuExecutor::run(const Call& call) {
   for (const Patch& patch : schedule.patches) {
     schedule.launches[patch.launch].buffers[patch.buffer] = call.address(*patch.ref);
   }
+  for (const auto& [launch, step] : schedule.counting) {
+    evaluate(step->scalars, call.symbols, schedule.launches[launch].scalars);
+  }
   ThreadPool& pool = ThreadPool::shared();
   for (const Launch& launch : schedule.launches) {
     call.poll();
@@ -43,7 +46,7 @@ void CpuExecutor::run(const Call& call) {
 
 CpuExecutor::Schedule CpuExecutor::resolve(const Call& call) const {
   Schedule schedule;
-  for (const Step& step : call.method.steps) {
+  for (const Step& step : call.steps) {
     if (!step.runs(call.symbols)) continue;
     Launch launch{.host = std::get_if<HostStep>(&step.work),
                   .scratch = scratch_.get(),
@@ -52,6 +55,7 @@ CpuExecutor::Schedule CpuExecutor::resolve(const Call& call) const {
       launch.kernel = kernels_[kernel->kernel];
       launch.tasks = kernel->grid[0](call.symbols);
       launch.scalars = evaluate(kernel->scalars, call.symbols);
+      if (kernel->counts) schedule.counting.emplace_back(schedule.launches.size(), kernel);
       for (const Ref& ref : kernel->buffers) {
         if (ref.is_callers()) {
           schedule.patches.push_back({schedule.launches.size(), launch.buffers.size(), &ref});

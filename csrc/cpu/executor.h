@@ -44,6 +44,7 @@ class CpuExecutor final : public Executor {
   struct Schedule {
     std::vector<Launch> launches;
     std::vector<Patch> patches;
+    std::vector<std::pair<size_t, const KernelStep*>> counting;  // Their scalars change too.
   };
 
   Schedule resolve(const Call& call) const;

@@ -39,9 +39,9 @@ class CudaExecutable final : public Executable {
     }
     std::vector<int64_t> allowed_scratch(plan.kernels.size());
     for (const Method& method : plan.methods) {
-      for (const Step& step : method.steps) {
+      for_each_step(method.steps, [&](const Step& step) {
         explaining(step, [&] { prepare(step, allowed_scratch); });
-      }
+      });
     }
   }
 

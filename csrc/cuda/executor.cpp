@@ -12,6 +12,7 @@ namespace fuseline::cuda {
 namespace {
 
 constexpr size_t max_recordings = 64;
+constexpr int64_t max_unrolled_steps = 4096;  // More take too long to record.
 
 // The legacy default stream, which is PyTorch's default, is never destroyed or captured. So calls
 // on it pay for no event and no query. Any other stream may be gone by the next call, and leaves
@@ -84,18 +85,24 @@ class CudaExecutor final : public Executor {
     enqueue_copy(gpu_, to, from, stream_);
   }
 
-  void run(const Call& call) override { recording_of(call).replay(call, stream_); }
+  void run(const Call& call) override { recording_of(call, 0).replay(call, stream_); }
+
+  bool run_unrolled(const Call& call, int64_t count) override {
+    if (count > max_unrolled_steps / std::ssize(call.steps)) return false;
+    recording_of(call, count).replay(call, stream_);
+    return true;
+  }
 
   // cuBLASLt loads each of its kernels when it first chooses it, which takes milliseconds.
   void prepare(const Call& call) override {
     const Gpu::Current current(gpu_);
     const auto lock = gpu_.lock();
     std::string refusal;  // A call of these sizes will say it, if there is ever one.
-    for (const Step& step : call.method.steps) {
+    for_each_step(call.steps, [&](const Step& step) {
       const auto* gemm = std::get_if<GemmStep>(&step.work);
-      if (!gemm || !step.runs(call.symbols)) continue;
+      if (!gemm || !step.runs(call.symbols)) return;
       succeeds(refusal, [&] { plan_gemm(gpu_, workspace_, *gemm, call); });
-    }
+    });
   }
 
  private:
@@ -115,9 +122,9 @@ class CudaExecutor final : public Executor {
                    : driver().cuStreamSynchronize.unchecked(nullptr);
   }
 
-  Recording& recording_of(const Call& call) {
+  Recording& recording_of(const Call& call, int64_t turns) {
     const auto found = std::ranges::find_if(
-        recordings_, [&](const Recording& recording) { return recording.serves(call); });
+        recordings_, [&](const Recording& recording) { return recording.serves(call, turns); });
     if (found != recordings_.end()) {
       recordings_.splice(recordings_.begin(), recordings_, found);
       return *found;
@@ -127,7 +134,7 @@ class CudaExecutor final : public Executor {
       driver().cuStreamSynchronize(stream_);  // A queued call may still need its workspace.
       recordings_.pop_back();
     }
-    return recordings_.emplace_front(kernels_, workspace_, call);
+    return recordings_.emplace_front(kernels_, workspace_, call, turns);
   }
 
   const Kernels& kernels_;

@@ -34,7 +34,8 @@ KernelLaunch::KernelLaunch(CUfunction function, const KernelStep& step, const Ca
     if (buffer.is_callers()) callers_slots_.push_back(arguments_.size());
     arguments_.push_back(device_pointer(call.address(buffer)));
   }
-  for (const Expr& scalar : step.scalars) arguments_.push_back(scalar(call.symbols));
+  arguments_.resize(arguments_.size() + step.scalars.size());
+  count(call);
   for (uint64_t& argument : arguments_) argument_addresses_.push_back(&argument);
   parameters_ = {.func = function,
                  .gridDimX = grid_size(step, 0, call.symbols),
@@ -45,6 +46,11 @@ KernelLaunch::KernelLaunch(CUfunction function, const KernelStep& step, const Ca
                  .blockDimZ = static_cast<unsigned>(step.block[2]),
                  .sharedMemBytes = static_cast<unsigned>(step.scratch),
                  .kernelParams = argument_addresses_.data()};
+}
+
+void KernelLaunch::count(const Call& call) {
+  size_t slot = step_.buffers.size();
+  for (const Expr& scalar : step_.scalars) arguments_[slot++] = scalar(call.symbols);
 }
 
 bool KernelLaunch::bind(const Call& call) {

@@ -9,7 +9,7 @@ namespace fuseline::cuda {
 // The nodes that the next work on a capturing stream would follow: at first, those just added.
 std::vector<CUgraphNode> capture_ends(CUstream stream);
 
-// A kernel step with its sizes worked out. Only the caller's addresses can still change.
+// A kernel step with its sizes worked out. Only the caller's addresses and counters still change.
 class KernelLaunch {
  public:
   KernelLaunch(CUfunction function, const KernelStep& step, const Call& call, bool dependent);
@@ -17,7 +17,10 @@ class KernelLaunch {
   KernelLaunch& operator=(const KernelLaunch&) = delete;
 
   bool touches_callers() const { return !callers_slots_.empty(); }
+  bool counts() const { return step_.counts; }
 
+  // Takes the scalars anew.
+  void count(const Call& call);
   // Takes the addresses of this call's inputs and outputs, and says whether any has moved.
   bool bind(const Call& call);
 

@@ -23,42 +23,55 @@ void continue_from(CUstream stream, const std::vector<CUgraphNode>& nodes) {
 
 }  // namespace
 
-Recording::Recording(const Kernels& kernels, Workspace& workspace, const Call& call)
+Recording::Recording(const Kernels& kernels, Workspace& workspace, const Call& call, int64_t turns)
     : gpu_(kernels.gpu),
-      method_(call.method),
-      symbols_(call.symbols.begin(), call.symbols.end()),
+      first_(call.steps.data()),
+      turns_(turns),
+      sizes_(call.sizes().begin(), call.sizes().end()),
       segments_(1) {
-  check_extents(method_, symbols_);
+  check_extents(call.steps, sizes_);
   const auto lock = gpu_.lock();
-  for (const Step& step : method_.steps) {
-    if (!step.runs(symbols_)) continue;
-    if (const auto* host = std::get_if<HostStep>(&step.work)) {
-      segments_.back().host = host;
-      segments_.emplace_back();
-      continue;
+  std::vector<int64_t> symbols(call.symbols.begin(), call.symbols.end());
+  Call counted = call;
+  counted.symbols = symbols;
+  for (int64_t turn = 0; turn < std::max<int64_t>(turns, 1); ++turn) {
+    if (turns > 0) symbols[sizes_.size()] = turn;
+    for (const Step& step : call.steps) {
+      if (step.runs(sizes_)) add(step, kernels, workspace, counted);
     }
-    Work& work = segments_.back().work.emplace_back(Work{.step = &step});
-    explaining(step, [&] {
-      if (const auto* kernel = std::get_if<KernelStep>(&step.work)) {
-        work.kernel =
-            std::make_unique<KernelLaunch>(kernels.functions[kernel->kernel], *kernel, call,
-                                           kernel->dependent && kernels.dependent_launch);
-      } else if (const auto* gemm = std::get_if<GemmStep>(&step.work)) {
-        work.library = plan_gemm(gpu_, workspace, *gemm, call);
-      } else {
-        work.library = plan_conv(gpu_, workspace, std::get<ConvStep>(step.work), call);
-      }
-    });
   }
   for (Segment& segment : segments_) {
-    // A lone kernel is quicker to launch than to patch into a graph.
+    // A lone kernel is quicker to launch than to patch into a graph, and so is one that counts.
     const bool lone_kernel = segment.work.size() == 1 && segment.work.front().kernel;
-    if (kernels.graphs && !segment.work.empty() && !lone_kernel) capture(segment);
+    const bool counts = turns == 0 && std::ranges::any_of(segment.work, [](const Work& work) {
+                          return work.kernel && work.kernel->counts();
+                        });
+    if (kernels.graphs && !segment.work.empty() && !lone_kernel && !counts) capture(segment);
   }
 }
 
-bool Recording::serves(const Call& call) const {
-  return &call.method == &method_ && std::ranges::equal(call.symbols, symbols_);
+void Recording::add(const Step& step, const Kernels& kernels, Workspace& workspace,
+                    const Call& call) {
+  if (const auto* host = std::get_if<HostStep>(&step.work)) {
+    segments_.back().host = host;
+    segments_.emplace_back();
+    return;
+  }
+  Work& work = segments_.back().work.emplace_back(Work{.step = &step});
+  explaining(step, [&] {
+    if (const auto* kernel = std::get_if<KernelStep>(&step.work)) {
+      work.kernel = std::make_unique<KernelLaunch>(kernels.functions[kernel->kernel], *kernel, call,
+                                                   kernel->dependent && kernels.dependent_launch);
+    } else if (const auto* gemm = std::get_if<GemmStep>(&step.work)) {
+      work.library = plan_gemm(gpu_, workspace, *gemm, call);
+    } else {
+      work.library = plan_conv(gpu_, workspace, std::get<ConvStep>(step.work), call);
+    }
+  });
+}
+
+bool Recording::serves(const Call& call, int64_t turns) const {
+  return call.steps.data() == first_ && turns == turns_ && std::ranges::equal(call.sizes(), sizes_);
 }
 
 void Recording::replay(const Call& call, CUstream stream) {
@@ -92,7 +105,7 @@ void Recording::capture_branches(const Segment& segment, CUstream stream) const 
   std::vector<const Step*> steps;
   steps.reserve(segment.work.size());
   for (const Work& work : segment.work) steps.push_back(work.step);
-  const std::vector<Edges> edges = find_edges(steps, symbols_);
+  const std::vector<Edges> edges = find_edges(steps, sizes_);
   std::vector<std::vector<CUgraphNode>> ends(steps.size());
   std::vector<bool> followed(steps.size());
   for (size_t n = 0; n < steps.size(); ++n) {
@@ -126,6 +139,7 @@ void Recording::launch(Segment& segment, const Call& call, CUstream stream) {
     explaining(*work.step, [&] {
       if (work.kernel) {
         work.kernel->bind(call);
+        if (turns_ == 0 && work.kernel->counts()) work.kernel->count(call);
         work.kernel->enqueue(stream);
       } else {
         const auto lock = gpu_.lock();

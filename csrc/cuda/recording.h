@@ -15,14 +15,15 @@ struct Kernels {
   std::vector<CUfunction> functions;
 };
 
-// One method of one session at one set of symbol values: a CUDA graph, or several with host steps
+// A stretch of steps of one session at one set of sizes: a CUDA graph, or several with host steps
 // between them.
 class Recording {
  public:
-  // The context must be current.
-  Recording(const Kernels& kernels, Workspace& workspace, const Call& call);
+  // With `turns` above 0, the steps are a loop's body, which is unrolled. The context must be
+  // current.
+  Recording(const Kernels& kernels, Workspace& workspace, const Call& call, int64_t turns);
 
-  bool serves(const Call& call) const;
+  bool serves(const Call& call, int64_t turns) const;
   void replay(const Call& call, CUstream stream);
 
  private:
@@ -43,13 +44,15 @@ class Recording {
     std::vector<KernelLaunch*> patched;
   };
 
+  void add(const Step& step, const Kernels& kernels, Workspace& workspace, const Call& call);
   void capture(Segment& segment);
   void capture_branches(const Segment& segment, CUstream stream) const;
   void launch(Segment& segment, const Call& call, CUstream stream);
 
   Gpu& gpu_;
-  const Method& method_;
-  std::vector<int64_t> symbols_;
+  const Step* first_;
+  int64_t turns_;
+  std::vector<int64_t> sizes_;
   std::vector<Segment> segments_;
 };
 

@@ -39,13 +39,13 @@ class Module {
 template <class Visit>
 void for_each_launch(const Plan& plan, const Visit& visit) {
   for (const Method& method : plan.methods) {
-    for (const Step& step : method.steps) {
+    for_each_step(method.steps, [&](const Step& step) {
       if (const auto* kernel = std::get_if<KernelStep>(&step.work)) {
         visit(step, *kernel);
       } else if (!std::holds_alternative<HostStep>(step.work)) {
         fail("Step ", step.describe(), " calls a CUDA library, which Metal cannot do.");
       }
-    }
+    });
   }
 }
 

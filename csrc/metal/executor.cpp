@@ -40,6 +40,9 @@ void MetalExecutor::run(const Call& call) {
     for (const Patch& patch : batch.patches) {
       batch.dispatches[patch.dispatch].buffers[patch.slot] = bind(*patch.ref, call);
     }
+    for (const auto& [dispatch, step] : batch.counting) {
+      evaluate(step->scalars, call.symbols, batch.dispatches[dispatch].scalars);
+    }
     if (!batch.dispatches.empty()) queue_.submit(batch.dispatches);
     if (batch.host) {
       wait();
@@ -51,7 +54,7 @@ void MetalExecutor::run(const Call& call) {
 MetalExecutor::Schedule MetalExecutor::resolve(const Call& call) const {
   Schedule schedule(1);
   Barriers barriers;
-  for (const Step& step : call.method.steps) {
+  for (const Step& step : call.steps) {
     if (!step.runs(call.symbols)) continue;
     Batch& batch = schedule.back();
     if (const auto* kernel = std::get_if<KernelStep>(&step.work)) {
@@ -59,6 +62,7 @@ MetalExecutor::Schedule MetalExecutor::resolve(const Call& call) const {
         const Ref& ref = kernel->buffers[slot];
         if (ref.is_callers()) batch.patches.push_back({batch.dispatches.size(), slot, &ref});
       }
+      if (kernel->counts) batch.counting.emplace_back(batch.dispatches.size(), kernel);
       batch.dispatches.push_back(pack(step, call));
       batch.dispatches.back().barrier = barriers.precede(step, call.symbols);
     } else {

@@ -33,6 +33,7 @@ class MetalExecutor final : public Executor {
   struct Batch {
     std::vector<Dispatch> dispatches;
     std::vector<Patch> patches;
+    std::vector<std::pair<size_t, const KernelStep*>> counting;  // Their scalars change too.
     const HostStep* host = nullptr;
   };
   using Schedule = std::vector<Batch>;

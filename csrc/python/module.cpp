@@ -1,6 +1,7 @@
 // fuseline._native. python/fuseline/_native.pyi describes it.
 #include <pybind11/stl.h>
 
+#include "core/cache.h"
 #include "core/crc32c.h"
 #include "core/devices.h"
 #include "core/error.h"
@@ -74,9 +75,12 @@ void define_bundles(py::module_& module) {
                            static_cast<py::ssize_t>(self.size));
   });
   py::class_<Bundle>(module, "Bundle")
-      .def(py::init([](std::string header, const py::list& blobs) {
-        Bundle bundle{std::move(header)};
-        for (const py::handle blob : blobs) bundle.blobs.push_back(borrow(blob));
+      .def(py::init([](std::string header, const py::list& blobs, uint32_t version) {
+        Bundle bundle{std::move(header), {}, version};
+        for (const py::handle blob : blobs) {
+          const bool is_size = py::isinstance<py::int_>(blob);
+          bundle.blobs.push_back(is_size ? Blob{nullptr, blob.cast<size_t>()} : borrow(blob));
+        }
         return bundle;
       }))
       .def_property_readonly("header", [](const Bundle& self) { return py::bytes(self.header); });
@@ -98,6 +102,27 @@ void define_bundles(py::module_& module) {
   });
 }
 
+void define_cache(py::module_& module) {
+  module.def("find_in_cache",
+             [](std::string_view key) -> std::optional<py::bytes> { return find_in_cache(key); });
+  module.def("store_in_cache", &store_in_cache, ReleaseGil());
+}
+
+// A blob's index, an address, and whether that is on the device.
+using Lent = std::tuple<size_t, uintptr_t, bool>;
+
+// NOLINTBEGIN(performance-no-int-to-ptr): Python gives addresses as integers.
+void write_blobs(Program& program, const std::vector<Session*>& sessions,
+                 const std::vector<Lent>& lent, uintptr_t stream) {
+  std::vector<NewBlob> blobs;
+  blobs.reserve(lent.size());
+  for (const auto& [index, address, on_device] : lent) {
+    blobs.push_back({index, reinterpret_cast<const std::byte*>(address), on_device});
+  }
+  Session::write_blobs(program, sessions, blobs, reinterpret_cast<Stream>(stream));
+}
+// NOLINTEND(performance-no-int-to-ptr)
+
 void define_programs(py::module_& module) {
   py::class_<Program, std::shared_ptr<Program>>(module, "Program")
       .def(py::init([](const Bundle& bundle, std::shared_ptr<Device> device) {
@@ -105,6 +130,7 @@ void define_programs(py::module_& module) {
         return std::make_shared<Program>(bundle, std::move(device));
       }))
       .def_property_readonly("header", [](const Program& self) { return py::bytes(self.header()); })
+      .def_property_readonly("version", &Program::version)
       .def_property_readonly("variant", &Program::variant)
       .def_property_readonly("warning", &Program::warning)
       .def_property_readonly("blob_count", &Program::blob_count)
@@ -116,7 +142,8 @@ void define_programs(py::module_& module) {
                                for (const auto& weight : self.plan().weights) total += weight.bytes;
                                return total;
                              })
-      .def("blob", &Program::blob, ReleaseGil());
+      .def("blob", &Program::blob, ReleaseGil())
+      .def("write_blobs", &write_blobs, ReleaseGil());
   py::class_<Session, std::shared_ptr<Session>>(module, "Session")
       .def(py::init([](std::shared_ptr<Program> program) {
         const py::gil_scoped_release released;
@@ -129,6 +156,7 @@ void define_programs(py::module_& module) {
   py::class_<Runner>(module, "Runner")
       .def(py::init<std::shared_ptr<Session>, std::string_view, py::object>())
       .def("call", &Runner::call)
+      .def("call_with", &Runner::call_with)
       .def("run", &Runner::run);
   py::class_<Turns>(module, "Turns")
       .def(py::init())
@@ -142,6 +170,7 @@ PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator(translate);
   define_devices(module);
   define_bundles(module);
+  define_cache(module);
   define_programs(module);
   define_generator(module);
 }

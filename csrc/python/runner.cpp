@@ -27,7 +27,8 @@ Runner::Runner(std::shared_ptr<Session> session, std::string_view method, py::ob
   session_->prepare(method_);
 }
 
-py::object Runner::call(const py::tuple& arguments) const {
+py::object Runner::call_with(const py::tuple& arguments,
+                             const std::vector<int64_t>& scalars) const {
   check_input_count(method_, arguments.size());
   std::array<std::byte, 4096> stack;
   Scratch scratch(stack.data(), stack.size());
@@ -47,7 +48,7 @@ py::object Runner::call(const py::tuple& arguments) const {
     }
   }
   const std::span symbols = allocate_sizes(scratch, method_.symbols.size());
-  bind_symbols(method_, inputs, symbols);
+  bind_symbols(method_, inputs, symbols, scalars);
 
   py::list results(outputs.size() + symbols.size());
   const auto put = [&](size_t index, py::object value) {
@@ -57,7 +58,7 @@ py::object Runner::call(const py::tuple& arguments) const {
     put(i, allocate(i, kind, symbols, scratch, outputs[i]));
   for (size_t i = 0; i < symbols.size(); ++i) put(outputs.size() + i, py::int_(symbols[i]));
 
-  launch(inputs, outputs, kind == Kind::DeviceTensor);
+  launch(inputs, outputs, kind == Kind::DeviceTensor, scalars);
   return results;
 }
 
@@ -95,12 +96,12 @@ std::optional<Tensor> Runner::read(py::handle object, const Port& port, Scratch&
        ".\nPass a torch, NumPy or DLPack array.");
 }
 
-void Runner::launch(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
-                    bool on_device) const {
+void Runner::launch(std::span<const Tensor> inputs, std::span<const Tensor> outputs, bool on_device,
+                    Symbols scalars) const {
   Stream stream = on_device ? Torch::if_imported()->current_stream(gpu_) : nullptr;
   const py::gil_scoped_release released;
   session_->run(
-      method_, inputs, outputs, stream,
+      method_, inputs, outputs, scalars, stream,
       [this, stream](const HostStep& step, const Call& call) { run_host_step(step, call, stream); },
       SignalPoll());
 }
@@ -130,7 +131,7 @@ py::object Runner::allocate(size_t output, Kind kind, Symbols symbols, Scratch& 
 
 void Runner::run_host_step(const HostStep& step, const Call& call, Stream stream) const {
   const py::gil_scoped_acquire acquired;
-  host_(step.position, to_tuple(call.symbols), addresses(step.inputs, call),
+  host_(step.position, to_tuple(call.sizes()), addresses(step.inputs, call),
         addresses(step.outputs, call), reinterpret_cast<uintptr_t>(stream));
 }
 

@@ -13,7 +13,8 @@ class Runner {
 
   // Returns a list of the outputs, followed by the values of the symbols. Returns None, having run
   // nothing, if an input must first be imported through DLPack, or copied to where the program is.
-  py::object call(const py::tuple& arguments) const;
+  py::object call(const py::tuple& arguments) const { return call_with(arguments, {}); }
+  py::object call_with(const py::tuple& arguments, const std::vector<int64_t>& scalars) const;
 
   // Runs on the caller's own outputs.
   void run(const py::tuple& arguments, const py::tuple& results) const;
@@ -22,8 +23,8 @@ class Runner {
   enum class Kind : uint8_t { Array, HostTensor, DeviceTensor };
 
   std::optional<Tensor> read(py::handle object, const Port& port, Scratch& scratch) const;
-  void launch(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
-              bool on_device) const;
+  void launch(std::span<const Tensor> inputs, std::span<const Tensor> outputs, bool on_device,
+              Symbols scalars = {}) const;
   py::object allocate(size_t output, Kind kind, Symbols symbols, Scratch& scratch,
                       Tensor& tensor) const;
   void run_host_step(const HostStep& step, const Call& call, Stream stream) const;

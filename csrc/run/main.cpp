@@ -15,12 +15,14 @@ namespace {
 
 constexpr const char* kUsage =
     R"(Usage: fuseline-run MODEL.fuse INPUT.npy... [--out DIR] [--repeat N] [--device NAME]
+                    [--method NAME]
 
 Runs a compiled program once, on one file for each of its input tensors.
 
   --out DIR      Writes the results there, as output0.npy and so on.
   --repeat N     Then times N more calls, and prints their p50 and p99.
   --device NAME  cuda, cuda:1, metal, cpu or auto, which is the default.
+  --method NAME  Which to run, if the program has several and it is not forward.
 )";
 
 struct Misuse : std::runtime_error {
@@ -29,7 +31,7 @@ struct Misuse : std::runtime_error {
 
 struct Options {
   std::vector<std::string> files;
-  std::string out, device = "auto";
+  std::string out, method, device = "auto";
   int repeat = 0;
 };
 
@@ -55,6 +57,8 @@ Options read_options(const std::vector<std::string>& words) {
       options.repeat = read_count(value());
     } else if (name == "--device") {
       options.device = value();
+    } else if (name == "--method") {
+      options.method = value();
     } else if (name.starts_with('-')) {
       throw Misuse("There is no option " + name + ".");
     } else {
@@ -125,14 +129,17 @@ void run(const Options& options) {
   if (program.methods().empty()) {
     throw std::runtime_error("The program is a language model. Run it with fuseline generate.");
   }
-  const fuseline::Method& method = program.methods()[0];
+  const bool has_one = options.method.empty() && program.methods().size() == 1;
+  const size_t index =
+      has_one ? 0 : program.method(options.method.empty() ? "forward" : options.method);
+  const fuseline::Method& method = program.methods()[index];
   for (size_t i = 0; i < method.output_count; ++i) {
-    outputs.emplace_back(method.outputs[i].dtype, program.output_shape(given, i));
+    outputs.emplace_back(method.outputs[i].dtype, program.output_shape(given, i, index));
   }
   const std::vector<fuseline::Tensor> results = views(outputs);
 
   fuseline::Session session(program);
-  const auto call = [&] { session.run(given, results); };
+  const auto call = [&] { session.run(given, results, nullptr, index); };
   call();
   if (!options.out.empty()) write_arrays(options, outputs);
   if (options.repeat > 0) print_latency(options.repeat, program.device(), call);

@@ -21,11 +21,15 @@ from fuseline.plugins.registry import (
 if TYPE_CHECKING:
     from fuseline import llm, testing
     from fuseline.api import build, check, compile, verify
-    from fuseline.runtime import Program, devices, load
+    from fuseline.compiler.frontend.example import Example
+    from fuseline.native.device import devices
+    from fuseline.program import Method, Program, load
 
 __all__ = [
+    "Example",
     "FuselineError",
     "FuselineWarning",
+    "Method",
     "Program",
     "backend",
     "build",
@@ -48,7 +52,8 @@ __all__ = [
 
 # These bring NumPy and the native module, which listing plugins and --help do without.
 _HOMES = dict.fromkeys(("build", "check", "compile", "verify"), "api")
-_HOMES |= dict.fromkeys(("Program", "devices", "load"), "runtime")
+_HOMES |= dict.fromkeys(("Method", "Program", "load"), "program")
+_HOMES |= {"Example": "compiler.frontend.example", "devices": "native.device"}
 
 
 def __getattr__(name: str) -> Any:

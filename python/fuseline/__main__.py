@@ -7,6 +7,6 @@ from fuseline.plugins.trust import objection
 if not sys.flags.safe_path and objection(Path(sys.path[0])):
     del sys.path[0]
 
-from fuseline.tools.cli import app
+from fuseline.cli.app import app
 
 app(prog_name="fuseline")

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from fuseline.compiler.frontend.example import Example
 from fuseline.errors import FuselineError
-from fuseline.program.file import write
-from fuseline.runtime import Program, resolve_device
+from fuseline.format.file import Built
+from fuseline.format.flat import FORWARD
+from fuseline.native.device import resolve_device
+from fuseline.program import Program
+from fuseline.progress import showing_progress
 
 if TYPE_CHECKING:
     import torch
 
-    from fuseline.backends.backend import Backend
-    from fuseline.pipeline import Settings
-    from fuseline.program.flat import FlatProgram
-    from fuseline.tools.check import Check
-    from fuseline.tools.verify import Verification
+    from fuseline.debug.check import Check
+    from fuseline.debug.verify import Verification
+
+Methods = Mapping[str, Sequence[Any] | Example]
 
 
 def compile(
@@ -28,6 +30,7 @@ def compile(
     device: str | torch.device = "auto",
     dtype: torch.dtype | None = None,
     dynamic_shapes: Any = None,
+    methods: Methods | None = None,
     fallback: str = "torch",
     tune: bool = False,
     quantize: str | None = None,
@@ -38,13 +41,16 @@ def compile(
     """Compile a model for inference, and load it onto a device.
 
     Args:
-        model: An `nn.Module`, a function, an `ExportedProgram` or the path of a `.pt2` file.
+        model: An `nn.Module`, a method, a function, an `ExportedProgram` or a `.pt2` file's path.
         args: Example arguments. They fix the shapes and types that the program takes.
         kwargs: Example keyword arguments.
         device: "cuda", "cuda:1", "metal", "cpu", or "auto" for the first of these that is present.
         dtype: `torch.float16` or `torch.bfloat16`, for float weights and compute. Inputs and
             outputs keep their types.
         dynamic_shapes: As `torch.export` takes it, each `Dim` with a max.
+        methods: Further entry points on the same weights and state. For the name of each of the
+            model's methods or submodules: its example arguments, or an `Example`. With these and
+            no `args` or `kwargs`, `forward` is compiled only if it is among them.
         fallback: "torch" lets PyTorch run an operator that has no kernel; "error" refuses it.
         tune: Time each kernel's candidates on the device, and take the fastest that is right.
         quantize: "int8" or "int4", for the weights of linear layers.
@@ -55,32 +61,19 @@ def compile(
     Raises:
         FuselineError: The model, an option or the device is not usable. The message says why.
     """
-    from fuseline.backends.targets import backend_for
-    from fuseline.pipeline import Settings
+    from fuseline.compiler.backends.targets import target_for
+    from fuseline.compiler.frontend.capture import export_model
+    from fuseline.compiler.pipeline import Settings, compile_model
+    from fuseline.compiler.reloading import Reloader
+    from fuseline.plugins.extensions import Plugins
 
-    found = resolve_device(str(device))
-    settings = Settings(dtype, quantize, fallback, steps, options or {}, [found] * _is_on(tune))
-    flat = _compile(
-        [backend_for(found)], model, args, kwargs, dynamic_shapes, keep_float32, settings
-    )
-    return Program.from_flat(flat, found.name)
-
-
-def _is_on(tune: object) -> bool:
-    if tune not in (True, False, None):
-        raise FuselineError(f"tune must be True or False, not {tune!r}.")
-    return bool(tune)
-
-
-class Built:
-    """A compiled program that is on no device."""
-
-    def __init__(self, flat: FlatProgram) -> None:
-        self._flat = flat
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a `.fuse` file, which `fuseline.load` opens on any of its targets."""
-        write(self._flat, path)
+    found, examples = resolve_device(str(device)), _examples(args, kwargs, dynamic_shapes, methods)
+    targets, tune_on = [target_for(found)], [found] if _is_on(tune) else []
+    settings = Settings(dtype, quantize, fallback, keep_float32, Plugins(steps, options), tune_on)
+    with showing_progress("Compiling"):
+        exported = export_model(model, examples, dtype, keep_float32)
+        compiled = compile_model(exported, targets, settings)
+        return Program(compiled.load(found), Reloader(compiled, exported.parameters.bindings))
 
 
 def build(
@@ -91,6 +84,7 @@ def build(
     targets: Sequence[str],
     dtype: torch.dtype | None = None,
     dynamic_shapes: Any = None,
+    methods: Methods | None = None,
     fallback: str = "torch",
     tune: bool = False,
     quantize: str | None = None,
@@ -102,13 +96,17 @@ def build(
 
     The other arguments are those of `compile`. With `tune`, it does need each target's device.
     """
-    from fuseline.backends.targets import backends_named, device_like
-    from fuseline.pipeline import Settings
+    from fuseline.compiler.backends.targets import device_like, targets_named
+    from fuseline.compiler.frontend.capture import export_model
+    from fuseline.compiler.pipeline import Settings, compile_model
+    from fuseline.plugins.extensions import Plugins
 
-    backends = backends_named(targets)
-    present = [*map(device_like, backends)] if _is_on(tune) else []
-    settings = Settings(dtype, quantize, fallback, steps, options or {}, present)
-    return Built(_compile(backends, model, args, kwargs, dynamic_shapes, keep_float32, settings))
+    found, examples = targets_named(targets), _examples(args, kwargs, dynamic_shapes, methods)
+    tune_on = [*map(device_like, found)] if _is_on(tune) else []
+    settings = Settings(dtype, quantize, fallback, keep_float32, Plugins(steps, options), tune_on)
+    with showing_progress("Compiling"):
+        exported = export_model(model, examples, dtype, keep_float32)
+        return Built(compile_model(exported, found, settings).flat())
 
 
 def verify(
@@ -119,6 +117,7 @@ def verify(
     device: str | torch.device = "auto",
     dtype: torch.dtype | None = None,
     dynamic_shapes: Any = None,
+    methods: Methods | None = None,
     fallback: str = "torch",
     tune: bool = False,
     quantize: str | None = None,
@@ -127,13 +126,15 @@ def verify(
     options: Mapping[str, Any] | None = None,
 ) -> Verification:
     """Run the model compiled as `compile` would, and name the first place where it goes wrong."""
-    from fuseline.pipeline import Settings
-    from fuseline.tools.verify import verify
+    from fuseline.compiler.pipeline import Settings
+    from fuseline.debug.verify import verify
+    from fuseline.plugins.extensions import Plugins
 
-    _check_arguments(args, keep_float32)
-    found = resolve_device(str(device))
-    settings = Settings(dtype, quantize, fallback, steps, options or {}, [found] * _is_on(tune))
-    return verify(model, args, kwargs or {}, found, dynamic_shapes, keep_float32, settings)
+    found, examples = resolve_device(str(device)), _examples(args, kwargs, dynamic_shapes, methods)
+    tune_on = [found] if _is_on(tune) else []
+    settings = Settings(dtype, quantize, fallback, keep_float32, Plugins(steps, options), tune_on)
+    with showing_progress("Verifying"):
+        return verify(model, examples, found, settings)
 
 
 def check(
@@ -144,46 +145,52 @@ def check(
     target: str = "auto",
     dtype: torch.dtype | None = None,
     dynamic_shapes: Any = None,
+    methods: Methods | None = None,
     quantize: str | None = None,
     keep_float32: Sequence[str] = (),
     steps: Sequence[Any] = (),
     options: Mapping[str, Any] | None = None,
 ) -> Check:
     """List all that keeps a model from running natively on a target, which need not be present."""
-    from fuseline.backends.targets import backend_for, backends_named
-    from fuseline.pipeline import Settings
-    from fuseline.tools.check import check
+    from fuseline.compiler.backends.targets import target_for, targets_named
+    from fuseline.compiler.pipeline import Settings
+    from fuseline.debug.check import check
+    from fuseline.plugins.extensions import Plugins
 
-    _check_arguments(args, keep_float32)
+    examples = _examples(args, kwargs, dynamic_shapes, methods)
     named = "cuda:sm_90" if target == "cuda" else target
-    backend = backend_for(resolve_device()) if target == "auto" else backends_named([named])[0]
-    settings = Settings(dtype, quantize, "torch", steps, options or {})
-    return check(model, args, kwargs or {}, backend, dynamic_shapes, keep_float32, settings)
+    found = target_for(resolve_device()) if target == "auto" else targets_named([named])[0]
+    settings = Settings(dtype, quantize, "torch", keep_float32, Plugins(steps, options))
+    with showing_progress("Checking"):
+        return check(model, examples, found, settings)
 
 
-def _check_arguments(args: Any, keep_float32: Any) -> None:
-    if not isinstance(args, tuple | list):
-        raise FuselineError(
-            f"args must be a tuple, not a {type(args).__name__}. For one input: (x,)."
-        )
-    if isinstance(keep_float32, str):
-        raise FuselineError(f"keep_float32 must be a list of module paths: [{keep_float32!r}].")
+def _is_on(tune: object) -> bool:
+    if tune not in (True, False, None):
+        raise FuselineError(f"tune must be True or False, not {tune!r}.")
+    return bool(tune)
 
 
-def _compile(
-    backends: list[Backend],
-    model: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None,
-    dynamic_shapes: Any,
-    keep_float32: Sequence[str],
-    settings: Settings,
-) -> FlatProgram:
-    from fuseline.frontend.capture import capture
-    from fuseline.pipeline import compile_methods
-
-    _check_arguments(args, keep_float32)
-    captured = capture(
-        model, tuple(args), dict(kwargs or {}), dynamic_shapes, settings.dtype, keep_float32
-    )
-    return compile_methods({"forward": captured}, backends, settings)
+def _examples(args: Any, kwargs: Any, dynamic_shapes: Any, methods: Any) -> dict[str, Example]:
+    """Those of each method, with `forward` first."""
+    if methods is not None and not (
+        isinstance(methods, Mapping) and methods and all(isinstance(x, str) for x in methods)
+    ):
+        raise FuselineError('methods must be a dict such as {"encode": (x,), "step": (y,)}.')
+    found = {
+        name: x if isinstance(x, Example) else Example(x) for name, x in (methods or {}).items()
+    }
+    if not found or not isinstance(args, tuple | list) or args or kwargs:
+        if FORWARD in found:
+            raise FuselineError("forward has examples both in args and in methods. Give them once.")
+        found[FORWARD] = Example(args, kwargs, dynamic_shapes)
+    elif dynamic_shapes is not None:
+        raise FuselineError("each method has its own shapes: Example(args, dynamic_shapes=...).")
+    for name, example in found.items():
+        if not isinstance(example.args, tuple | list):
+            subject = "args" if name not in (methods or ()) else f"the args of '{name}'"
+            raise FuselineError(
+                f"{subject} must be a tuple, not a {type(example.args).__name__}. "
+                "For one input: (x,)."
+            )
+    return dict(sorted(found.items(), key=lambda item: item[0] != FORWARD))

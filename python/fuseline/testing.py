@@ -5,21 +5,21 @@ from typing import Any
 
 import torch
 
-from fuseline.backends.targets import backend_for, backends_named
+from fuseline.compiler.accuracy import Mismatch
+from fuseline.compiler.backends.targets import target_for, targets_named
+from fuseline.compiler.frontend.example_tensors import tensor_of
+from fuseline.compiler.ir.graph import Input, Origin, Value, originating
+from fuseline.compiler.ops.constants import dtype_of
+from fuseline.compiler.ops.registry import UnsupportedError
 from fuseline.errors import FuselineError, suggestion
-from fuseline.frontend.examples import tensor_of
-from fuseline.ir.graph import Input, Origin, Value, originating
-from fuseline.kernels.constants import dtype_of
-from fuseline.plugins.choice import Candidate, Chooser
+from fuseline.native.device import devices, metal_build, resolve_device
+from fuseline.plugins.backends import REFERENCE, Backends, PluginCandidate
 from fuseline.plugins.decorators import TARGETS
-from fuseline.plugins.readers import UnsupportedError
 from fuseline.plugins.registry import registry
 from fuseline.plugins.trial import Trial
 from fuseline.plugins.validation import attribute_types, conformed, target_of, validate
 from fuseline.plugins.view import Custom, blaming, node_of
-from fuseline.runtime import Program, devices, resolve_device
-from fuseline.runtime.device import metal_build
-from fuseline.tools.accuracy import Mismatch
+from fuseline.program import Program
 
 __all__ = ["check_kernel"]
 
@@ -42,10 +42,10 @@ def check_kernel(
     inputs = [*map(tensor_of, inputs)]
     value = _node(cls, inputs, dict(attributes or {}))
     trial = Trial(value, [x.detach().cpu() for x in inputs])
-    applicable = {x.name: x for x in Chooser().applicable(value)}
+    applicable = {x.name: x for x in Backends().applicable(value)}
     outcomes = {}
     if isinstance(value.op, Custom):
-        outcomes["reference"] = _outcome(trial, Candidate("reference"))
+        outcomes["reference"] = _outcome(trial, REFERENCE)
     for name in _backends_of(cls):
         outcomes[name] = (
             _outcome(trial, applicable[name]) if name in applicable else "not applicable"
@@ -84,7 +84,7 @@ def _node(kernel: Any, inputs: Sequence[torch.Tensor], attributes: dict[str, Any
         raise FuselineError(f"{kernel.__name__} does not take these inputs: {error}") from None
 
 
-def _outcome(trial: Trial, candidate: Candidate) -> str:
+def _outcome(trial: Trial, candidate: PluginCandidate) -> str:
     if (
         candidate.backend
         and candidate.language not in TARGETS
@@ -97,7 +97,7 @@ def _outcome(trial: Trial, candidate: Candidate) -> str:
         return _built(trial, candidate) if target == "cuda" else "not run"
     device = resolve_device(target)
     with blaming(candidate.name):
-        program = Program.from_flat(trial.build(candidate, backend_for(device)), device.name)
+        program = Program.from_flat(trial.build(candidate, target_for(device)), device.name)
     try:
         trial.check(program)
     except Mismatch as mismatch:
@@ -105,9 +105,9 @@ def _outcome(trial: Trial, candidate: Candidate) -> str:
     return "passed"
 
 
-def _built(trial: Trial, candidate: Candidate) -> str:
+def _built(trial: Trial, candidate: PluginCandidate) -> str:
     try:
-        trial.build(candidate, backends_named(["cuda:sm_90"])[0])
+        trial.build(candidate, targets_named(["cuda:sm_90"])[0])
     except FuselineError as error:
         if "libnvrtc" in str(error):
             return "not run"

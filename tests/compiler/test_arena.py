@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from fuseline.ir.dtype import DType
-from fuseline.ir.graph import Input, Value
-from fuseline.program.arena import ALIGNMENT, plan_arena
-from fuseline.program.storage import Buffer
+from fuseline.compiler.ir.dtype import DType
+from fuseline.compiler.ir.graph import Input, Value
+from fuseline.compiler.memory.arena import ALIGNMENT, plan_arena
+from fuseline.compiler.memory.storage import Buffer
 
 
 def buffer(nbytes):

@@ -7,12 +7,13 @@ import pytest
 import torch
 from torch import nn
 
-from fuseline.ir.dtype import DType
-from fuseline.ir.graph import State, Value
-from fuseline.program import branches
-from fuseline.program.arena import plan_branches
-from fuseline.program.branches import on_branches
-from fuseline.program.storage import Buffer, Ref
+from fuseline.compiler.ir.dtype import DType
+from fuseline.compiler.ir.graph import State, Value
+from fuseline.compiler.memory import branches
+from fuseline.compiler.memory.arena import plan_branches
+from fuseline.compiler.memory.branches import on_branches
+from fuseline.compiler.memory.storage import Buffer, Ref
+from fuseline.format.steps import GemmStep, HostStep, KernelStep
 from tests.cases.case import net
 from tests.compiler.test_arena import buffer
 from tests.harness import built_variant
@@ -23,15 +24,18 @@ def any_step_may_fork(monkeypatch):
     monkeypatch.setattr(branches, "FEWEST_STEPS", 1)
 
 
-def step(*refs, work=0, kind="kernel", **more):
-    return {"kind": kind, "buffers": list(refs), "notes": {"bytes": work}, **more}
+def step(*refs, work=0, kind=KernelStep):
+    """Whatever its kind, all that matters is its refs."""
+    made = object.__new__(kind)
+    vars(made).update(buffers=list(refs), notes={"bytes": work})
+    return made
 
 
 def steps_of(*reads, **more):
     """Step n writes a buffer of its own, and reads those of `reads[n]`."""
     results = [buffer(1024) for _ in reads]
     return [
-        step(Ref(result, "w"), *(Ref(results[n], "r") for n in sources), **more)
+        step(Ref("w", result), *(Ref("r", results[n]) for n in sources), **more)
         for result, sources in zip(results, reads, strict=True)
     ]
 
@@ -41,7 +45,7 @@ def assigned(steps):
 
 
 def planned(steps):
-    used = [[ref.buffer for ref in x["buffers"]] for x in steps]
+    used = [[ref.buffer for ref in x.buffers] for x in steps]
     return used, *plan_branches(used, on_branches(steps))
 
 
@@ -76,20 +80,20 @@ def test_a_step_that_fills_the_card_stays(excess):
 
 
 def test_library_steps_take_turns():
-    assert not any(assigned(steps_of(*SHORTCUT, kind="gemm")))
+    assert not any(assigned(steps_of(*SHORTCUT, kind=GemmStep)))
 
 
-@pytest.mark.parametrize("change", [{"kind": "host"}, {"guard": 0}])
+@pytest.mark.parametrize("change", [("__class__", HostStep), ("guard", 0)])
 def test_no_branch_crosses_a_host_step_or_another_guard(change):
     steps = steps_of(*SHORTCUT)
-    steps[2] |= change
+    setattr(steps[2], *change)
     assert not any(assigned(steps))
 
 
 @pytest.mark.parametrize(("access", "expected"), [("r", [0, 1]), ("w", [0, 0])])
 def test_a_write_to_state_follows_its_readers(access, expected):
     first, second = (Buffer("state", Value(State("s", None), (), (4,), DType.UINT8)) for _ in "ab")
-    assert assigned([step(Ref(first, "r")), step(Ref(second, access))]) == expected
+    assert assigned([step(Ref("r", first)), step(Ref(access, second))]) == expected
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -4,8 +4,8 @@ from itertools import product
 
 import pytest
 
-from fuseline.backends.cuda import decode_tiling, tiling
-from fuseline.backends.cuda.warpgroup_tiling import warpgroup_candidates
+from fuseline.compiler.backends.cuda import decode_tiling, tiling
+from fuseline.compiler.backends.cuda.warpgroup_tiling import warpgroup_candidates
 
 SMALLEST = 99 * 1024
 

@@ -10,7 +10,7 @@ from tests.cases.case import net, randn
 
 @pytest.fixture(autouse=True)
 def no_compiler(monkeypatch):
-    monkeypatch.setattr("fuseline.runtime.device._native.build_module", lambda *_: b"none")
+    monkeypatch.setattr("fuseline.native.device._native.build_module", lambda *_: b"none")
 
 
 def built(forward, *shapes, target="cuda:sm_90", **parts):

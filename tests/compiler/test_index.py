@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from fuseline.ir import index as ix
+from fuseline.compiler.ir import index as ix
 
 S, T = ix.Symbol("s", 1, 5), ix.Symbol("t", 2, 3)
 VARS = (ix.Var("i", 6), ix.Var("j", S), ix.Var("k", 2 * T))

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import fuseline
-from fuseline.runtime.functions import find_function
+from fuseline.runtime.fallback.functions import find_function
 from tests import harness
 
 SAMPLES = 20

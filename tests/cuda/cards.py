@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from fuseline.backends import targets
-from fuseline.backends.cuda.backend import CudaBackend
+from fuseline.compiler.backends import targets
+from fuseline.compiler.backends.cuda.target import CudaTarget
 
 
 def build_for(arch):
@@ -14,7 +14,7 @@ def build_for(arch):
 
 def take_portable_forms():
     """Even on a card that has no need of them."""
-    usual = CudaBackend.step
+    usual = CudaTarget.step
 
     def step(*arguments):
         made = usual(*arguments)
@@ -23,4 +23,4 @@ def take_portable_forms():
             made |= {**portable, "kernel": kernel}
         return made
 
-    CudaBackend.step = step
+    CudaTarget.step = step

@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import fuseline
-from fuseline.program import file
-from fuseline.program.flat import FlatProgram
-from fuseline.runtime import build_module
+from fuseline.format import file
+from fuseline.format.flat import FlatProgram
+from fuseline.native.device import build_module
 from tests.cases.case import net
 from tests.cuda import toolchain
 from tests.harness import Oracle, run_python
@@ -29,14 +29,13 @@ pytestmark = pytest.mark.xdist_group("cuda cards")
 LOAD_AND_CALL = """
 import pickle, sys, warnings
 import fuseline
-from fuseline.runtime.loading import variant_of
 
 path, device, inputs = pickle.loads(open(sys.argv[1], "rb").read())
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     try:
         program = fuseline.load(path, device)
-        found = {"error": "", "arch": variant_of(program._native)["arch"], "y": program(*inputs)}
+        found = {"error": "", "arch": program._loaded.variant["arch"], "y": program(*inputs)}
     except fuseline.FuselineError as error:
         found = {"error": str(error)}
 found |= {"warnings": [str(x.message) for x in caught], "devices": fuseline.devices()}

@@ -12,8 +12,7 @@ import torch
 import fuseline
 from fuseline import FuselineError
 from fuseline.llm.generation_config import describe_config
-from fuseline.llm.model import LanguageModel
-from fuseline.runtime.loading import _flat
+from fuseline.runtime.language_model import LanguageModel
 from tests.llm.models import MAIN, PAD, VOCABULARY, causal_model, padded, tokens
 from tests.llm.served import on
 
@@ -129,7 +128,7 @@ def compiled():
 def checkpoint(**settings):
     """The same program with another generation_config, which spares a compile."""
     model, lm = compiled()
-    model, flat = copy.deepcopy(model), _flat(lm._native)
+    model, flat = copy.deepcopy(model), lm._loaded.flat()
     vars(model.generation_config).update(settings)
     flat.header["variants"][0]["generation"] |= describe_config(model, VOCABULARY)
     return model, LanguageModel.from_flat(flat, "cpu")

@@ -7,7 +7,7 @@ import torch
 
 import fuseline
 from fuseline import FuselineError
-from fuseline.llm.model import LanguageModel
+from fuseline.compiler.compiled import Compiled
 from fuseline.llm.trial import Trial
 from tests.harness import assert_same_bits
 from tests.llm.models import VOCABULARY, causal_model, tokens
@@ -87,13 +87,13 @@ def small_model():
 
 
 def test_program_that_decodes_wrongly_is_refused(monkeypatch):
-    right = LanguageModel.from_flat
+    right = Compiled.load
 
-    def without_decode_steps(flat, device):
-        flat.header["variants"][0]["methods"][0]["steps"].clear()
-        return right(flat, device)
+    def without_decode_steps(compiled, device):
+        compiled.header["variants"][0]["methods"][0]["steps"].clear()
+        return right(compiled, device)
 
-    monkeypatch.setattr(LanguageModel, "from_flat", without_decode_steps)
+    monkeypatch.setattr(Compiled, "load", without_decode_steps)
     with pytest.raises(FuselineError, match=r"compiled for cpu, its logits are \S+% off"):
         compile_on_cpu(small_model())
 

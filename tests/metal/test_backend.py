@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fuseline
-from fuseline.backends.metal import tiling
-from fuseline.backends.metal.backend import MetalBackend
+from fuseline.compiler.backends.metal import tiling
+from fuseline.compiler.backends.metal.target import MetalTarget
 from tests.cases import CASES
 from tests.cases.case import net, randn, trained
 from tests.cases.conv import Block
@@ -85,15 +85,15 @@ def test_every_layout_of_a_product(tiles, monkeypatch):
 @pytest.mark.metal
 @pytest.mark.parametrize(("kind", "seed"), [("static", 0), ("dynamic_mutating", 3)])
 def test_fusion_keeps_to_any_limit_on_buffers(kind, seed, monkeypatch):
-    counts, step = [], MetalBackend.step
+    counts, step = [], MetalTarget.step
 
     def counted(*arguments):
         made = step(*arguments)
         counts.append(sum(ref.buffer is not None for ref in made["buffers"]))
         return made
 
-    monkeypatch.setattr(MetalBackend, "most_buffers", 4)
-    monkeypatch.setattr(MetalBackend, "step", counted)
+    monkeypatch.setattr(MetalTarget, "most_buffers", 4)
+    monkeypatch.setattr(MetalTarget, "step", counted)
     check(*drawn(kind, seed), "metal")
     assert max(counts) == 4
 

@@ -158,7 +158,7 @@ def test_tuning_takes_the_fastest_and_remembers_it(source, tmp_path, monkeypatch
     monkeypatch.setenv("FUSELINE_CACHE_DIR", str(tmp_path / "cache"))
     seconds = {"project:Slow": 3, "project:Quick": 1, "reference": 2}
     monkeypatch.setattr(
-        "fuseline.tuning.contest.Contest.seconds",
+        "fuseline.compiler.tuning.autotuner.Autotuner.seconds",
         lambda _, entered: {x: seconds.pop(x.name) for x in entered},
     )
     for tune, winner in ((False, b"// Slow"), (True, b"// Quick"), (True, b"// Quick")):

@@ -10,8 +10,8 @@ from torch.export import Dim
 from typer.testing import CliRunner
 
 import fuseline
+from fuseline.cli.app import app
 from fuseline.testing import check_kernel
-from fuseline.tools.cli import app
 from tests.cases.case import net, randn
 from tests.conftest import has_metal
 from tests.harness import assert_same_bits, built_variant, compiled, run_python

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import fuseline
 from fuseline import FuselineError, FuselineWarning
-from fuseline.tools.cli import app
+from fuseline.cli.app import app
 from tests.harness import run_python
 
 

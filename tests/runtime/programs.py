@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fuseline.program.flat import FlatProgram
-from fuseline.runtime import Program, build_module, cpu_arch
+from fuseline import Program
+from fuseline.format.flat import FlatProgram
+from fuseline.native.device import build_module, cpu_arch
 
 SOURCE = Path(__file__).with_name("kernels.cpp").read_text()
 KERNELS = ["add", "copy", "gather"]

@@ -9,9 +9,9 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
-from fuseline import _native
+from fuseline import Program, _native
 from fuseline.errors import FuselineError
-from fuseline.runtime import Program, resolve_device
+from fuseline.native.device import resolve_device
 from tests.runtime import programs as p
 
 DTYPES = ["bool", "uint8", "int8", "int16", "int32", "int64"]
@@ -154,7 +154,7 @@ def test_each_session_has_its_own_state():
 
 def test_methods_share_state():
     flat = p.flat(p.accumulator(), p.accumulator(name="again"))
-    bundle = _native.Bundle(json.dumps(flat.header), flat.blobs)
+    bundle = _native.Bundle(json.dumps(flat.header), flat.blobs, flat.version)
     session = _native.Session(_native.Program(bundle, resolve_device("cpu").native))
     _native.Runner(session, "forward", None).call((ONES,))
     assert_array_equal(_native.Runner(session, "again", None).call((ONES,))[0], p.WEIGHT + 2)

@@ -8,9 +8,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
-from fuseline.program.file import write
-from fuseline.tools import reply
-from fuseline.tools.cli import app
+from fuseline.cli import reply
+from fuseline.cli.app import app
+from fuseline.format.file import write
 from tests.harness import run_python
 from tests.runtime import toy_model as toy
 

@@ -5,9 +5,8 @@ import random
 import pytest
 import torch
 
+from fuseline.debug.step_timer import StepTimer
 from fuseline.errors import FuselineError
-from fuseline.runtime.loading import variant_of
-from fuseline.tools.stopwatch import StepTimer
 from tests.cuda import toolchain
 from tests.runtime.test_cuda_steps import Builder, assert_equal, needs_sm_90, rand
 
@@ -123,8 +122,9 @@ def test_a_branch_out_of_range_is_refused():
 
 
 def test_steps_are_timed_in_a_chain_and_the_call_with_its_branches(monkeypatch):
-    timer = StepTimer(undeclared_read(), [rand(64)])
-    steps = variant_of(timer._copy._native)["methods"][0]["steps"]
+    loaded = undeclared_read()._loaded
+    timer = StepTimer(loaded, *loaded.variant["methods"], [rand(64)])
+    steps = timer._copy._header["steps"]
     assert [step["branch"] for step in steps] == [0, 0, 0, 1]
     seconds = {(0, 0): 1, (0, 1): 3, (0, 2): 6, (2, 4): 4}
     monkeypatch.setattr(timer, "_time", lambda *window: seconds[window])

@@ -11,9 +11,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fuseline import Program, load
 from fuseline.errors import FuselineError
-from fuseline.program.flat import FlatProgram
-from fuseline.runtime import Program, load, resolve_device
+from fuseline.format.flat import FlatProgram
+from fuseline.native.device import resolve_device
 from tests.harness import home
 
 pytestmark = pytest.mark.cuda
@@ -714,7 +715,7 @@ def test_libraries_load_without_torch_and_exit_cleanly(library, tmp_path):
     (tmp_path / "x").write_bytes(x.cpu().numpy().tobytes())
     script = f"""
 import sys, numpy
-from fuseline.runtime import load
+from fuseline import load
 program = load("program.fuse")
 program(numpy.fromfile("x", "float16").reshape({tuple(x.shape)})).tofile("y")
 assert "torch" not in sys.modules

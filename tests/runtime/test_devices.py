@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from fuseline.errors import FuselineError
-from fuseline.runtime import build_module, cpu_arch, devices, resolve_device
+from fuseline.native.device import build_module, cpu_arch, devices, resolve_device
 
 BUILD = "print(len(build_module('cpu', cpu_arch(), 'int value = 1;')))"
 
 
 def run(script, **environment):
     """Runs in a new process, which has an empty cache in memory."""
-    command = [sys.executable, "-c", f"from fuseline.runtime import *; {script}"]
+    command = [sys.executable, "-c", f"from fuseline.native.device import *; {script}"]
     return subprocess.run(
         command, env=os.environ | environment, capture_output=True, text=True, check=False
     )

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from fuseline import Program, load
 from fuseline.errors import FuselineError
-from fuseline.program import file
-from fuseline.program.flat import FlatProgram
-from fuseline.runtime import Program, load
+from fuseline.format import file
+from fuseline.format.flat import FlatProgram
 from tests.harness import run_python
 from tests.runtime import programs as p
 
@@ -30,8 +30,8 @@ def path(tmp_path):
 
 def test_a_new_process_needs_neither_torch_nor_a_compiler(path):
     script = f"""
-import sys, numpy as np, fuseline.runtime
-y = fuseline.runtime.load({str(path)!r})(np.ones((3, 4), np.float32))
+import sys, numpy as np, fuseline
+y = fuseline.load({str(path)!r})(np.ones((3, 4), np.float32))
 assert y.tolist() == {(2 * X + 1).tolist()} and "torch" not in sys.modules
 """
     subprocess.run(["env", "CXX=/absent", sys.executable, "-c", script], check=True)

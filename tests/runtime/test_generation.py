@@ -10,7 +10,7 @@ import torch
 
 import fuseline
 from fuseline import FuselineError
-from fuseline.llm.model import LanguageModel, load
+from fuseline.runtime.language_model import LanguageModel, load
 from tests.harness import home, run_python
 from tests.runtime import programs
 from tests.runtime import toy_model as toy
@@ -204,7 +204,7 @@ def test_saved_model_needs_no_torch(lm, device, tmp_path):
     lm.generate([1, 2, 3], 5)
     lm.save(tmp_path / "toy.fuse")
     script = (
-        "import sys; from fuseline.llm.model import load\n"
+        "import sys; from fuseline.runtime.language_model import load\n"
         f"print(list(load(*sys.argv[1:]).stream({PROMPT}, 6)), 'torch' in sys.modules)"
     )
     printed = run_python("-c", script, tmp_path / "toy.fuse", device)

@@ -67,12 +67,12 @@ def test_state_is_the_models_buffers(device, tmp_path):
     assert program(x).count == 8
 
 
-def test_copies_carry_the_state_and_share_the_weights(device):
+def test_copies_carry_the_state_and_a_shallow_one_shares_the_weights(device):
     model, x = stream(), torch.randn(1, 4, 3, 5)
     program = fuseline.compile(model, (x,), device=device)
     program(x), model(x)
     shallow, (deep, same) = copy.copy(program), copy.deepcopy([program, program])
-    assert deep is same and shallow._native is deep._native is program._native
+    assert deep is same and shallow._loaded is program._loaded is not deep._loaded
     expected = model(x)
     for each in pickle.loads(pickle.dumps(program)), shallow, deep, program:
         torch.testing.assert_close(tuple(each(x)), tuple(expected))

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from fuseline import Program
 from fuseline.errors import FuselineError
-from fuseline.runtime import Program
 from tests.runtime import programs as p
 
 X = p.WEIGHT
@@ -63,7 +63,7 @@ def test_nested_results():
 
 def test_a_record_is_the_models_own_class_where_that_is_known():
     flat = p.flat(p.adder(call={"result": RECORD}))
-    flat.records["model.Output"] = lambda fields: SimpleNamespace(**fields)
+    flat.records = {"forward": {"model.Output": lambda fields: SimpleNamespace(**fields)}}
     result = Program.from_flat(flat, "cpu").session()(X, X)
     assert (type(result), result.n) == (SimpleNamespace, 3)
 

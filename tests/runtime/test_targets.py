@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fuseline
-from fuseline.backends import targets
+from fuseline.compiler.backends import targets
 from tests.cases.case import net
 from tests.harness import CUDA_TARGET, Oracle
 

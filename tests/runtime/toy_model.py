@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fuseline.program.flat import FlatProgram
-from fuseline.runtime import resolve_device
+from fuseline.format.flat import FlatProgram
+from fuseline.native.device import resolve_device
 from tests.runtime.programs import port, ref
 
 MAX_LENGTH, CHUNK, VOCABULARY, CHOICES, PAD = 200, 48, 64, 53, 1

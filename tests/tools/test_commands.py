@@ -13,7 +13,7 @@ from torch import nn
 from torch.export import Dim
 from typer.testing import CliRunner
 
-from fuseline.tools.cli import app
+from fuseline.cli.app import app
 from tests.cases.case import net
 from tests.cases.models import architecture
 
@@ -44,7 +44,7 @@ def saved(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def there(saved, monkeypatch):
     monkeypatch.chdir(saved[0])
-    monkeypatch.setattr("fuseline.tools.stopwatch._SECONDS", 0)
+    monkeypatch.setattr("fuseline.debug.step_timer._SECONDS", 0)
 
 
 def test_run_reads_every_kind_of_file(saved):

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from fuseline import FuselineError, load
+from fuseline.cli.emit import emit
+from fuseline.cli.overwrites import refuse_overwrites
+from fuseline.cli.plugins import new_plugin
 from fuseline.outputs import write_files
-from fuseline.tools.emit import emit
-from fuseline.tools.overwrites import refuse_overwrites
-from fuseline.tools.plugins import new_plugin
 from tests.cases.case import net
 from tests.tools.test_commands import fuseline
 
@@ -36,7 +36,7 @@ def saved(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def there(saved, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(saved, tmp_path / "work"))
-    monkeypatch.setattr("fuseline.tools.stopwatch._SECONDS", 0)
+    monkeypatch.setattr("fuseline.debug.step_timer._SECONDS", 0)
 
 
 def files():

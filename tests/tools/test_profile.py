@@ -12,9 +12,9 @@ from torch import nn
 from torch.export import Dim
 
 import fuseline
-from fuseline.program.flat import FlatProgram
-from fuseline.runtime import Program
-from fuseline.tools import stopwatch
+from fuseline import Program
+from fuseline.debug import step_timer
+from fuseline.format.flat import FlatProgram
 from tests.cases.case import net, randn
 from tests.harness import compiled, home
 
@@ -24,7 +24,7 @@ CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), 
 
 @pytest.fixture(autouse=True)
 def briefly(monkeypatch):
-    monkeypatch.setattr(stopwatch, "_SECONDS", 0)
+    monkeypatch.setattr(step_timer, "_SECONDS", 0)
 
 
 def layers():
@@ -62,12 +62,14 @@ def test_each_range_of_steps_runs_just_those(monkeypatch):
     """With a clock that counts the calls into PyTorch, a step's time is whether it is one."""
     with pytest.warns(fuseline.FuselineWarning):
         program = fuseline.compile(lambda x: (x + 1).lgamma().exp().i0(), randn((4,)), device="cpu")
-    ticks, plain = [], fuseline.runtime.host.HostSteps.__call__
+    ticks, plain = [], fuseline.runtime.fallback.host_steps.HostSteps.__call__
     monkeypatch.setattr(
-        "fuseline.runtime.host.HostSteps.__call__", lambda *a: ticks.append(plain(*a))
+        "fuseline.runtime.fallback.host_steps.HostSteps.__call__",
+        lambda *a: ticks.append(plain(*a)),
     )
-    monkeypatch.setattr(stopwatch, "time", type("Clock", (), {"perf_counter": lambda: len(ticks)}))
-    assert stopwatch.StepTimer(program, randn((4,))).measure(range(4)) == (2, [0, 1, 0, 1])
+    monkeypatch.setattr(step_timer, "time", type("Clock", (), {"perf_counter": lambda: len(ticks)}))
+    timer = step_timer.StepTimer(program._loaded, *program._loaded.variant["methods"], randn((4,)))
+    assert timer.measure(range(4)) == (2, [0, 1, 0, 1])
 
 
 def test_what_is_merged_or_folded_keeps_its_names(tmp_path):

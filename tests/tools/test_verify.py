@@ -6,7 +6,7 @@ from torch import nn
 from torch.export import Dim
 
 import fuseline
-from fuseline.backends import syntax
+from fuseline.compiler.backends import syntax
 from tests.cases.case import net, randn, trained
 from tests.cases.models import bert_with_mask, small_qwen2, tokens
 from tests.harness import compiled
@@ -69,7 +69,7 @@ def test_a_small_result_of_zeros_fails(classes, options, monkeypatch):
     model = classifier(classes)
     x = max(torch.randn(9, 1, 64), key=lambda x: model(x).norm())
     assert fuseline.verify(model, (x,), device="cpu", **options).ok
-    monkeypatch.setattr("fuseline.backends.render.operation", infinite_size)
+    monkeypatch.setattr("fuseline.compiler.backends.render.operation", infinite_size)
     assert fuseline.compile(model, (x,), device="cpu", **options)(x).abs().max() < 1e-20
     assert not fuseline.verify(model, (x,), device="cpu", **options).ok
 
@@ -89,7 +89,7 @@ def test_a_wrong_input_to_a_decision_is_found(monkeypatch):
     def cosine_for_tanh(op, *args):
         return syntax.operation("cos" if op == "tanh" else op, *args)
 
-    monkeypatch.setattr("fuseline.backends.render.operation", cosine_for_tanh)
+    monkeypatch.setattr("fuseline.compiler.backends.render.operation", cosine_for_tanh)
     model = net(lambda m, x: m.logits(x).argmax(-1), logits=classifier(10))
     assert fuseline.verify(model, randn((8, 64)), device="cpu").first_bad.module == "logits.1"
 
@@ -98,7 +98,7 @@ def test_a_planted_wrong_kernel_is_found(device, monkeypatch):
     def sine_for_tanh(op, *args):
         return syntax.operation("sin" if op == "tanh" else op, *args)
 
-    monkeypatch.setattr("fuseline.backends.render.operation", sine_for_tanh)
+    monkeypatch.setattr("fuseline.compiler.backends.render.operation", sine_for_tanh)
     found = fuseline.verify(blocks(), randn((4, 16)), device=device)
     assert not found.ok and not found.first_non_finite
     assert (found.first_bad.module, found.first_bad.operator) == ("1.1", "aten.tanh.default")
@@ -129,7 +129,7 @@ def test_check_lists_everything_at_once_and_builds_nothing(monkeypatch):
     def forward(m, x, z):
         return m.solve(m.drop(x)).double().exp(), torch.fft.fft(x), z * 2
 
-    monkeypatch.setattr("fuseline.program.assemble.build_module", None)
+    monkeypatch.setattr("fuseline.compiler.assemble.build_module", None)
     model = net(forward, drop=nn.Dropout(), solve=net(lambda m, x: torch.linalg.pinv(x))).train()
     args, shapes = (torch.randn(4, 3), torch.ones(2) * 1j), ({0: Dim("rows", min=4)}, None)
     found = fuseline.check(model, args, target="metal", dynamic_shapes=shapes)
@@ -186,6 +186,6 @@ def test_a_planted_wrong_comparison_is_found(monkeypatch):
     def reversed_order(op, dtype, *args):
         return syntax.operation(op, dtype, *(args[::-1] if op == "lt" else args))
 
-    monkeypatch.setattr("fuseline.backends.render.operation", reversed_order)
+    monkeypatch.setattr("fuseline.compiler.backends.render.operation", reversed_order)
     found = fuseline.verify(lambda x: (x.sin() > 0).sum(), randn((9,)), device="cpu")
     assert found.first_bad.operator == "aten.gt.Scalar"

@@ -132,6 +132,10 @@ typedef struct fuseline_method {
 const char* fuseline_device(const fuseline_program* program);
 const fuseline_method* fuseline_methods(const fuseline_program* program, size_t* count);
 
+/* The position of a method among those, which is how other functions take it. */
+fuseline_status fuseline_find_method(const fuseline_program* program, const char* name,
+                                     size_t* method);
+
 /* The tensors that a session keeps from call to call, under the model's names for them. Each has
  * one shape. One that the file gives no type is a row of FUSELINE_UINT8. A language model has none.
  * The list lasts until the program is freed. */

@@ -127,6 +127,13 @@ class Program {
     return {first, count};
   }
 
+  // The position of a method, which `run`, `enqueue` and `output_shape` take.
+  size_t method(const std::string& name) const {
+    size_t index = 0;
+    detail::check(fuseline_find_method(handle_.get(), name.c_str(), &index));
+    return index;
+  }
+
   std::vector<int64_t> output_shape(detail::Tensors inputs, size_t output,
                                     size_t method = 0) const {
     const auto all = methods();

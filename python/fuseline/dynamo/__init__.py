@@ -18,9 +18,9 @@ from torch.export import Dim
 from torch.fx import GraphModule
 
 from fuseline import api
+from fuseline.compiler.frontend.size_one import Axis
 from fuseline.dynamo.results import Results
 from fuseline.errors import FuselineError, FuselineWarning
-from fuseline.frontend.size_one import Axis
 
 _OPTIONS = ("freeze", "fallback", "quantize", "tune")
 _MOST_PROGRAMS = 32  # of one graph: its bounds, Python numbers and frozen weights may differ
@@ -154,7 +154,7 @@ class _Compiled:
             dynamic_shapes=([dims[n] for n in inputs],) if self._dynamic else None,
             **self._options,
         )
-        shapes = {n: port["shape"] for n, port in zip(inputs, program._ports, strict=True)}
+        shapes = {n: port.shape for n, port in zip(inputs, program.inputs, strict=True)}
         self._exact |= {
             (n, d) for n, d in self._dynamic if n not in shapes or isinstance(shapes[n][d], int)
         }

@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from fuseline.api import Built
-from fuseline.llm.model import LanguageModel, load
-from fuseline.runtime import resolve_device
+from fuseline.format.file import Built
+from fuseline.native.device import resolve_device
+from fuseline.progress import showing_progress
+from fuseline.runtime.language_model import DEFAULT_LENGTH, LanguageModel, load
 
 if TYPE_CHECKING:
     import torch
 
 __all__ = ["LanguageModel", "build", "compile", "load"]
-
-DEFAULT_LENGTH = 4096
 
 
 def compile(
@@ -40,12 +39,13 @@ def compile(
         FuselineError: The architecture, an option or the device is not usable, or the logits of a
             short trial are not transformers'.
     """
-    from fuseline.backends.targets import backend_for
+    from fuseline.compiler.backends.targets import target_for
     from fuseline.llm.compiler import Compilation
 
     found = resolve_device(str(device))
-    backends = [backend_for(found)]
-    return Compilation(backends, model, max_length, max_batch, dtype, quantize).load(found.name)
+    with showing_progress("Compiling"):
+        targets = [target_for(found)]
+        return Compilation(targets, model, max_length, max_batch, dtype, quantize).load(found)
 
 
 def build(
@@ -61,8 +61,9 @@ def build(
 
     The model is tried in PyTorch as the program would run it, but the program itself is not.
     """
-    from fuseline.backends.targets import backends_named
+    from fuseline.compiler.backends.targets import targets_named
     from fuseline.llm.compiler import Compilation
 
-    backends = backends_named(targets)
-    return Built(Compilation(backends, model, max_length, max_batch, dtype, quantize).flat)
+    with showing_progress("Compiling"):
+        found = Compilation(targets_named(targets), model, max_length, max_batch, dtype, quantize)
+        return Built(found.compiled.flat())

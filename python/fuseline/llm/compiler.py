@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from fuseline.backends.backend import Backend
+from fuseline.compiler.backends.target import Target
+from fuseline.compiler.frontend.torch_patches import compile_lock
+from fuseline.compiler.pipeline import Settings, compile_model
 from fuseline.errors import FuselineError
-from fuseline.frontend.torch_patches import compile_lock
-from fuseline.llm import DEFAULT_LENGTH
-from fuseline.llm.model import LanguageModel
-from fuseline.pipeline import Settings, compile_methods
-from fuseline.program.flat import FlatProgram
+from fuseline.native.device import Device
+from fuseline.plugins.extensions import Plugins
+from fuseline.progress import stage
+from fuseline.runtime.language_model import DEFAULT_LENGTH, LanguageModel
 
 try:
     import transformers
@@ -23,7 +24,7 @@ except ImportError as error:
         'compiling a language model needs transformers: pip install ".[llm]".'
     ) from error
 
-from fuseline.llm.export import export_model
+from fuseline.llm.export import export_model, vocabulary_of
 from fuseline.llm.generation_config import describe_config
 from fuseline.llm.limits import check_model
 from fuseline.llm.methods import Methods
@@ -72,11 +73,11 @@ def _blaming(model: Any) -> Iterator[None]:
 
 
 class Compilation:
-    """A model's flat program, which has passed as much of its trial as needs no device."""
+    """A model's program, which has passed as much of its trial as needs no device."""
 
     def __init__(
         self,
-        backends: Sequence[Backend],
+        targets: Sequence[Target],
         model: Any,
         max_length: int,
         max_batch: int,
@@ -84,7 +85,7 @@ class Compilation:
         quantize: str | None,
     ) -> None:
         _check_version()
-        settings = Settings(dtype, quantize)
+        settings = Settings(dtype, quantize, extensions=Plugins())
         for name, size, least in (("max_length", max_length, 2), ("max_batch", max_batch, 1)):
             if not isinstance(size, int) or size < least:
                 raise FuselineError(f"{name} must be an int of at least {least}, not {size!r}.")
@@ -94,25 +95,27 @@ class Compilation:
             check_model(model)
             max_length = _within_positions(model.config.get_text_config(), max_length)
             chunk, dtype = min(CHUNK, max_length), None if dtype == model.dtype else dtype
-            program = export_model(model, max_batch, max_length, chunk, dtype)
-            methods = Methods(program, max_batch, max_length, chunk)
-            trial = Trial(model, max_length, methods.vocabulary, dtype, quantize)
-            trial.check_reading()
-
-        self._model, self._trial = model, trial
-        self.flat: FlatProgram = compile_methods(methods.all(), backends, settings)
-        for variant in self.flat.header["variants"]:
+            sizes = max_batch, max_length, chunk
+            with stage("Exporting"):
+                exported = export_model(model, *sizes, dtype)
+            vocabulary, matcher = vocabulary_of(exported), settings.extensions.matcher
+            self.compiled = compile_model(
+                exported, targets, settings, lambda: Methods(exported, matcher, *sizes).all(), sizes
+            )
+            self._model, self._trial = model, Trial(model, max_length, vocabulary, dtype, quantize)
+            self._trial.check_reading()
+        for variant in self.compiled.header["variants"]:
             variant["generation"] = {
                 "max_length": max_length,
                 "max_batch": max_batch,
                 "chunk": chunk,
-                "vocabulary": methods.vocabulary,
-                **describe_config(model, methods.vocabulary),
+                "vocabulary": vocabulary,
+                **describe_config(model, vocabulary),
             }
 
-    def load(self, device: str) -> LanguageModel:
+    def load(self, device: Device) -> LanguageModel:
         """Puts the program on a device, and tries it there."""
-        lm = LanguageModel.from_flat(self.flat, device)
-        with compile_lock, _blaming(self._model):
+        lm = LanguageModel(self.compiled.load(device))
+        with compile_lock, _blaming(self._model), stage("Trying the program"):
             self._trial.check_program(lm)
         return lm

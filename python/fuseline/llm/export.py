@@ -11,11 +11,15 @@ import transformers
 from torch import Tensor, nn
 from torch.export import Dim
 
+from fuseline.compiler.frontend.capture import ExportedModel
+from fuseline.compiler.frontend.export import Exporter, Method
+from fuseline.compiler.frontend.mixed_precision import MixedPrecision
+from fuseline.compiler.frontend.parameters import Parameters, named_tensors
+from fuseline.compiler.frontend.specializations import ExportedMethod
+from fuseline.compiler.ops.registry import lowerings
 from fuseline.errors import FuselineError
-from fuseline.frontend.export import Exported, Exporter, Method
-from fuseline.frontend.narrowing import Narrowed
+from fuseline.format.flat import FORWARD
 from fuseline.llm.limits import check_attention, check_windows
-from fuseline.plugins.readers import readers
 
 
 @dataclass
@@ -101,9 +105,9 @@ def attending_with(model: Any, name: str) -> Iterator[None]:
 
 def export_model(
     model: Any, max_batch: int, max_length: int, chunk: int, dtype: torch.dtype | None
-) -> Exported:
+) -> ExportedModel:
     """A graph from (ids, positions, count) to logits, for any batch and up to `chunk` tokens."""
-    readers()  # defines the operator
+    lowerings()  # defines the operator
     # The methods have their own bounds. With a narrow one here, export would take a size as known.
     batch = {0: Dim("batch", min=1, max=max(max_batch, 4))} if max_batch > 1 else {}
     tokens = {**batch, 1: Dim("tokens", min=1, max=max(chunk, 4))}
@@ -115,9 +119,17 @@ def export_model(
         model.get_output_embeddings().register_forward_pre_hook(_last_only),
     ):
         module: nn.Module = _LastLogits(model, [max_batch, max_length])
-        narrowed = None if dtype is None else Narrowed(module, dtype, (), torch.float32)
-        module = narrowed.module if narrowed else module
+        parameters = Parameters(named_tensors(module))
+        narrowed = None if dtype is None else MixedPrecision(module, dtype, (), torch.float32)
+        if narrowed:
+            parameters.add_casts(module := narrowed.module)
         method = Method(
             narrowed.wrap(module) if narrowed else module, args, {}, (tokens, tokens, batch)
         )
-        return Exporter(module, [method]).exported[0]
+        (exported,) = Exporter(module, [method]).exported
+    return ExportedModel({FORWARD: ExportedMethod(exported, two_is_meant=False)}, parameters)
+
+
+def vocabulary_of(model: ExportedModel) -> int:
+    *_, logits = model.methods[FORWARD].general.program.graph.output_node().args[0]
+    return int(logits.meta["val"].shape[1])

@@ -4,8 +4,8 @@ from typing import Any
 
 import transformers
 
-from fuseline.llm.request import FILTERS, as_json
-from fuseline.program.flat import Json
+from fuseline.format.flat import Json
+from fuseline.runtime.request import FILTERS, as_json
 
 # Only a call that gives no `max_new_tokens`, or says `do_sample=True`, uses these.
 _DEFAULTS = {"max_new_tokens", "max_length", "temperature", "top_k", "top_p", *FILTERS}

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from fuseline.compiler.ir import index as ix
+from fuseline.compiler.ir import scalar as sc
+from fuseline.compiler.ir.graph import Graph, HostCall, Loop, Template, Value
+from fuseline.compiler.ir.index import Index
+from fuseline.compiler.ops.attention import Attention
+from fuseline.compiler.ops.matmul import Matmul
 from fuseline.errors import FuselineError
-from fuseline.ir import index as ix
-from fuseline.ir import scalar as sc
-from fuseline.ir.graph import Graph, HostCall, Loop, Template, Value
-from fuseline.ir.index import Index
-from fuseline.kernels.attention import Attention
-from fuseline.kernels.matmul import Matmul
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")

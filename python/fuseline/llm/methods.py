@@ -3,23 +3,23 @@
 from collections.abc import Callable
 from functools import partial
 
-from fuseline.frontend.capture import Captured
-from fuseline.frontend.export import Exported
-from fuseline.frontend.reading import Reading
-from fuseline.frontend.variants import Variant
-from fuseline.ir import index as ix
-from fuseline.ir import scalar as sc
-from fuseline.ir.build import at, loop, scatter
-from fuseline.ir.dtype import DType
-from fuseline.ir.graph import Graph, Input, Origin, Scatter, State, Value, originating
-from fuseline.ir.index import Index, Shape, Symbol
-from fuseline.ir.scalar import Scalar
-from fuseline.kernels.constants import filled
-from fuseline.kernels.views import narrow, reshape
+from fuseline.compiler.frontend.capture import ExportedModel
+from fuseline.compiler.frontend.fx_importer import Matcher
+from fuseline.compiler.ir import index as ix
+from fuseline.compiler.ir import scalar as sc
+from fuseline.compiler.ir.build import at, loop, scatter
+from fuseline.compiler.ir.dtype import DType
+from fuseline.compiler.ir.graph import Graph, Input, Origin, Scatter, State, Value, originating
+from fuseline.compiler.ir.index import Index, Shape, Symbol
+from fuseline.compiler.ir.module import Method, Module
+from fuseline.compiler.ir.scalar import Scalar
+from fuseline.compiler.ops.constants import filled
+from fuseline.compiler.ops.registry import Result
+from fuseline.compiler.ops.views import narrow, reshape
+from fuseline.format.flat import FORWARD
 from fuseline.llm import sampling
 from fuseline.llm.limits import check_graph
 from fuseline.llm.processing import process
-from fuseline.plugins.readers import Result
 
 
 def _input(name: str, shape: Shape, dtype: DType = DType.INT32) -> Value:
@@ -33,20 +33,27 @@ def _state(name: str, shape: Shape, dtype: DType, *, visible: bool = False) -> V
 class Methods:
     """The model is read once for each method, with the sizes that the method fixes."""
 
-    def __init__(self, program: Exported, max_batch: int, max_length: int, chunk: int) -> None:
-        self._reading = Reading(program)
+    def __init__(
+        self,
+        model: ExportedModel,
+        matcher: Matcher | None,
+        max_batch: int,
+        max_length: int,
+        chunk: int,
+    ) -> None:
+        self._importer = model.importers(matcher)[FORWARD]
         self._rows: Index = Symbol("s0", 1, max_batch) if max_batch > 1 else 1
-        self._prefill = self._reading.graph({(0, 0): self._rows, (0, 1): Symbol("s1", 1, chunk)})
+        self._prefill = self._importer.graph({(0, 0): self._rows, (0, 1): Symbol("s1", 1, chunk)})
         check_graph(self._prefill)
-        self.vocabulary = ix.upper(self._prefill.outputs[0].shape[1])
+        vocabulary = ix.upper(self._prefill.outputs[0].shape[1])
         self._token = _state("token", (max_batch,), DType.INT32)
         self._position = _state("position", (max_batch,), DType.INT32)
-        self._logits = _state("logits", (max_batch, self.vocabulary), DType.FLOAT32)
+        self._logits = _state("logits", (max_batch, vocabulary), DType.FLOAT32)
         self._log = _state("log", (max_batch, max_length), DType.INT32, visible=True)
         self._settings = _state("settings", (3,), DType.FLOAT32)
         self._seed = _state("seed", (1,), DType.INT64)
 
-    def all(self) -> dict[str, Captured]:
+    def all(self) -> Module:
         graphs = {"decode": self._decode(1), "prefill": self._run_prompt()}
         if self._rows != 1:
             graphs["decode_batch"] = self._decode(self._rows)
@@ -60,7 +67,11 @@ class Methods:
             graphs["process"] = Graph([], [], process(self._logits, self._token, self._position))
         given = [_input("settings", (3,), DType.FLOAT32), _input("seed", (1,), DType.INT64)]
         graphs["configure"] = Graph(given, [], {self._settings: given[0], self._seed: given[1]})
-        return {name: Captured([Variant(1, graph)], None, {}) for name, graph in graphs.items()}
+        rows = [self._rows] if isinstance(self._rows, Symbol) else []
+        scalars = dict.fromkeys(("decode_batch", "greedy", "sample"), rows)
+        return Module(
+            {name: Method.of(x, scalars=scalars.get(name, ())) for name, x in graphs.items()}
+        )
 
     def _wire(
         self, graph: Graph, inputs: list[Value], ids: Value, positions: Value, count: Value
@@ -98,12 +109,11 @@ class Methods:
         return graph
 
     def _decode(self, rows: Index) -> Graph:
-        graph = self._reading.graph({(0, 0): rows, (0, 1): 1})
+        graph = self._importer.graph({(0, 0): rows, (0, 1): 1})
         ids, positions = (
             reshape(narrow(x, 0, 0, rows), [rows, 1]) for x in (self._token, self._position)
         )
-        inputs = [] if rows == 1 else [_input("rows", (rows, 0))]
-        return self._wire(graph, inputs, ids, positions, filled(Result((rows,), DType.INT32), 1))
+        return self._wire(graph, [], ids, positions, filled(Result((rows,), DType.INT32), 1))
 
     def _choose(self, choose: Callable[[Value], Value]) -> Graph:
         chosen = choose(narrow(self._logits, 0, 0, self._rows))
@@ -120,4 +130,4 @@ class Methods:
 
         log = scatter(self._log, (self._rows,), record)
         updates = {self._log: log, self._token: token, self._position: position}
-        return Graph([_input("rows", (self._rows, 0))], [], updates)
+        return Graph([], [], updates)

@@ -2,12 +2,12 @@
 
 import math
 
-from fuseline.ir import scalar as sc
-from fuseline.ir.build import at, loop
-from fuseline.ir.dtype import DType
-from fuseline.ir.graph import State, Value
-from fuseline.ir.index import Index
-from fuseline.ir.scalar import Scalar, apply, where
+from fuseline.compiler.ir import scalar as sc
+from fuseline.compiler.ir.build import at, loop
+from fuseline.compiler.ir.dtype import DType
+from fuseline.compiler.ir.graph import State, Value
+from fuseline.compiler.ir.index import Index
+from fuseline.compiler.ir.scalar import Scalar, apply, where
 
 # The bits of a token's mark.
 _SEEN, _SUPPRESSED, _SUPPRESSED_AT_BEGIN, _END, _FORCED_FIRST, _FORCED_LAST = 1, 2, 4, 8, 16, 32

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 
-from fuseline.ir import scalar as sc
-from fuseline.ir.build import at, loop
-from fuseline.ir.dtype import DType
-from fuseline.ir.graph import Value
-from fuseline.ir.index import Index
-from fuseline.ir.scalar import Scalar, apply, where
-from fuseline.kernels.reductions import position_of, reduce
+from fuseline.compiler.ir import scalar as sc
+from fuseline.compiler.ir.build import at, loop
+from fuseline.compiler.ir.dtype import DType
+from fuseline.compiler.ir.graph import Value
+from fuseline.compiler.ir.index import Index
+from fuseline.compiler.ir.scalar import Scalar, apply, where
+from fuseline.compiler.ops.reductions import position_of, reduce
 
 _NEGLIGIBLE = 64  # a token this many temperatures below the best is never drawn
 _CANDIDATES = 16

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fuseline.errors import FuselineError
 from fuseline.llm.export import attending_with, registered
-from fuseline.llm.model import LanguageModel
+from fuseline.runtime.language_model import LanguageModel
 
 _TOKENS = 8
 _DECODE_STEPS = 3

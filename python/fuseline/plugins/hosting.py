@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from fuseline.compiler.ir.graph import Value
+from fuseline.compiler.ops.constants import constant
 from fuseline.errors import FuselineError
-from fuseline.ir.graph import Value
-from fuseline.kernels.constants import constant
 from fuseline.plugins.registry import registry
 from fuseline.plugins.view import Node, node_of
 

@@ -2,20 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from fuseline.backends.backend import Backend
-from fuseline.ir.graph import Graph, Value
-from fuseline.plugins.choice import Candidate
+from fuseline.compiler.accuracy import UNWRITTEN, relative_error
+from fuseline.compiler.assemble import assemble, lower
+from fuseline.compiler.backends.target import Target
+from fuseline.compiler.blobs import Blobs
+from fuseline.compiler.compiled import Compiled
+from fuseline.compiler.extensions import Candidate
+from fuseline.compiler.ir.graph import Graph, Value
+from fuseline.compiler.ir.module import Method, Module
+from fuseline.compiler.ir.weight import Weights
+from fuseline.format.flat import FORWARD, FlatProgram
 from fuseline.plugins.view import Node, blaming
-from fuseline.program.assemble import Assembler, Method
-from fuseline.program.blobs import Blobs
-from fuseline.program.flat import FlatProgram
-from fuseline.runtime import Program
-from fuseline.tools.accuracy import relative_error
-
-UNWRITTEN = 113  # fresh memory is zeros, which may be the right result
+from fuseline.runtime.program import Program
 
 
 class Trial:
@@ -23,18 +25,16 @@ class Trial:
         """`value` has static sizes, and its inputs are arguments, with this `data`."""
         self._value, self._data = value, list(data)
 
-    def build(self, candidate: Candidate, target: Backend) -> FlatProgram:
+    def build(self, candidate: Candidate, target: Target) -> FlatProgram:
         inputs = list(self._value.inputs)
         graph = Graph(inputs, [candidate.implement(replace(self._value), target)])
         arguments = [{"tensor": n} for n in range(len(inputs))]
         call = {"args": arguments, "names": [], "kwargs": {}, "result": {"tensor": 0}}
-        blobs = Blobs()
-        assembler = Assembler(blobs)
-        assembler.add(Method("forward", graph, target.lower(graph), call))
-        variant = assembler.finish(target.target, target.arch, target.bundle)
-        return FlatProgram({"variants": [variant]}, blobs.all)
+        module, blobs = Module({FORWARD: Method.of(graph, call)}), Blobs()
+        variant = assemble(module, lower(module, target), target, blobs)
+        return Compiled({"variants": [variant]}, blobs.all, Weights({})).build_kernels().flat()
 
-    def check(self, program: Program) -> float:
+    def check(self, program: Program[Any]) -> float:
         """Its relative error. Raises `Mismatch` if that breaks the contract."""
         shape, dtype = Node(self._value).bounds, Node(self._value).dtype
         result = torch.full(shape, UNWRITTEN, dtype=dtype)

@@ -10,13 +10,20 @@ from typing import Any
 
 import torch
 
+from fuseline.compiler.ir import graph as ir
+from fuseline.compiler.ir import index as ix
+from fuseline.compiler.ir.weight import fixed_value
+from fuseline.compiler.ops.attention import Attention
+from fuseline.compiler.ops.constants import constant, dtype_of, is_known, torch_dtype, weight_of
+from fuseline.compiler.ops.convolution import Conv
+from fuseline.compiler.ops.matmul import Matmul
+from fuseline.compiler.ops.registry import Result, UnsupportedError
 from fuseline.errors import FuselineError
-from fuseline.frontend.tracing import traced
-from fuseline.ir import graph as ir
-from fuseline.ir import index as ix
-from fuseline.kernels.constants import constant, data_of, dtype_of, torch_dtype
-from fuseline.plugins.decorators import label_of, step
-from fuseline.plugins.readers import Result, UnsupportedError
+from fuseline.plugins.decorators import label_of
+from fuseline.plugins.tracing import traced
+from fuseline.plugins.validation import input_names
+
+BUILT_IN_KERNELS: tuple[type, ...] = Matmul, Conv, Attention
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,10 @@ class Custom(ir.Template):
 
     kernel: Any = field(compare=False)
     identity: tuple[type, str]  # by its text, an attribute of 0.0 differs from one of -0.0
+
+    @property
+    def operand_names(self) -> tuple[str, ...]:
+        return tuple(input_names(self.identity[0]))
 
 
 @lru_cache(maxsize=64)
@@ -65,13 +76,14 @@ class Node:
     def kernel(self) -> Any:
         """The kernel that it is, with its attributes, or None."""
         op = self._value.op
-        return op.kernel if isinstance(op, Custom) else op if label_of(type(op)) else None
+        return op.kernel if isinstance(op, Custom) else op if type(op) in BUILT_IN_KERNELS else None
 
     @property
     def data(self) -> torch.Tensor | None:
         """A copy of its contents, if they are known when compiling."""
-        data = data_of(self._value)
-        return None if data is None else data.clone()
+        if not is_known(self._value):
+            return None
+        return fixed_value(weight_of(self._value), "to be what a plugin has read").clone()
 
     @property
     def operator(self) -> str:
@@ -180,13 +192,3 @@ def node_of(kernel: Any, inputs: list[ir.Value], due: Result | None = None) -> i
     custom = Custom(kernel, (type(kernel), repr(vars(kernel))))
     op = kernel if isinstance(kernel, ir.Template) else custom
     return ir.Value(op, tuple(inputs), found[0].shape, found[0].dtype)
-
-
-def own_step(function: Callable[[ir.Graph], None]) -> Callable[[Graph, Any], Graph]:
-    """One of our steps, which sees the whole graph and has no options."""
-
-    def run(graph: Graph, _config: Any) -> Graph:
-        function(graph._graph)
-        return graph
-
-    return step(name=function.__name__)(run)

@@ -6,8 +6,8 @@ from itertools import zip_longest
 from typing import Any
 
 from fuseline.errors import FuselineError
-from fuseline.program.flat import Json
-from fuseline.runtime.results import Records, result_builder
+from fuseline.format.flat import Json, Records
+from fuseline.runtime.results import result_builder
 
 
 class Arguments:

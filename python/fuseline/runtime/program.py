@@ -1,103 +1,90 @@
-"""The callable that `compile` and `load` return."""
+"""A compiled model on one device: its methods, and one session of its state."""
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Self, TypeVar
 
 import numpy as np
 
-from fuseline import _native
-from fuseline.errors import FuselineError
-from fuseline.outputs import write_files
-from fuseline.program.flat import FlatProgram, Json
-from fuseline.runtime.arguments import Arguments
-from fuseline.runtime.device import Device
-from fuseline.runtime.dlpack import imported
-from fuseline.runtime.loading import (
-    place_file,
-    place_flat,
-    reduce_program,
-    save_program,
-    variant_of,
-)
+from fuseline.errors import FuselineError, suggestion
+from fuseline.format.flat import FORWARD, FlatProgram
+from fuseline.runtime.loading import Loaded
+from fuseline.runtime.method import Method, Port
 from fuseline.runtime.report import Report
-from fuseline.runtime.results import Records, result_builder
 from fuseline.runtime.state import state_values
 
-if TYPE_CHECKING:
-    from fuseline.tools.profile import Profile
+M = TypeVar("M", bound=Method)
 
 
-class Program:
-    """A compiled model on one device, with its own state. Call it as you would the model."""
+class UnknownMethodError(FuselineError, KeyError):
+    __str__ = FuselineError.__str__
 
-    def __init__(
-        self, native: _native.Program, device: Device, records: Records | None = None
-    ) -> None:
-        variant = variant_of(native)
-        if "generation" in variant:
+
+class Methods(dict[str, M]):
+    def __missing__(self, name: str) -> NoReturn:
+        hint = suggestion(name, self) or f" It has {list(self)}."
+        raise UnknownMethodError(f"The program has no method {name!r}.{hint}")
+
+    def default(self) -> M:
+        """`forward`, or else the only one."""
+        if FORWARD in self or len(self) == 1:
+            return self.get(FORWARD) or next(iter(self.values()))
+        raise FuselineError(
+            f"The program has the methods {list(self)}, and no forward.\n"
+            f"Name one: program.methods[{next(iter(self))!r}]."
+        )
+
+
+class Program(Generic[M]):
+    """A call, `run`, `inputs` and `outputs` are those of its default method."""
+
+    _method_type: ClassVar[type[Any]] = Method
+
+    def __init__(self, loaded: Loaded) -> None:
+        if "generation" in loaded.variant:
             raise FuselineError(
                 "The program is a language model, which generates and cannot be called.\n"
                 "Open it with fuseline.llm.load."
             )
-        method = variant["methods"][0]
-        self.report = Report.of(native, device.name, variant, method)
-        self._native = native
-        self._device = device
-        self._records = records or {}
-        self._ports: list[Json] = method["inputs"]
-        self._arguments = Arguments(method)
-        self._flatten = self._arguments.flatten
-        self._build_result = result_builder(method, self._records)
-        self._state_names: list[str] = [state["name"] for state in variant["states"]]
-        self._session = _native.Session(native)
-        self._profile: Profile | None = None
-        self._host = None
-        if self.report.fallback_ops:
-            from fuseline.runtime.host import HostSteps  # Imports torch.
-
-            self._host = HostSteps(method, device.torch_name)
-        self._runner = _native.Runner(self._session, method["name"], self._host)
+        self._loaded, self._session = loaded, loaded.new_session()
+        self._state_names: list[str] = [state["name"] for state in loaded.variant["states"]]
+        self.report = Report.of(loaded, headers := loaded.variant["methods"])
+        self.methods: Methods[M] = Methods(
+            (x["name"], self._method_type(loaded, self._session, x)) for x in headers
+        )
+        methods = self.methods
+        has_default = FORWARD in methods or len(methods) == 1
+        self._call = (
+            methods.default().__call__ if has_default else lambda *_, **__: methods.default()
+        )
 
     @classmethod
     def from_flat(cls, flat: FlatProgram, device: str = "auto") -> Self:
-        """Loads a program that is in memory. On the CPU, its blobs become the weights."""
-        return cls(*place_flat(flat, device), flat.records)
+        return cls(Loaded.from_flat(flat, device))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        inputs = self._flatten(args, kwargs)
-        write = self._arguments.written and self._arguments.writer(args, kwargs, self._records)
-        values = self._runner.call(inputs)
-        if values is None:
-            inputs = tuple(map(imported, inputs, (port["name"] for port in self._ports)))
-            values = self._runner.call(inputs)
-        if values is None:
-            from fuseline.runtime.transfer import call_with_copies  # Imports torch.
+    if TYPE_CHECKING:
 
-            values = call_with_copies(self._runner, inputs, self._ports, self._device.torch_name)
-        if self._host:
-            values.append(self._host.take_held(inputs))
-        if write:
-            write(values)
-        return self._build_result(values)
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    else:
+        __call__ = property(attrgetter("_call"))  # A method would add a frame to every call.
 
     def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """Like a call, but writes the results into `outputs`, and so allocates no tensor.
+        """Like a call, but writes the results into `outputs`, and so allocates no tensor."""
+        self.methods.default().run(inputs, outputs)
 
-        Both are flat lists of tensors or arrays, in the order of the model's arguments and results.
-        """
-        if not (isinstance(inputs, tuple | list) and isinstance(outputs, tuple | list)):
-            raise FuselineError("run takes two lists of tensors: program.run([x], [y]).")
-        self._runner.run(
-            tuple(imported(x, f"inputs[{n}]") for n, x in enumerate(inputs)),
-            tuple(imported(y, f"outputs[{n}]") for n, y in enumerate(outputs)),
-        )
-        if self._host:
-            self._host.take_held(())
+    @property
+    def inputs(self) -> list[Port]:
+        return self.methods.default().inputs
+
+    @property
+    def outputs(self) -> list[Port]:
+        return self.methods.default().outputs
 
     def session(self) -> Self:
         """Another callable on the same weights, with state of its own at its initial values."""
-        return type(self)(self._native, self._device, self._records)
+        return type(self)(self._loaded)
 
     def reset(self) -> None:
         """Gives the state its initial values."""
@@ -121,7 +108,7 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program, with its state's initial values, as one file that `load` reads."""
-        save_program(self._native, path)
+        self._loaded.save(path)
 
     def __copy__(self) -> Self:
         twin = self.session()
@@ -133,32 +120,10 @@ class Program:
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = self.get_state()
-        return *reduce_program(type(self), self._native, self._device.name), state
+        return *self._loaded.reduce(type(self)), state
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self.set_state(state)
 
-    def profile(self, /, *args: Any, **kwargs: Any) -> "Profile":
-        """Times each dispatch on these arguments. Neither they nor the state change."""
-        from fuseline.tools.profile import profile
-
-        self._profile = profile(self, args, kwargs)
-        return self._profile
-
-    def explain(self, path: str | os.PathLike[str]) -> None:
-        """Writes an HTML page on what was fused and why, with the last profile if there is one."""
-        from fuseline.tools.explain import page
-
-        write_files({path: page(self, self._profile)})
-
     def __repr__(self) -> str:
-        return f"<fuseline.Program on {self._device.name}, {self.report.dispatches} dispatches>"
-
-
-def load(path: str | os.PathLike[str], device: str = "auto") -> Program:
-    """Loads a saved program. The file holds executable code: load only files that you trust."""
-    placed = place_file(path, device)
-    try:
-        return Program(*placed)
-    except (LookupError, TypeError, ValueError) as error:  # in the part that only Python reads
-        raise FuselineError(f"Cannot load '{path}': its header is malformed: {error!r}.") from error
+        return f"<fuseline.Program on {self.report.device}, {self.report.dispatches} dispatches>"

@@ -1,12 +1,13 @@
 """What a program is made of."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from fuseline import _native
-from fuseline.program.flat import Json
-from fuseline.runtime.sizes import evaluate
+from fuseline.format.flat import FORWARD, Json
+from fuseline.format.sizes import evaluate
+from fuseline.format.steps import json_bodies
+from fuseline.runtime.loading import Loaded
 
 _BOOKKEEPING = ("aten._assert_scalar", "aten.sym_")
 
@@ -21,13 +22,21 @@ class Report:
     state_bytes: int
 
     @classmethod
-    def of(cls, native: _native.Program, device: str, variant: Json, method: Json) -> Self:
-        steps = method["steps"]
-        fallback_ops = operator_names(step for step in steps if step["kind"] == "host")
-        sizes = native.arena_bytes, native.weight_bytes, sum(s["bytes"] for s in variant["states"])
-        largest = {symbol["name"]: symbol["max"] for symbol in method["symbols"]}
-        dispatches = sum(evaluate(step.get("guard", 1), largest) > 0 for step in steps)
-        return cls(device, dispatches, fallback_ops, *sizes)
+    def of(cls, loaded: Loaded, methods: Sequence[Json]) -> Self:
+        """The dispatches are those of `forward` if that is among them, and else the most of any."""
+        steps = (step for method in methods for step in method["steps"])
+        counts = {
+            x["name"]: _dispatches(x["steps"], {y["name"]: y["max"] for y in x["symbols"]})
+            for x in methods
+        }
+        return cls(
+            loaded.device.name,
+            counts.get(FORWARD, max(counts.values())),
+            operator_names(step for step in steps if step["kind"] == "host"),
+            loaded.native.arena_bytes,
+            loaded.native.weight_bytes,
+            sum(state["bytes"] for state in loaded.variant["states"]),
+        )
 
     def __str__(self) -> str:
         rows = {
@@ -40,6 +49,18 @@ class Report:
         if self.state_bytes:
             rows["state"] = _readable(self.state_bytes)
         return "\n".join(f"{name:<14}{value}" for name, value in rows.items())
+
+
+def _dispatches(steps: list[Json], sizes: Mapping[str, int]) -> int:
+    """The longer branch counts, and one turn of a loop whose length depends on the data."""
+
+    def of(step: Json) -> int:
+        inner = [_dispatches(body, sizes) for body in json_bodies(step)]
+        if step["kind"] == "if":
+            return max(inner)
+        return sum(inner) * evaluate(step.get("count", 1), sizes) if inner else 1
+
+    return sum(of(step) for step in steps if evaluate(step.get("guard", 1), sizes) > 0)
 
 
 def operator_names(calls: Iterable[Json]) -> list[str]:

@@ -5,12 +5,11 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from fuseline.program.flat import Json
-from fuseline.runtime.sizes import evaluate
+from fuseline.format.flat import Json, Records
+from fuseline.format.sizes import evaluate
 
 # Takes the outputs, the values of the symbols and, if there are host steps, what those held.
 Builder = Callable[[list[Any]], Any]
-Records = Mapping[str, Callable[[dict[str, Any]], Any]]
 
 
 class Record(Mapping[str, Any]):

@@ -1,22 +1,25 @@
 """The long way round, for inputs that the runtime cannot read as they are."""
 
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import torch
 
-from fuseline import _native
 from fuseline.errors import FuselineError
-from fuseline.program.flat import Json
+from fuseline.format.flat import Json
 
 
 def call_with_copies(
-    runner: _native.Runner, inputs: tuple[Any, ...], ports: list[Json], device: str
+    call: Callable[[tuple[Any, ...]], list[Any] | None],
+    inputs: tuple[Any, ...],
+    ports: list[Json],
+    device: str,
 ) -> list[Any]:
     """Copies inputs to the program's device, and results back to the device of the inputs."""
     copies = tuple(_bring(value, port, device) for value, port in zip(inputs, ports, strict=True))
-    values = runner.call(copies)
+    values = call(copies)
     assert values is not None
     for value, copy, port in zip(inputs, copies, ports, strict=True):
         if port["mutated"] and copy is not value:

@@ -42,8 +42,8 @@ class DryExecutor final : public Executor {
     const auto touch_all = [&](const Ref& ref, DType dtype, std::span<const Expr> shape) {
       touch(ref, bytes_of({nullptr, dtype, evaluate(shape, call.symbols)}));
     };
-    check_extents(call.method, call.symbols);
-    for (const Step& step : call.method.steps) {
+    check_extents(call.steps, call.symbols);
+    for (const Step& step : call.steps) {
       if (!step.runs(call.symbols)) continue;
       if (const auto* kernel = std::get_if<KernelStep>(&step.work)) {
         for (const Ref& ref : kernel->buffers) touch(ref, ref.offset.is_constant() ? ref.bytes : 0);
@@ -97,7 +97,16 @@ void call(Session& session, const Method& method, int64_t Symbol::* bound) {
     }
     return result;
   };
-  session.run(method, tensors(method.inputs), tensors(method.outputs));
+  std::vector<int64_t> scalars;
+  for (const Symbol& symbol : method.symbols) {
+    if (!symbol.input) scalars.push_back(symbol.*bound);
+  }
+  const HostHandler no_host;
+  int polls = 0;
+  session.run(method, tensors(method.inputs), tensors(method.outputs), scalars, nullptr, no_host,
+              [&] {
+                if (++polls > 100) fail<Interrupted>("A loop may never end.");
+              });
 }
 
 void load(std::string_view file) try {
@@ -119,7 +128,7 @@ void load(std::string_view file) try {
 
 // The blob section is zeros, so a seed can state its checksums.
 std::string sound_file(std::string_view header) {
-  const uint32_t words[] = {1, crc32c(header)};
+  const uint32_t words[] = {2, crc32c(header)};
   const uint64_t sizes[] = {header.size(), kSection, kSectionBytes};
   std::string file = "FUSELINE";
   file.append(reinterpret_cast<const char*>(words), sizeof(words));

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import pytest
+from fuseline.compiler.memory.steps import Kernel
 
-from fuseline.backends.metal.backend import MetalBackend
-from fuseline.backends.sources import module_source
-from fuseline.program.steps import Kernel
+from fuseline.compiler.backends.metal.target import MetalTarget
+from fuseline.compiler.backends.sources import module_source
 from tests.metal.msl.library import Library
 
 INF, NAN = math.inf, math.nan
@@ -30,7 +30,7 @@ kernel void apply_NAME(device float* x [[buffer(0)]], uint n [[thread_position_i
 @pytest.fixture(scope="module")
 def prelude():
     kernels = (Kernel(x, KERNEL.replace("NAME", x), "prelude.metal") for x in FUNCTIONS)
-    library = Library(module_source(MetalBackend.folder, kernels))
+    library = Library(module_source(MetalTarget.folder, kernels))
 
     def apply(name, values):
         x = np.array(values, "float32")

@@ -1,6 +1,6 @@
 import pytest
 
-from fuseline.runtime.device import metal_build
+from fuseline.native.device import metal_build
 from tests.metal.runtime import fake
 
 

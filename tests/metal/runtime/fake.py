@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from fuseline import _native
-from fuseline.runtime.device import metal_build
+from fuseline.native.device import metal_build
 
 Word = ctypes.c_size_t
 needs_emulator = pytest.mark.skipif(metal_build() != "emulated", reason="Metal is not emulated")

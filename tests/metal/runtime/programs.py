@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fuseline.program.flat import FlatProgram
-from fuseline.runtime import Program
+from fuseline import Program
+from fuseline.format.flat import FlatProgram
 from tests.runtime import programs as p
 
 SOURCE = Path(__file__).with_name("kernels.metal").read_text()

@@ -1,0 +1,195 @@
+"""The CPU's templates: when each is chosen, and the hooks that it is given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from fuseline.compiler.backends.cpu import tiling
+from fuseline.compiler.backends.cpu.winograd import (
+    WINOGRAD,
+    has_winograd,
+    select_winograd,
+    winograd_pays,
+)
+from fuseline.compiler.backends.hooks import Hooks
+from fuseline.compiler.backends.kernel_selection import (
+    FLOATS,
+    conv_as_loops,
+    conv_as_matmul,
+    is_tiled,
+    matmul_as_loops,
+    with_rows,
+)
+from fuseline.compiler.backends.operands import Layouts, is_channels_last, with_margins
+from fuseline.compiler.backends.syntax import lanes_type
+from fuseline.compiler.backends.target import (
+    KernelConfig,
+    SelectedAttention,
+    SelectedMatmul,
+    as_loops,
+)
+from fuseline.compiler.fusion.group import RESULT
+from fuseline.compiler.ir import index as ix
+from fuseline.compiler.ir.dtype import DType
+from fuseline.compiler.ir.graph import Value
+from fuseline.compiler.ir.index import Binary, Index, Var
+from fuseline.compiler.ir.operand import Operand, locate
+from fuseline.compiler.ops.attention import Attention
+from fuseline.compiler.ops.constants import is_known
+from fuseline.compiler.ops.convolution import Conv
+from fuseline.compiler.ops.joining import pad_axis
+from fuseline.compiler.ops.quantized import format_of
+from fuseline.compiler.ops.views import narrow, permute, reshape
+from fuseline.compiler.ops.weight_formats import PLAIN
+
+_SHORT_RUN = 16  # elements; the inner loop of a shorter run is mostly overhead
+_SUMS = f"{lanes_type(DType.FLOAT32, 'N')} {RESULT}"
+
+
+def _by_width(hooks: Hooks, size: Index, lanes: int, body: Callable[[int], None]) -> None:
+    """A hook is called with a whole vector or with one element."""
+    if ix.upper(size) >= lanes:
+        with hooks.out.block(f"if constexpr (N == {lanes})"):
+            body(lanes)
+    with hooks.out.block("if constexpr (N == 1)"):
+        body(1)
+
+
+@dataclass(frozen=True)
+class PackedGemm(SelectedMatmul):
+    """Its second operand is in panels: `[batch, panel, depth, column]`."""
+
+    run: Index
+    step: Index
+    tiles: tiling.GemmTiling
+
+    def write(self, hooks: Hooks, lanes: int) -> tuple[str, Index]:
+        batches, rows, columns = hooks.group.root.shape
+        depth = hooks.group.operand("a").value.shape[2]
+        hooks.sizes(batches=batches, rows=rows, columns=columns, depth=depth, run=self.run)
+        hooks.sizes(step=self.step)
+        hooks.address("a", "a", "batch m k", self.run)
+        hooks.presence("has", "a", "batch m k", self.run)
+        hooks.address("b", "b", "batch panel")
+        if self.format is not PLAIN:
+            hooks.constants(bits=self.format.bits)
+            hooks.address("scales", "scales", "batch panel")
+        sizes = {"batch": batches, "m": rows, "n": columns}
+        with hooks.method("void store", sizes, _SUMS, "int N") as (b, m, n):
+
+            def store(width: int) -> None:
+                hooks.out.emit(hooks.epilogue((b, m, hooks.across(n, width, RESULT, RESULT))))
+
+            _by_width(hooks, columns, lanes, store)
+        return "gemm", self.tiles.tasks(batches, rows, columns)
+
+
+@dataclass(frozen=True)
+class BlockedAttention(SelectedAttention):
+    tiles: tiling.AttentionTiling
+
+    def write(self, hooks: Hooks, lanes: int) -> tuple[str, Index]:
+        sizes, out = hooks.attention_operands(self.attention), hooks.out
+        scores = lanes_type(DType.FLOAT32, "N")
+        with hooks.method("auto score", sizes, f"{scores} dot", "int N") as (b, h, i, j):
+
+            def score(width: int) -> None:
+                point = (b, h, i, hooks.across(j, width, "dot", "dot"))
+                result = hooks.of_scores(hooks.expressions[0], point)
+                out.hoist([result])
+                with out.each_lane():
+                    out.hoist([result])
+                    out.line(f"{out.in_lane('dot')} = {out.names[result].code};")
+
+            _by_width(hooks, sizes["key"], lanes, score)
+            out.line("return dot;")
+        del sizes["key"]
+        sizes["column"] = hooks.group.root.shape[3]
+        with hooks.method("void store", sizes, _SUMS, "int N") as (b, h, i, d):
+
+            def store(width: int) -> None:
+                out.emit(hooks.epilogue((b, i, h, hooks.across(d, width, RESULT, RESULT))))
+
+            _by_width(hooks, sizes["column"], lanes, store)
+        return "attention", self.tiles.tasks(sizes["batch"], sizes["head"], sizes["query"])
+
+
+def _longest_run(operand: Operand) -> tuple[Index, Index]:
+    """How much of the depth is evenly spaced, and the spacing. In a window, it is a divisor."""
+    depth, axis = operand.value.shape[2], operand.value.axes[2]
+    step = ix.stride(operand.offset, axis) if isinstance(axis, Var) else 1
+    if step is not None and axis not in operand.valid.vars:
+        return depth, step
+    parts = (x for index in (operand.offset, *operand.load.indices) for x in ix.walk(index))
+    divisors = {x.parts[1] for x in parts if isinstance(x, Binary) and x.parts[0] == axis}
+    return max(filter(operand.has_runs, divisors), key=ix.upper, default=1), 1
+
+
+def _in_panels(b: Value, width: int, layouts: Layouts) -> Value:
+    batches, columns, depth = b.shape
+    panels = ix.ceil_div(columns, width)
+
+    def arrange(x: Value) -> Value:
+        return permute(reshape(pad_axis(x, 1, width), [batches, panels, width, depth]), 0, 1, 3, 2)
+
+    def restore(x: Value) -> Value:
+        whole = reshape(permute(x, 0, 1, 3, 2), [batches, panels * width, depth])
+        return narrow(whole, 1, 0, columns)
+
+    return layouts.packed(b, width, arrange, restore)
+
+
+def product_configs(value: Value) -> list[KernelConfig]:
+    """For a product, or a convolution that will be one."""
+    return [*tiling.TASKS] if is_tiled(value) else []
+
+
+def select_matmul(value: Value, arch: str, layouts: Layouts, config: KernelConfig | None) -> Value:
+    a, *others = value.inputs
+    (batches, rows, columns), depth = value.shape, a.shape[2]
+    format = format_of(value)
+    # Packing a thin product would cost as much as computing it.
+    if loops := matmul_as_loops(
+        value, thin=1 in (columns, depth) or (rows == 1 and not is_known(others[0]))
+    ):
+        return loops
+    a = layouts.ensure(
+        a, lambda x: _longest_run(x)[0] != 1 if format is PLAIN else _longest_run(x) == (depth, 1)
+    )
+    run, step = _longest_run(locate(a))
+    sizes = tiling.typical(batches, rows, columns, depth, run)
+    task = config if isinstance(config, tiling.Task) else None
+    tiles = tiling.gemm_tiling(arch, value.dtype.itemsize, *sizes, bits=format.bits, task=task)
+    packed = [_in_panels(x, tiles.panel, layouts) for x in others[: len(format.parts)]]
+    inputs = (a, *packed, *others[len(packed) :])
+    return replace(value, op=PackedGemm(format, run, step, tiles), inputs=inputs)
+
+
+def conv_configs(value: Value, arch: str) -> list[KernelConfig]:
+    return product_configs(value) + ([WINOGRAD] if has_winograd(value, arch) else [])
+
+
+def select_conv(value: Value, arch: str, layouts: Layouts, config: KernelConfig | None) -> Value:
+    op = value.op
+    assert isinstance(op, Conv)
+    if loops := conv_as_loops(value):
+        return loops
+    pays = config == WINOGRAD or (config is None and winograd_pays(value))
+    form = layouts.forms.setdefault(locate(value.inputs[1]).base, pays)
+    if form is True and has_winograd(value, arch):
+        return select_winograd(value, arch, layouts)
+    taps, channels = tiling.typical(*value.inputs[1].shape[2:])
+    short = op.groups == 1 and channels < _SHORT_RUN and taps > 1 and op.dilation[1] == 1
+    if short and not is_channels_last(value.inputs[0]):
+        value = with_margins(value, channels)
+    x = value.inputs[0]
+    return conv_as_matmul(value, layouts.ensure(x, lambda operand: operand.has_runs(x.shape[3])))
+
+
+def select_attention(value: Value, arch: str, layouts: Layouts) -> Value:
+    assert isinstance(value.op, Attention)
+    q, k, v = value.inputs[:3]
+    if value.dtype not in FLOATS or not isinstance(q.shape[3] + v.shape[3], int):
+        return as_loops(value, "attention needs a static head size and at most 32 bits")
+    sizes = tiling.typical(q.shape[3], v.shape[3], *q.shape[:3], k.shape[2])
+    op = BlockedAttention(value.op, tiling.attention_tiling(arch, *sizes))
+    return replace(with_rows(value, layouts), op=op)

@@ -1,0 +1,201 @@
+"""A layer norm between two small products is folded into them, as its own kernel is all latency.
+
+With `W' = W * scale`, the second is `(x W' - mean * sum(W')) * factor + W shift`. The subtraction
+cancels if the mean is far from zero, but eager's rounding of `x` then costs far more.
+row_moments.cuh says where the moments come from. The norm's other readers compute it from them.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fuseline.compiler.backends.cuda.products import Product, Products
+from fuseline.compiler.backends.cuda.templates import BAND_MOMENTS, NormalisingGemm, TiledGemm
+from fuseline.compiler.backends.cuda.warpgroup_tiling import WarpgroupTiling
+from fuseline.compiler.backends.gpu_templates import CHUNK
+from fuseline.compiler.backends.kernel_selection import is_tiled
+from fuseline.compiler.backends.target import KernelConfig
+from fuseline.compiler.fusion.group import Group, Store, position
+from fuseline.compiler.ir import index as ix
+from fuseline.compiler.ir import scalar as sc
+from fuseline.compiler.ir.build import at, copy, loop, through_views
+from fuseline.compiler.ir.dtype import DType
+from fuseline.compiler.ir.graph import ExtraResult, Graph, Loop, Users, Value, originating
+from fuseline.compiler.ir.index import Index
+from fuseline.compiler.ir.operand import locate
+from fuseline.compiler.ir.scalar import Scalar
+from fuseline.compiler.ir.weight import Transform, assume
+from fuseline.compiler.ops.constants import constant, is_known, weights_in
+from fuseline.compiler.ops.matmul import Matmul, is_private
+from fuseline.compiler.ops.norms import LayerNorm, as_layer_norm
+from fuseline.compiler.ops.views import reshape
+from fuseline.compiler.ops.weight_formats import PLAIN
+
+Chosen = Mapping[Value, KernelConfig]
+
+_LONGEST_EPILOGUE = 4  # operators between the first product and the norm
+
+
+def _readers(value: Value, users: Users) -> list[Value | None]:
+    """Those that do more than view it."""
+    return [y for x in users[value] for y in (_readers(x, users) if x and x.is_view else [x])]
+
+
+def _sole_product(value: Value, users: Users) -> Value | None:
+    """The product that takes the rows of `value` in order, if nothing else needs it stored."""
+    readers = (x for x in _readers(value, users) if not x or not isinstance(x.op, Loop))
+    product, *others = [*readers] or [None]
+    if others or not product or not isinstance(product.op, Matmul) or product.shape[0] != 1:
+        return None
+    a, weight = product.inputs[:2]
+    load = through_views(at(a, *a.axes))
+    whole = load.attr is value and (a.size, a.shape[2]) == (value.size, value.shape[-1])
+    in_order = whole and position(load) == position(at(a, *a.axes))
+    return product if in_order and is_tiled(product) and is_private(weight, users) else None
+
+
+def _source(rows: Value) -> Value | None:
+    """The nearest product whose epilogue could make these rows."""
+    level = [locate(rows).base]
+    for _ in range(_LONGEST_EPILOGUE + 1):
+        for value in level:
+            tiled = isinstance(value.op, Matmul) and is_tiled(value)
+            if (tiled or isinstance(value.op, TiledGemm)) and value.shape == rows.shape:
+                return value
+        loops = (x for x in level if isinstance(x.op, Loop) and x.size == rows.size)
+        level = [locate(y).base for x in loops for y in x.inputs]
+    return None
+
+
+def _fold(
+    weight: Tensor, scale: Tensor | None, shift: Tensor | None, bias: Tensor | None
+) -> list[Tensor]:
+    """The weight, its sums, the bias, and whether the type's range holds the first."""
+    wide = weight.float()
+    exact = wide if scale is None else wide * scale.float()
+    scaled = exact.to(weight.dtype)
+    offset = wide.new_zeros(wide.shape[1]) if shift is None else torch.mv(wide[0], shift.float())
+    offset = offset if bias is None else offset + bias
+    rounded = scaled.float()
+    error = rounded - exact
+    if scale is not None and shift is not None:
+        # A shift that may cancel its channel must meet the same rounding.
+        ratio = shift.float() / scale.float()
+        offset += torch.mv(error[0], ratio.where(ratio.square() <= 4 * len(ratio), 0))
+    allowed = exact.norm(dim=2) * torch.finfo(weight.dtype).eps / 2
+    fits = (error.norm(dim=2) <= allowed).all() & offset.isfinite().all()
+    return [scaled, rounded[0].sum(1), offset, fits]
+
+
+def _folded_constants(product: Value, norm: LayerNorm) -> list[Value]:
+    """The weight, its sums and the bias, if they can be had."""
+    given = (product.inputs[1], norm.scale, norm.shift, *product.inputs[2:], None)[:4]
+    if not all(is_known(x) for x in given if x):
+        return []
+    weight, *others = weights_in(given)
+    folded = Transform(_fold, weight, *others)
+    subject = "to keep their range and precision, once folded together"
+    if not assume(subject, bool, folded.result((), torch.bool, 3)):
+        return []
+    vectors = (folded.result(weight.shape[1:2], torch.float32, n) for n in (1, 2))
+    return [*map(constant, (folded.result(weight.shape, weight.dtype, 0), *vectors))]
+
+
+def _band_moments(rows: Value, band: int) -> Value:
+    """The mean and the variance of each band. An epilogue usually takes over this work."""
+
+    def body(batch: Index, m: Index, n: Index, which: Index) -> Scalar:
+        def element(k: Index) -> Scalar:
+            return at(rows, batch, m, n * band + k)
+
+        def average(term: Callable[[Scalar], Scalar]) -> Scalar:
+            return sc.combine("fold", "add", [band], lambda k: term(element(k))) / band
+
+        first = element(0)
+        mean = first + average(lambda x: x - first)
+        return sc.where(sc.below(which, 1), mean, average(lambda x: (x - mean) * (x - mean)))
+
+    return copy(loop((*rows.shape[:2], rows.shape[2] // band, 2), DType.FLOAT32, body))
+
+
+def _from_moments(value: Value, norm: LayerNorm, product: Value) -> Value:
+    shape = (*product.shape[:2], 2)
+    moments = Value(
+        ExtraResult("row_moments"), (product,), shape, DType.FLOAT32, (), product.origin
+    )
+
+    def body(*i: Index) -> Scalar:
+        row = ix.flatten(i[:-1], value.shape[:-1])
+        unit = (at(norm.x, *i) - at(moments, 0, row, 0)) * at(moments, 0, row, 1)
+        unit = unit * at(norm.scale, i[-1]) if norm.scale else unit
+        return unit + at(norm.shift, i[-1]) if norm.shift else unit
+
+    return loop(value.shape, value.dtype, body)
+
+
+def _band(tiles: KernelConfig | None, columns: Index) -> int:
+    """Its width, or 0 unless the tiles store whole ones."""
+    band = 4 * tiles.lanes(ix.upper(columns)) if isinstance(tiles, WarpgroupTiling) else 0
+    return band if band and columns % band == 0 else 0
+
+
+def _folded(value: Value, users: Users, products: Products, chosen: Chosen) -> dict[Value, Value]:
+    norm = as_layer_norm(value) if value.dtype.is_narrow_float else None
+    if not norm or norm.epsilon <= 0 or not (product := _sole_product(value, users)):
+        return {}
+    rows = reshape(norm.x, product.inputs[0].shape)
+    source = _source(rows) if locate(rows).is_dense(CHUNK) else None
+    if not source or source.dtype is not rows.dtype:
+        return {}
+    config: KernelConfig | None = (
+        source.op.tiles if isinstance(source.op, TiledGemm) else chosen.get(source)
+    )
+    if not (band := _band(config or products.config(Product.of(source)), rows.shape[2])):
+        return {}
+    bands = ix.upper(rows.shape[2]) // band
+    tiles = products.normalising(Product.of(product), chosen.get(product), bands)
+    if not tiles or not (constants := _folded_constants(product, norm)):
+        return {}
+    weight, sums, bias = constants
+    with originating(product.origin):
+        selected = products.select(replace(product, inputs=(rows, weight)), tiles)
+    with originating(replace(value.origin, node="")):  # it is no result of the model's
+        selected.inputs += (sums, _band_moments(rows, band), bias)
+    selected.op = NormalisingGemm(PLAIN, tiles, norm.epsilon)
+    return {value: _from_moments(value, norm, selected), product: selected}
+
+
+def fold_norms(graph: Graph, products: Products, chosen: Chosen) -> None:
+    users, new = graph.users(), dict[Value, Value]()
+
+    def folded(value: Value) -> Value | None:
+        new.update(_folded(value, users, products, chosen))
+        return new.pop(value, None)
+
+    graph.transform(folded)
+
+
+def absorb_moments(groups: list[Group]) -> list[Group]:
+    """Without the dispatches for moments that the epilogue before them can store."""
+    writers = {store.target: (group, store) for group in groups for store in group.stores}
+    absorbed = set()
+    for reader in groups:
+        if not isinstance(reader.root.op, NormalisingGemm):
+            continue
+        rows, parts = reader.operand("a"), reader.operand(BAND_MOMENTS).base
+        (group, store), (own, _) = writers[rows.base], writers[parts]
+        root, (batch, m, n) = group.root, rows.value.axes
+        taken = group.stores[-1].result == BAND_MOMENTS
+        if not isinstance(root.op, TiledGemm) or taken or root.shape != rows.value.shape:
+            continue
+        band = _band(root.op.tiles, root.shape[2])
+        in_order = store.target.offset(store.place.indices) == rows.offset
+        if in_order and band * parts.shape[2] == root.shape[2] and own.writes() == [parts]:
+            rounded = sc.rounded(store.value, store.target.dtype)
+            group.stores.append(
+                Store(at(parts, batch, m, n // band, 0), rounded, result=BAND_MOMENTS)
+            )
+            absorbed.add(own)
+    return [group for group in groups if group not in absorbed]

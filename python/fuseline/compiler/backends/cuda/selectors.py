@@ -1,0 +1,179 @@
+"""Which of CUDA's templates, or which library, an operation takes, and what else it could."""
+
+from dataclasses import replace
+
+from fuseline.compiler.backends.cuda import libraries, tiling
+from fuseline.compiler.backends.cuda.decode import select_decode_attention, select_gemv
+from fuseline.compiler.backends.cuda.depthwise import (
+    DepthwiseTiling,
+    depthwise_tiling,
+    depthwise_tilings,
+    select_depthwise,
+)
+from fuseline.compiler.backends.cuda.products import Product, Products
+from fuseline.compiler.backends.cuda.templates import FlashAttention, TiledGemm
+from fuseline.compiler.backends.cuda.tiling import AttentionTiling, GemmTiling
+from fuseline.compiler.backends.cuda.warpgroup_tiling import WarpgroupTiling
+from fuseline.compiler.backends.cuda.windows import gathered_width, with_gathered_rows
+from fuseline.compiler.backends.gpu_templates import (
+    CHUNK,
+    has_flash_attention,
+    is_one_row,
+    select_attention,
+)
+from fuseline.compiler.backends.kernel_selection import (
+    FLOATS,
+    bounds,
+    conv_as_loops,
+    conv_as_matmul,
+    is_depthwise,
+    is_tiled,
+    matmul_as_loops,
+)
+from fuseline.compiler.backends.target import (
+    LIBRARY,
+    KernelConfig,
+    Selector,
+    as_loops,
+    template_under,
+)
+from fuseline.compiler.ir import index as ix
+from fuseline.compiler.ir.graph import Value
+from fuseline.compiler.ir.operand import locate
+from fuseline.compiler.ops.attention import Attention
+from fuseline.compiler.ops.constants import is_known
+from fuseline.compiler.ops.convolution import Conv
+from fuseline.compiler.ops.quantized import QuantizedMatmul
+
+_TINY = 1 << 18  # multiplications; a loop does fewer than this before a library has started
+_TRIED = 12  # tilings of an attention, in tuning
+
+
+def _product_of(conv: Value) -> Product | None:
+    """The product that it is, if our tiles can read its windows."""
+    op, weight = conv.op, conv.inputs[1]
+    assert isinstance(op, Conv)
+    filters, height, width, channels = bounds(*weight.shape)
+    if not conv.dtype.is_narrow_float or (op.groups > 1 and channels % CHUNK):
+        return None
+    gathered = gathered_width(conv)
+    depth = height * (gathered or width * ix.round_up(channels, CHUNK))
+    columns = filters // op.groups if op.groups > 1 else ix.round_up(filters, CHUNK)
+    sizes = op.groups, ix.product(conv.shape[:3]), columns, depth
+    return Product(sizes, weight, any(op.padding) and not gathered, suits_library=not gathered)
+
+
+class _WithProducts(Selector):
+    @property
+    def products(self) -> Products:
+        return Products(self.arch, self.units, self.layouts)
+
+
+class CudaMatmul(_WithProducts):
+    def configs(self, value: Value) -> list[KernelConfig]:
+        if isinstance(value.op, QuantizedMatmul):
+            return []
+        if value.dtype.is_narrow_float and is_tiled(value):
+            return self.products.configs(Product.of(value))
+        return [LIBRARY] if is_one_row(value) else []
+
+    def select(self, value: Value, config: KernelConfig | None) -> Value:
+        if isinstance(value.op, QuantizedMatmul):
+            return self._quantized(value)
+        (_, rows, columns), depth = value.shape, value.inputs[0].shape[2]
+        if config is None:
+            if gemv := select_gemv(value, self.arch, self.units, self.layouts):
+                return gemv
+            if loops := matmul_as_loops(value, thin=1 in (rows, columns, depth)):
+                return loops
+            config = (
+                self.products.config(Product.of(value)) if value.dtype.is_narrow_float else LIBRARY
+            )
+            if config == LIBRARY and ix.upper(value.size * depth) <= _TINY:
+                return as_loops(value)
+        if isinstance(config, GemmTiling | WarpgroupTiling):
+            return self.products.select(value, config)
+        return libraries.select_gemm(value, self.layouts)
+
+    def _quantized(self, value: Value) -> Value:
+        assert isinstance(value.op, QuantizedMatmul)
+        if gemv := select_gemv(value, self.arch, self.units, self.layouts):
+            return gemv
+        if not value.dtype.is_narrow_float:
+            return as_loops(value, "in float32, quantised weights are expanded for a library")
+        a, *others = value.inputs
+        problem = Product((*value.shape, a.shape[2]), others[0], padded=False).problem
+        tiles = tiling.ranked_gemm_tilings(self.arch, self.units, problem, value.op.format.bits)[0]
+        return replace(
+            value, op=TiledGemm(value.op.format, tiles), inputs=(self.products.in_runs(a), *others)
+        )
+
+
+class CudaConv(_WithProducts):
+    def configs(self, value: Value) -> list[KernelConfig]:
+        if is_depthwise(value):
+            return [*depthwise_tilings(value), *([LIBRARY] if value.dtype in FLOATS else [])]
+        product = _product_of(value)
+        return self.products.configs(product) if product and is_tiled(value) else []
+
+    def select(self, value: Value, config: KernelConfig | None) -> Value:
+        op = value.op
+        assert isinstance(op, Conv)
+        if config is None and is_depthwise(value):
+            config = depthwise_tiling(value, self.units)
+        if isinstance(config, DepthwiseTiling):
+            return select_depthwise(value, config, self.layouts)
+        if config is None and (loops := conv_as_loops(value)):
+            return loops
+        if (product := _product_of(value)) is None:
+            return libraries.select_conv(value, self.layouts)
+        if op.groups == 1 and value.shape[3] % CHUNK and is_known(value.inputs[1]):
+            if locate(weight := value.inputs[1]).base in self.layouts.shared:
+                self.layouts.shared.add(self.layouts.padded(weight, 0, CHUNK))
+            return self.layouts.with_aligned_columns(value, 0, CHUNK)
+        config = config or self.products.config(product)
+        if not isinstance(config, GemmTiling | WarpgroupTiling):
+            aligned = self.layouts.with_aligned_channels(value, CHUNK)
+            return libraries.select_conv(aligned, self.layouts)
+        if gathered_width(value):
+            value = with_gathered_rows(value)
+        value = self.layouts.with_aligned_channels(value, CHUNK)
+        x = value.inputs[0]
+        x = self.layouts.ensure(x, lambda y: y.is_dense(CHUNK) or y.has_runs(CHUNK, CHUNK))
+        result = conv_as_matmul(value, x)
+        if is_tiled(value):  # Its product does not show all that the choice went by.
+            inner = template_under(result)
+            selected = self.products.select(inner, config)
+            inner.op, inner.inputs = selected.op, selected.inputs
+        return result
+
+
+class CudaAttention(Selector):
+    def _attention_tilings(self, value: Value) -> list[AttentionTiling]:
+        assert isinstance(value.op, Attention)
+        q, k, v = value.inputs[:3]
+        head, width = (ix.round_up(x, CHUNK) for x in bounds(q.shape[3], v.shape[3]))
+        counts = bounds(*q.shape[:3], (q if value.op.cached else k).shape[2])
+        itemsize = value.dtype.itemsize
+        return tiling.ranked_attention_tilings(
+            self.arch, self.units, itemsize, head, width, *counts
+        )
+
+    def configs(self, value: Value) -> list[KernelConfig]:
+        """Attention over a cache has none: its work depends on how much of that is filled."""
+        assert isinstance(value.op, Attention)
+        if value.op.cached or not has_flash_attention(value):
+            return []
+        return [*self._attention_tilings(value)[:_TRIED]]
+
+    def select(self, value: Value, config: KernelConfig | None) -> Value:
+        def aligned(value: Value) -> Value:
+            assert isinstance(value.op, Attention)
+            if selected := select_decode_attention(value, self.arch, self.units):
+                return selected
+            tiles = (
+                config if isinstance(config, AttentionTiling) else self._attention_tilings(value)[0]
+            )
+            return replace(value, op=FlashAttention(value.op, tiles))
+
+        return select_attention(value, self.layouts, aligned)

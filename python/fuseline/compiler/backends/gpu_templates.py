@@ -1,0 +1,126 @@
+"""The operands and the hooks that the templates of CUDA and Metal have in common."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from fuseline.compiler.backends.arguments import Pointer
+from fuseline.compiler.backends.gpu_loops import write_block_row
+from fuseline.compiler.backends.hooks import Hooks
+from fuseline.compiler.backends.kernel_selection import FLOATS, with_rows
+from fuseline.compiler.backends.nest import Nest, extent
+from fuseline.compiler.backends.operands import Layouts
+from fuseline.compiler.backends.syntax import lanes_type
+from fuseline.compiler.backends.target import as_loops
+from fuseline.compiler.fusion.group import RESULT
+from fuseline.compiler.fusion.one_row import OneRow
+from fuseline.compiler.ir import index as ix
+from fuseline.compiler.ir import scalar as sc
+from fuseline.compiler.ir.dtype import DType
+from fuseline.compiler.ir.graph import Value
+from fuseline.compiler.ir.index import Index
+from fuseline.compiler.ir.scalar import Scalar
+from fuseline.compiler.memory.storage import Buffer
+from fuseline.compiler.ops.attention import LARGEST_HEAD, Attention
+from fuseline.compiler.ops.constants import is_known
+from fuseline.compiler.ops.joining import pad_axis
+from fuseline.compiler.ops.matmul import with_bias
+from fuseline.compiler.ops.quantized import format_of
+from fuseline.compiler.ops.views import narrow
+from fuseline.compiler.ops.weight_formats import PLAIN, WeightFormat
+
+CHUNK = 8  # the templates read runs of this many elements
+
+
+def sums(count: int) -> str:
+    """The parameter in which an epilogue takes its sums."""
+    return f"{lanes_type(DType.FLOAT32, count)} {RESULT}"
+
+
+def write_gemm_operands(hooks: Hooks, format: WeightFormat, a_run: int, b_run: int) -> None:
+    """The sizes of a product, and the addresses of runs along its depth."""
+    batches, rows, columns = hooks.group.root.shape
+    depth = hooks.group.operand("a").value.shape[2]
+    hooks.sizes(batches=batches, rows=rows, columns=columns, depth=depth)
+    hooks.address("a", "a", "batch m k", a_run)
+    hooks.presence("has", "a", "batch m k", a_run)
+    if format is PLAIN:
+        hooks.address("b", "b", "batch n k", b_run)
+        return
+    sizes = {"batch": batches, "n": columns, "k": depth}
+    for part in format.parts:
+        with hooks.method(f"{hooks.address_type(part)} {part}", sizes) as (i, n, k):
+            hooks.give_address(part, (i, n, format.column(part, k)))
+
+
+def is_one_row(product: Value) -> bool:
+    """Whether a product is one row of whole runs times a known weight."""
+    x, weight = product.inputs[:2]
+    fits = product.dtype in FLOATS and x.shape[2] % CHUNK == 0
+    return fits and product.shape[:2] == (1, 1) and is_known(weight)
+
+
+def as_one_row(product: Value, op: OneRow, layouts: Layouts) -> Value:
+    """The product by `op`, on row-major weights. Its bias is left for fusion to attach."""
+    x, *rest = product.inputs
+    count = len(format_of(product).parts)
+    whole = (layouts.ensure(w, lambda y: y.is_dense() and y.start() == 0) for w in rest[:count])
+    return with_bias(product, replace(product, op=op, inputs=(x, *whole)), *rest[count:])
+
+
+def units_of(hooks: Hooks) -> tuple[int, int]:
+    """The units of a product with one row, and the columns that each has."""
+    return ix.upper(extent(hooks.group.outer)), len(hooks.group.hooks)
+
+
+def write_units(hooks: Hooks, format: WeightFormat) -> None:
+    """The weights of a product with one row, and which of their rows each unit needs."""
+    group, (units, span) = hooks.group, units_of(hooks)
+    depth = ix.upper(group.root.inputs[0].shape[2])
+    hooks.constants(bits=format.bits, depth=depth, units=units, span=span)
+    for part, name in zip(format.parts, ("weights", "scales"), strict=False):
+        head, pointer = f"{hooks.address_type(part)} {name}()", hooks.pointers[part].name
+        hooks.out.line(f"FL_INLINE {head} const {{ return {pointer}; }}")
+    with hooks.method("int row", {"unit": units, "which": span}) as (unit, which):
+        columns = sc.rewrite(hooks.expressions, dict.fromkeys(group.outer, unit))
+        hooks.give(sc.where(sc.below(which, 1), columns[0], columns[-1]))
+
+
+def write_prologue(hooks: Hooks, worker: str, wait: str, threads: int) -> None:
+    """The body of the member in which all threads fill the array `x`."""
+    out, prologue = hooks.out, hooks.group.prologue
+    assert prologue is not None
+    (row,) = prologue.writes()
+    out.arguments.provide(row, Pointer("x", row.dtype, Buffer("shared", row), "w"))
+    out.line(f"const int worker = {worker};")
+    write_block_row(out, Nest.of(prologue, out.arguments), wait, threads)
+
+
+def unit_epilogue(hooks: Hooks, unit: Index) -> list[Scalar]:
+    hooks.out.hooks.update({f"{RESULT}{n}": f"{RESULT}[{n}]" for n in range(2)})
+    return sc.rewrite(hooks.writes, dict.fromkeys(hooks.group.outer, unit))
+
+
+def has_flash_attention(value: Value) -> bool:
+    sizes = (value.inputs[0].shape[3], value.shape[3])
+    return value.dtype in FLOATS and all(isinstance(x, int) and x <= LARGEST_HEAD for x in sizes)
+
+
+def select_attention(value: Value, layouts: Layouts, choose: Callable[[Value], Value]) -> Value:
+    """`choose` selects the kernel once its rows are whole, aligned runs."""
+    if not has_flash_attention(value):
+        return as_loops(value, f"attention needs a static head size of at most {LARGEST_HEAD}")
+    q, k, v = (pad_axis(x, 3, CHUNK) for x in value.inputs[:3])
+    shape = (*value.shape[:3], v.shape[3])
+    padded = replace(value, inputs=(q, k, v, *value.inputs[3:]), shape=shape)
+    return narrow(choose(with_rows(padded, layouts, CHUNK)), 3, 0, value.shape[3])
+
+
+def write_attention(hooks: Hooks, attention: Attention, lanes: int) -> None:
+    """All the members for an attention that scores one key, and stores `lanes` columns, at once."""
+    with hooks.method("float score", hooks.attention_operands(attention), "float dot") as point:
+        hooks.out.hooks["dot"] = "dot"
+        hooks.give(hooks.of_scores(hooks.expressions[0], point))
+    batches, queries, heads, columns = hooks.group.root.shape
+    sizes = {"batch": batches, "head": heads, "query": queries, "column": columns}
+    with hooks.method("void store", sizes, sums(lanes)) as (b, h, i, d):
+        hooks.out.emit(hooks.epilogue((b, i, h, hooks.across(d, lanes, RESULT, RESULT))))

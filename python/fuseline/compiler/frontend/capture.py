@@ -1,0 +1,247 @@
+"""A model as a module, in two stages: all of its exports, and then their import."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.utils._pytree import TreeSpec, tree_leaves
+
+from fuseline.compiler.frontend import structure
+from fuseline.compiler.frontend.example import Example
+from fuseline.compiler.frontend.example_tensors import ExampleTensors
+from fuseline.compiler.frontend.export import (
+    Exported,
+    Exporter,
+    Method,
+    already_exported,
+    as_module,
+)
+from fuseline.compiler.frontend.fx_importer import ImportOptions, Matcher
+from fuseline.compiler.frontend.mixed_precision import MixedPrecision, check_paths
+from fuseline.compiler.frontend.parameters import Parameters, named_tensors
+from fuseline.compiler.frontend.program_importer import ProgramImporter, mutated_by
+from fuseline.compiler.frontend.size_one import Axis
+from fuseline.compiler.frontend.specializations import (
+    ExportedMethod,
+    find_specializations,
+)
+from fuseline.compiler.frontend.torch_patches import compile_lock
+from fuseline.compiler.ir import module as ir
+from fuseline.compiler.ir.dtype import DType
+from fuseline.compiler.ir.graph import CallResult, Origin, Value
+from fuseline.compiler.ir.module import Module
+from fuseline.compiler.ops.constants import dtype_of
+from fuseline.errors import FuselineError, suggestion
+from fuseline.format.flat import FORWARD, Json
+from fuseline.progress import stage
+
+
+@dataclass
+class ExportedModel:
+    methods: dict[str, ExportedMethod]
+    parameters: Parameters
+    narrow_to: DType | None = None  # `dtype` and `keep_float32`, if the model came exported
+    keep_float32: tuple[str, ...] = ()
+
+    def importers(
+        self, matcher: Matcher | None = None, refused: list[tuple[Origin, str]] | None = None
+    ) -> dict[str, ProgramImporter]:
+        """With `refused`, what cannot be compiled is noted there and not raised."""
+        written = (
+            x for method in self.methods.values() for x in mutated_by(method.general.program)
+        )
+        states = frozenset(name for is_argument, name in written if name and not is_argument)
+        options = ImportOptions(
+            self.parameters, states, self.narrow_to, self.keep_float32, matcher, refused
+        )
+        return {
+            name: ProgramImporter(x.general, options, two_is_meant=x.two_is_meant)
+            for name, x in self.methods.items()
+        }
+
+    def module(
+        self, matcher: Matcher | None = None, refused: list[tuple[Origin, str]] | None = None
+    ) -> Module:
+        methods = {}
+        for name, importer in self.importers(matcher, refused).items():
+            with stage(f"Importing {name}"), _in_method(name, len(self.methods)):
+                found = find_specializations(importer.graph(), importer, self.methods[name].at_one)
+                methods[name] = ir.Method(found, _call(importer))
+        return Module(methods)
+
+    def records(self) -> dict[str, structure.Records]:
+        """For each method, what builds the classes of its result."""
+        found: dict[str, structure.Records] = {name: {} for name in self.methods}
+        for name, method in self.methods.items():
+            for spec in _result_specs(method.general):
+                structure.tree(spec, itertools.repeat({}), found[name])
+        return found
+
+
+def export_model(
+    model: Any,
+    examples: Mapping[str, Example],
+    dtype: torch.dtype | None = None,
+    keep_float32: Sequence[str] = (),
+) -> ExportedModel:
+    """`examples` has those of each method by its name. `forward` is a call of the model itself."""
+    with compile_lock:
+        if (given := already_exported(model)) is None:
+            return copy_context().run(_from_python, model, examples, dtype, keep_float32)
+        if [*examples] != [FORWARD]:
+            raise FuselineError("an exported program has one method. Compile the module itself.")
+        if examples[FORWARD].dynamic_shapes is not None:
+            raise FuselineError(
+                "an exported program has its shapes: pass dynamic_shapes to export."
+            )
+        return _from_exported(given, dtype, keep_float32)
+
+
+@contextmanager
+def _in_method(name: str, count: int) -> Iterator[None]:
+    try:
+        yield
+    except FuselineError as error:
+        if count == 1:
+            raise
+        raise FuselineError(f"in the method '{name}': {error}") from error
+
+
+def _from_exported(
+    given: ExportedProgram, dtype: torch.dtype | None, keep_float32: Sequence[str]
+) -> ExportedModel:
+    tensors = [x for x in tree_leaves(given.example_inputs) if isinstance(x, torch.Tensor)]
+    if len(set(map(id, tensors))) < len(tensors):
+        raise FuselineError(
+            "one tensor was two of the examples, so export took both for the same input. "
+            "Export again with a clone of it."
+        )
+    check_paths(keep_float32, [entry.fqn for entry in given.module_call_graph])
+    method = ExportedMethod(Exported.of(given), two_is_meant=True)
+    method.export_turning_points(_refuse)
+    parameters = Parameters(method.general.program.state_dict)
+    narrow_to = None if dtype is None else dtype_of(dtype)
+    return ExportedModel({FORWARD: method}, parameters, narrow_to, tuple(keep_float32))
+
+
+def _refuse(_sizes: Any) -> NoReturn:
+    raise FuselineError("it came exported; compile the module itself")
+
+
+def module_of(model: Any) -> nn.Module:
+    """The one that owns the weights: the model, or the object of a bound method."""
+    owner, name = getattr(model, "__self__", None), getattr(model, "__name__", "")
+    if isinstance(owner, nn.Module) and getattr(owner, name, None) == model:
+        return owner
+    return as_module(model)
+
+
+def _function(model: Any, module: nn.Module, name: str) -> Any:
+    """`module` may be a copy of the model's own."""
+    if name == FORWARD:
+        is_bound = not isinstance(model, nn.Module) and module_of(model) is getattr(
+            model, "__self__", None
+        )
+        return getattr(module, model.__name__) if is_bound else module
+    if not isinstance(model, nn.Module):
+        raise FuselineError(f"methods are those of an nn.Module, not of a {type(model).__name__}.")
+    with suppress(AttributeError):
+        if callable(found := attrgetter(name)(module)):
+            return found
+    known = [x for x in dir(type(module)) if x not in dir(nn.Module)] + [*module._modules]
+    raise FuselineError(f"the model has no method '{name}'.{suggestion(name, known)}")
+
+
+def check_methods(model: Any, names: Iterable[str]) -> None:
+    for name in names:
+        _function(model, module_of(model), name)
+
+
+def _from_python(
+    model: Any,
+    examples: Mapping[str, Example],
+    dtype: torch.dtype | None,
+    keep_float32: Sequence[str],
+) -> ExportedModel:
+    module = module_of(model)
+    parameters = Parameters(named_tensors(module))
+    functions = {name: _function(model, module, name) for name in examples}
+    if dtype is not None:
+        mixed = MixedPrecision(module, dtype, keep_float32)
+        parameters.add_casts(module := mixed.module)
+        functions = {name: mixed.wrap(_function(model, module, name)) for name in examples}
+    tensors = {
+        name: ExampleTensors.of(
+            as_module(functions[name]), tuple(x.args), dict(x.kwargs or {}), x.dynamic_shapes
+        )
+        for name, x in examples.items()
+    }
+
+    def method(name: str, sizes: Mapping[Axis, int] | None = None) -> Method:
+        x = tensors[name].fixed(sizes) if sizes else tensors[name]
+        return Method(functions[name], x.args, x.kwargs, x.dynamic_shapes)
+
+    def again(name: str, sizes: Mapping[Axis, int]) -> Exported:
+        return exporter.again(method(name, sizes))
+
+    with stage(f"Exporting {', '.join(examples)}"):
+        exporter, methods = Exporter(module, [*map(method, examples)]), {}
+        for name, exported in zip(examples, exporter.exported, strict=True):
+            two = any(getattr(dim, "min", None) == 2 for dim in tree_leaves(tensors[name].dims))
+            methods[name] = ExportedMethod(exported, two)
+            methods[name].export_turning_points(partial(again, name))
+    return ExportedModel(methods, parameters)
+
+
+def _result_specs(exported: Exported) -> list[TreeSpec]:
+    """That of the result, and those of the arguments that are written back."""
+    whole = exported.program.call_spec.out_spec
+    return [
+        whole.child(0) if exported.write_backs else whole,
+        *(x.spec for x in exported.write_backs),
+    ]
+
+
+def _leaves(values: list[Any]) -> list[Json]:
+    count = itertools.count()
+
+    def leaf(x: Any) -> Json:
+        match x:
+            case Value(op=CallResult(slot=int(slot))):
+                return {"held": slot}
+            case Value():
+                return {"tensor": next(count)}
+        return structure.fixed(x)
+
+    return [*map(leaf, values)]
+
+
+def _call(importer: ProgramImporter) -> Json:
+    exported, specs = importer.exported, importer.program.call_spec
+    records: structure.Records = {}
+    given = structure.tree(specs.in_spec, iter(_leaves(importer.arguments)), None)
+    positional, keywords = given["tuple"]
+    top, count = importer.program.module_call_graph[0].signature, len(positional["tuple"])
+    names = ((top and top.forward_arg_names) or [f"arg{n}" for n in range(count)])[:count]
+    results = _leaves(importer.returned)
+    call = {
+        "args": positional["tuple"],
+        "names": names,
+        "kwargs": dict(keywords["dict"]),
+        "result": structure.tree(_result_specs(exported)[0], iter(results), records),
+    }
+    if exported.ordered:
+        call["ordered"] = [{"path": path, "keys": keys} for path, keys in exported.ordered.items()]
+    for each in exported.write_backs:
+        leaves = (results[x] if isinstance(x, int) else {"argument": x} for x in each.leaves)
+        contents = structure.tree(each.spec, leaves, records)
+        call.setdefault("written", []).append({"path": each.path, "contents": contents})
+    return call

@@ -1,0 +1,333 @@
+"""Getting an ExportedProgram, and what `torch.export` by itself would lose."""
+
+import inspect
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import GraphModule
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
+
+from fuseline.compiler.frontend import aliasing, containers, torch_patches
+from fuseline.compiler.frontend.containers import Path, WatchedArguments, WriteBack
+from fuseline.compiler.frontend.mutation import mutates_shared_memory
+from fuseline.compiler.frontend.python_state.dry_run import is_random, storage_of
+from fuseline.compiler.frontend.python_state.finder import (
+    SEEDING,
+    Invocation,
+    StateFinder,
+    StateTensor,
+    holding,
+    snapshot_for_tracing,
+)
+from fuseline.compiler.frontend.python_state.snapshot import Snapshot
+from fuseline.compiler.frontend.size_one import at_other_sizes
+from fuseline.errors import FuselineError
+
+# A generator that is made within a call leaves no change behind.
+_FRESH_NOISE = {"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "secrets"}
+
+
+@dataclass
+class Exported:
+    """A graph with no mutation and no autocast, and how a call of it differs from the model's."""
+
+    program: ExportedProgram
+    conditions: list[torch.SymBool] = field(default_factory=list)  # that the model branched on
+    strided: set[str] = field(default_factory=set)  # the inputs whose strides matter
+    ordered: dict[Path, list[Any]] = field(default_factory=dict)  # the keys whose order does
+    # If there are any, the program returns the model's result and a list of further leaves.
+    write_backs: list[WriteBack] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, program: ExportedProgram) -> "Exported":
+        return cls(functional(program), strided=aliasing.inputs_whose_strides_matter(program))
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
+    with suppress(ValueError):  # a built-in has none
+        return inspect.signature(function.forward if isinstance(function, nn.Module) else function)
+    return None
+
+
+def with_signature_of(original: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    """Export names inputs, and finds their dynamic shapes, by the signature."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    if signature := signature_of(original):
+        forward.__dict__["__signature__"] = signature
+    return forward
+
+
+def as_module(model: Any) -> nn.Module:
+    if isinstance(model, nn.Module):
+        return model
+    if not callable(model):
+        raise FuselineError(
+            "the model must be an nn.Module, a function, an ExportedProgram or the path of a "
+            f".pt2 file, not {type(model).__name__}."
+        )
+    module = nn.Module()
+    module.forward = with_signature_of(model, model)
+    return module
+
+
+def already_exported(model: Any) -> ExportedProgram | None:
+    if not isinstance(model, str | os.PathLike):
+        return model if isinstance(model, ExportedProgram) else None
+    if not os.path.isfile(model):  # noqa: PTH113
+        raise FuselineError(f"there is no file '{model}'. A path must name a .pt2 file.")
+    try:
+        with torch_patches.silenced("torch.export"):
+            return torch.export.load(model)
+    except Exception as error:
+        raise FuselineError(f"'{model}' is not a .pt2 file that torch can load: {error}") from error
+
+
+@contextmanager
+def _tracing(what: str = "torch.export could not export the model") -> Iterator[None]:
+    try:
+        with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own internals
+            warnings.filterwarnings("ignore", r"The tensor attributes .*\._flat_weights")
+            yield
+    except FuselineError:
+        raise
+    except Exception as error:
+        raise FuselineError(f"{what}. {type(error).__name__}: {error}") from error
+
+
+def _autocasts(module: GraphModule) -> bool:
+    region = torch.ops.higher_order.wrap_with_autocast
+    return any(x.args[2] for x in _nodes(module) if x.target is region)
+
+
+def _nodes(module: GraphModule) -> Iterator[Any]:
+    return (
+        x for part in module.modules() if isinstance(part, GraphModule) for x in part.graph.nodes
+    )
+
+
+def functional(program: ExportedProgram) -> ExportedProgram:
+    """Make mutation and autocast explicit. That costs more than the export, so only if need be."""
+    if not (mutates_shared_memory(program.graph_module) or _autocasts(program.graph_module)):
+        return program
+    with torch_patches.compile_lock, _tracing():
+        explicit: ExportedProgram = program.run_decompositions({})
+    return explicit
+
+
+@dataclass
+class Method(Invocation):
+    """A function of the model, with examples."""
+
+    dynamic_shapes: Any = None
+
+
+class _Root(nn.Module):
+    """What is exported: one method of the model, whose state it owns as buffers."""
+
+    def __init__(
+        self, model: nn.Module, method: Method, state: Sequence[StateTensor], snapshot: Snapshot
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.names = {f"state{n}": x.name for n, x in enumerate(state)}
+        for name, x in zip(self.names, state, strict=True):
+            self.register_buffer(name, x.initial.detach().clone())
+        self.trace = trace = _Trace()
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            before = snapshot.again()  # export has put fakes in it
+            trace.arguments = watched = WatchedArguments(args, kwargs)
+            buffers = [getattr(self, name) for name in self.names]
+            try:
+                with holding(state, copies := [x.clone() for x in buffers]) as left:
+                    versions = [x._version for x in copies]
+                    result = method.function(*watched.args, **watched.kwargs)
+                for buffer, copy, version, new in zip(buffers, copies, versions, left, strict=True):
+                    if new is not copy or copy._version != version:
+                        buffer.copy_(new)
+            finally:
+                trace.changes = bool(before.changes())
+                if trace.changes:
+                    before.restore()
+            result, more = watched.finish(result)
+            return (result, more) if watched.write_backs else result
+
+        self.forward = with_signature_of(method.function, forward)
+
+    def unnest(self, program: ExportedProgram) -> None:
+        """Gives modules and tensors the names that the model has for them."""
+
+        def own(path: str) -> str:
+            return self.names.get(path) or f"{path}.".removeprefix("model.").removesuffix(".")
+
+        for node in _nodes(program.graph_module):
+            stack = node.meta.get("nn_module_stack", {})
+            node.meta["nn_module_stack"] = {key: (own(x), kind) for key, (x, kind) in stack.items()}
+        signature = program.graph_signature
+        inputs = {x.arg.name for x in signature.input_specs if x.kind is InputKind.USER_INPUT}
+        for spec in (*signature.input_specs, *signature.output_specs):
+            if spec.target and not (spec.kind.name.startswith("USER") and spec.target in inputs):
+                spec.target = own(spec.target)
+        for table in (program.state_dict, program.constants):
+            renamed = {own(name): x for name, x in table.items()}
+            table.clear()
+            table.update(renamed)
+
+
+@dataclass
+class _Trace:
+    arguments: WatchedArguments | None = None
+    changes: bool = False  # whether the call changed any Python state
+
+
+class Exporter:
+    """Exports methods of one model, which it leaves as it was. They agree on what is state."""
+
+    def __init__(self, model: nn.Module, methods: Sequence[Method]) -> None:
+        self._model, self._methods = model, methods
+        self._state: list[StateTensor] = []
+        with self._prepared() as snapshot:
+            traces = [self._trace(x, snapshot) for x in methods]
+            if self._may_keep_state(traces, snapshot):
+                self._state = self._find_state(snapshot, methods, traces)
+            if self._state:
+                traces = [self._trace(x, snapshot) for x in methods]
+            self.exported = [self._finish(*x, snapshot) for x in zip(methods, traces, strict=True)]
+
+    def again(self, method: Method) -> Exported:
+        """One of the methods, for other sizes."""
+        with self._prepared() as snapshot:
+            trace = self._trace(method, snapshot)
+            if self._may_keep_state([trace], snapshot):
+                known = {x.name for x in self._state}
+                found = self._find_state(snapshot, [*self._methods, method], [])
+                if more := [x.name for x in found if x.name not in known and not x.in_place]:
+                    raise FuselineError(f"it then changes '{more[0]}'")
+            return self._finish(method, trace, snapshot)
+
+    @contextmanager
+    def _prepared(self) -> Iterator[Snapshot]:
+        """A transformers decoder returns its cache object by default, and that does not export."""
+        with torch_patches.compile_lock, torch_patches.recurrent_layers(), ExitStack() as stack:
+            for config in (getattr(part, "config", None) for part in self._model.modules()):
+                if getattr(config, "use_cache", 0) is True:
+                    stack.callback(setattr, config, "use_cache", True)
+                    config.use_cache = False  # type: ignore[union-attr]
+            yield stack.enter_context(
+                snapshot_for_tracing([self._model, *(x.function for x in self._methods)])
+            )
+
+    def _trace(self, method: Method, snapshot: Snapshot) -> "_Attempt":
+        root = _Root(self._model, method, self._state, snapshot)
+
+        def attempt() -> _Attempt:
+            try:
+                with (
+                    _tracing(),
+                    torch_patches.for_export(),
+                    torch_patches.size_conditions() as asked,
+                ):
+                    given = method.args, method.kwargs
+                    shapes = method.dynamic_shapes
+                    program = torch.export.export(root, *given, dynamic_shapes=shapes, strict=False)
+            except FuselineError as error:
+                return _Attempt(root, error, [])
+            finally:
+                snapshot.restore()  # export replaces the modules' lists and dicts by copies
+            return _Attempt(root, program, asked)
+
+        on_cuda = any(
+            getattr(x, "is_cuda", False) for x in tree_leaves((method.args, method.kwargs))
+        )
+        if on_cuda and method.dynamic_shapes is not None:
+            # Eager's other CUDA kernels pad a mask, which would fix a dynamic length modulo 8. But
+            # the model may `view` a result in a way that needs the strides of eager's own choice.
+            with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+                if isinstance((first := attempt()).program, ExportedProgram):
+                    return first
+        return attempt()
+
+    def _may_keep_state(self, traces: Sequence["_Attempt"], snapshot: Snapshot) -> bool:
+        """Whether they do more than export follows, which is to write into a buffer of its own."""
+        programs = [x.program for x in traces if isinstance(x.program, ExportedProgram)]
+        if any(x.root.trace.changes for x in traces) or (
+            programs and snapshot.names & _FRESH_NOISE
+        ):
+            return True
+        draws = (is_random(x.target) for program in programs for x in _nodes(program.graph_module))
+        if snapshot.names & SEEDING and any(draws):
+            return True
+        holders = Counter(storage_of(x) for _, x in snapshot.tensors)
+        for program in programs:
+            written = aliasing.written_inputs(program)
+            for spec in program.graph_signature.input_specs:
+                if spec.arg.name in written and spec.kind is not InputKind.USER_INPUT:
+                    x = (program.state_dict | program.constants)[spec.target]
+                    if spec.kind is InputKind.CONSTANT_TENSOR or holders[storage_of(x)] > 1:
+                        return True
+        return False
+
+    def _find_state(
+        self, snapshot: Snapshot, methods: Sequence[Method], traces: Sequence["_Attempt"]
+    ) -> list[StateTensor]:
+        others = [
+            Invocation(method.function, *sized)
+            for method, trace in zip(methods, traces, strict=False)
+            if isinstance(trace.program, ExportedProgram)
+            for sized in at_other_sizes(trace.program, method.args, method.kwargs)
+        ]
+        try:
+            with _tracing("the model changes Python state, and a further call to check it failed"):
+                return StateFinder(snapshot, methods).find(others)
+        except FuselineError as error:
+            failed = [x.program for x in traces if isinstance(x.program, FuselineError)]
+            if failed and error.__cause__:
+                raise failed[0] from failed[0].__cause__
+            raise
+
+    def _finish(self, method: Method, trace: "_Attempt", snapshot: Snapshot) -> Exported:
+        if isinstance(trace.program, FuselineError):
+            raise trace.program
+        watched = trace.root.trace.arguments
+        assert watched is not None
+        strided = aliasing.inputs_whose_strides_matter(trace.program)
+        aliasing.drop_idle_contiguous(trace.program)
+        program = functional(trace.program)
+        trace.root.unnest(program)
+
+        seen = {path: containers.keys_at(method, path) for path in watched.iterated}
+        seen[1,] = containers.loose_keywords(method, signature_of(method.function))
+        ordered = {path: keys for path, keys in seen.items() if len(keys) > 1}
+        if ordered:
+            fingerprint = partial(StateFinder(snapshot, []).fingerprint, state=self._state)
+            depends = partial(containers.depends_on_order, method, fingerprint=fingerprint)
+            ordered = {path: keys for path, keys in ordered.items() if depends(path, keys)}
+        return Exported(program, trace.conditions, strided, ordered, watched.write_backs)
+
+
+@dataclass
+class _Attempt:
+    root: _Root
+    program: ExportedProgram | FuselineError
+    conditions: list[torch.SymBool]
+
+
+def export(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> Exported:
+    return Exporter(module, [Method(module, args, kwargs, dynamic_shapes)]).exported[0]

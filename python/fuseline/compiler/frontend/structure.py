@@ -1,0 +1,86 @@
+"""How Python values map onto a method's inputs and outputs: the `call` of docs/format.md."""
+
+import dataclasses
+from collections import OrderedDict, defaultdict, deque, namedtuple
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils._pytree import SUPPORTED_NODES, TreeSpec
+
+from fuseline.compiler.ir.index import Symbolic
+from fuseline.errors import FuselineError
+from fuseline.format.flat import Json
+
+Records = dict[str, Callable[[dict[str, Any]], Any]]
+
+
+def fixed(value: Any) -> Json:
+    """A leaf that is not a tensor."""
+    if isinstance(value, float):
+        return {"float": repr(float(value))}
+    if isinstance(value, Symbolic):
+        return {"size": value}
+    if isinstance(value, int | str | None):
+        return {"value": value}
+    raise FuselineError(f"a {type(value).__name__} cannot be an argument or a result of a program.")
+
+
+def _key(key: Any) -> Any:
+    if not isinstance(key, str | int | float | None):
+        raise FuselineError(f"the key {key!r} of a dict must be a str or a Python number.")
+    return key
+
+
+def _field_names(spec: TreeSpec) -> list[str]:
+    context = spec.context
+    if spec.type is namedtuple:
+        return list(context._fields)
+    if issubclass(spec.type, tuple) and hasattr(spec.type, "__match_args__"):
+        return list(spec.type.__match_args__)  # such as the result of `max`
+    if isinstance(context, list) and context and isinstance(context[0], list):
+        context = context[0]  # a dataclass: the fields that are set, then those that are None
+    if isinstance(context, list) and len(context) == spec.num_children:
+        return [str(name) for name in context]
+    return [f"field{n}" for n in range(spec.num_children)]
+
+
+def _builder(spec: TreeSpec) -> Callable[[dict[str, Any]], Any]:
+    unflatten, kind, context = SUPPORTED_NODES[spec.type].unflatten_fn, spec.type, spec.context
+    initialiser = getattr(getattr(kind, "__post_init__", None), "__qualname__", "")
+    if initialiser != "ModelOutput.__post_init__" or not issubclass(kind, OrderedDict):
+        return lambda fields: unflatten(list(fields.values()), context)
+    unset = {field.name: None for field in dataclasses.fields(kind)}
+
+    def model_output(fields: dict[str, Any]) -> Any:
+        """What its constructor leaves, without checks that cost more than the rest of a call."""
+        output = kind.__new__(kind)
+        vars(output).update(unset, **fields)
+        for name, value in fields.items():
+            OrderedDict.__setitem__(output, name, value)
+        return output
+
+    return model_output
+
+
+def tree(spec: TreeSpec, leaves: Iterator[Json], records: Records | None) -> Json:
+    """Describe `spec`, and note in `records` how to build the classes. Arguments have none."""
+    if spec.is_leaf():
+        return next(leaves)
+    children = [tree(child, leaves, records) for child in spec.children()]
+    if spec.type in (tuple, list):
+        return {spec.type.__name__: children}
+    if spec.type is deque and records is None:
+        return {"list": children}
+    if spec.type in (dict, OrderedDict) or (spec.type is defaultdict and records is None):
+        keys = spec.context[1] if spec.type is defaultdict else spec.context
+        return {"dict": [list(item) for item in zip(map(_key, keys), children, strict=True)]}
+    kind = spec.context if spec.type is namedtuple else spec.type
+    name = f"{kind.__module__}.{kind.__qualname__}"
+    fields = dict(zip(_field_names(spec), children, strict=True))
+    if records is not None:
+        name += f"#{len(records)}" if name in records else ""
+        records[name] = _builder(spec)
+    elif dataclasses.is_dataclass(kind):  # export leaves out what is None, which must stay so
+        fields |= {x.name: fixed(None) for x in dataclasses.fields(kind) if x.name not in fields}
+    unpacks = {"unpacks": True} if issubclass(kind, tuple) else {}
+    return {"record": name, "fields": [list(field) for field in fields.items()], **unpacks}

@@ -1,0 +1,97 @@
+"""The later passes: a dispatch joins the one that feeds it, where their points pair one to one.
+
+Templates go first and take their epilogues. Then what is left joins up, which is how a residual
+sum and the norm after it come to share a dispatch that stores both.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from fuseline.compiler.fusion.group import Group, position
+from fuseline.compiler.fusion.schedule import Schedule
+from fuseline.compiler.ir import index as ix
+from fuseline.compiler.ir import scalar as sc
+
+_LONGEST_ROW_OF_WINDOWS = 1024  # points; a row has one block of threads at most
+
+
+def _would_starve(producer: Group, consumer: Group) -> bool:
+    """Whether windows would be computed along long or strided rows, by few threads."""
+    place = producer.stores[0].place
+    strides = (ix.stride(place.attr.offset(place.indices), axis) for axis in consumer.inner)
+    length = ix.upper(ix.product(axis.extent for axis in consumer.inner))
+    return producer.has_folds and (length > _LONGEST_ROW_OF_WINDOWS or 1 not in strides)
+
+
+def _joined(producer: Group, consumer: Group) -> Group | None:
+    """One group that does the work of both, if each point needs only one point of the other."""
+    stores = {store.target: store for store in producer.stores}
+    loads = [load for load in consumer.loads() if load.attr in stores]
+    if not loads or not consumer.is_loop or any(store.over in stores for store in consumer.stores):
+        return None
+    read, written = position(loads[0]), position(stores[loads[0].attr].place)
+    size = consumer.points
+    for load in loads:
+        store = stores[load.attr]
+        pairs = (position(load), position(store.place), load.attr.size) == (read, written, size)
+        if store.over or store.valid is not sc.TRUE or not pairs:
+            return None
+    if not consumer.inner:
+        host, mapping = producer, ix.invert(read, consumer.axes, written)
+        forwarded = {load: stores[load.attr].value for load in loads}
+        if mapping is None:
+            return None
+        consumer = consumer.rewritten(lambda roots: sc.rewrite(roots, mapping, known=forwarded))
+    else:
+        host, mapping = consumer, ix.invert(written, producer.axes, read)
+        plain = producer.is_loop and not producer.inner and not any(s.over for s in stores.values())
+        if mapping is None or not plain or ix.invert(read, consumer.axes, 0) is None:
+            return None
+        producer = producer.substituted(mapping)
+        if _would_starve(producer, consumer):
+            return None
+        values = {store.target: store.value for store in producer.stores}
+        forwarded = {load: values[load.attr] for load in loads}
+        consumer = consumer.rewritten(lambda roots: sc.rewrite(roots, known=forwarded))
+    members = producer.members + consumer.members
+    return replace(
+        host, stores=producer.stores + consumer.stores, members=members, reason=consumer.reason
+    )
+
+
+def _absorb(producer: Group, schedule: Schedule, accepts: Callable[[Group], bool]) -> Group | None:
+    """Join `producer` with one of its consumers, or else note why not."""
+    why = "nothing but the caller reads it"
+    for consumer in schedule.consumers(producer):
+        time = schedule.slot([producer, consumer])
+        joined = None if time is None else _joined(producer, consumer)
+        if not consumer.is_loop:
+            why = "its reader is a template or PyTorch, which reads from memory"
+        elif time is None:
+            why = "its reader waits for another dispatch, which needs it too"
+        elif joined is None:
+            why = "its reader reduces it, or takes its elements in another order or twice"
+        else:
+            joined.stores = [
+                store
+                for store in joined.stores
+                if store.target in schedule.results
+                or set(schedule.readers[store.target]) - {consumer}
+            ]
+            if not schedule.fits(joined):
+                why = "it would be too large together with its reader"
+            elif joined.is_loop or accepts(joined):
+                schedule.replace([producer, consumer], joined, time)
+                return joined
+            else:
+                why = "the library cannot run its reader as an epilogue"
+    producer.reason = producer.reason or why
+    return None
+
+
+def merge_groups(schedule: Schedule, accepts: Callable[[Group], bool]) -> None:
+    for loops in (False, True):
+        for first in schedule.in_order():
+            group = first if first in schedule.time and first.is_loop == loops else None
+            while group:
+                group = _absorb(group, schedule, accepts)

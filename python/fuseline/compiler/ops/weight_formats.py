@@ -1,0 +1,155 @@
+"""How the matrix of a product is stored: as it is, or as codes in groups that share a scale."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fuseline.compiler.ir import scalar as sc
+from fuseline.compiler.ir.build import at
+from fuseline.compiler.ir.graph import Value
+from fuseline.compiler.ir.index import Index, upper
+from fuseline.compiler.ir.scalar import Scalar
+from fuseline.compiler.ir.weight import Transform, Weight
+from fuseline.errors import FuselineError
+
+DEPTH_MULTIPLE = 64  # to which a quantised matrix is padded with zeros
+_PIECE = 1 << 22  # weights quantised at a time, which keeps their float32 copies small
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """This class is the plain one, in the product's own type."""
+
+    name: str
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The operands that hold a matrix."""
+        return ("b",)
+
+    @property
+    def bits(self) -> int:
+        """Of a code, which is how the kernels know a format. They take 0 for the plain one."""
+        return 0
+
+    def column(self, part: str, k: Index) -> Index:
+        """Where in its row a part has what weight `k` needs."""
+        return k
+
+
+@dataclass(frozen=True)
+class BlockFormat(WeightFormat):
+    """A matrix `[N, K]` as codes, and scales in its own type for each `group` along K."""
+
+    group: int
+    code_type: torch.dtype
+    codes_per_byte: int
+    scales_per_group: int
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return "b", "scales"
+
+    @property
+    def bits(self) -> int:
+        return 8 // self.codes_per_byte
+
+    def column(self, part: str, k: Index) -> Index:
+        if part == "scales":
+            return k // self.group * self.scales_per_group
+        return k // self.codes_per_byte
+
+    def quantize(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The codes and the scales."""
+        padding, parts = (0, -weight.shape[1] % DEPTH_MULTIPLE), []
+        for rows in weight.detach().split(max(_PIECE // weight.shape[1], 1)):
+            groups = torch.nn.functional.pad(rows, padding).float().unflatten(1, (-1, self.group))
+            least, greatest = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+            if not (greatest - least).isfinite().all():
+                raise FuselineError("a weight that holds an infinity or a NaN cannot be quantised.")
+            parts.append(self._encode(groups, least, greatest, weight.dtype))
+        codes, scales = (torch.cat(each).flatten(1) for each in zip(*parts, strict=True))
+        return codes, scales
+
+    def stored(self, weight: Weight) -> tuple[Weight, Weight]:
+        """The codes and the scales of `weight[1, N, K]`."""
+        both, (_, rows, depth) = Transform(_quantize, weight, self.name), weight.shape
+        depth += -depth % DEPTH_MULTIPLE
+        codes, scales = ((1, rows, upper(self.column(part, depth))) for part in self.parts)
+        return both.result(codes, self.code_type, 0), both.result(scales, weight.dtype, 1)
+
+    def round_trip(self, weight: Tensor) -> Tensor:
+        """The weight that a quantised program computes with, in float32."""
+        codes, scales = self.quantize(weight)
+        groups = codes.unflatten(1, (-1, self.group // self.codes_per_byte))
+        restored = self._decode(groups, scales.float().unflatten(1, (-1, self.scales_per_group)))
+        return restored.flatten(1)[:, : weight.shape[1]]
+
+    def element(self, codes: Value, scales: Value, n: Index, k: Index) -> Scalar:
+        """One dequantised weight. `codes` and `scales` have a leading batch of 1."""
+        raise NotImplementedError
+
+    def _encode(
+        self, groups: Tensor, least: Tensor, greatest: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    def _decode(self, codes: Tensor, scales: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+def _quantize(weight: Tensor, name: str) -> list[Tensor]:
+    return [part[None] for part in FORMATS[name].quantize(weight[0])]
+
+
+def _scale(span: Tensor, steps: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """As it is stored, and as a divisor. On CUDA, dividing by a number would round twice."""
+    scale = (span / torch.full_like(span, steps)).to(dtype)
+    return scale, torch.where(scale == 0, 1, scale).float()
+
+
+class _Symmetric(BlockFormat):
+    """`code * scale`"""
+
+    def element(self, codes: Value, scales: Value, n: Index, k: Index) -> Scalar:
+        code = sc.cast(at(codes, 0, n, k), scales.dtype)
+        return code * at(scales, 0, n, self.column("scales", k))
+
+    def _encode(
+        self, groups: Tensor, least: Tensor, greatest: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        scale, divisor = _scale(torch.maximum(greatest, -least), 127, dtype)
+        return (groups / divisor).round_().clamp_(-127, 127).to(torch.int8), scale
+
+    def _decode(self, codes: Tensor, scales: Tensor) -> Tensor:
+        return codes * scales
+
+
+class _Nibbles(BlockFormat):
+    """`code * scale + offset`, with the low nibble first."""
+
+    def element(self, codes: Value, scales: Value, n: Index, k: Index) -> Scalar:
+        pair, group = at(codes, 0, n, self.column("b", k)), self.column("scales", k)
+        code = sc.cast(sc.where(sc.below(k % 2, 1), pair & 15, pair / 16), scales.dtype)
+        return code * at(scales, 0, n, group) + at(scales, 0, n, group + 1)
+
+    def _encode(
+        self, groups: Tensor, least: Tensor, greatest: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        scale, divisor = _scale(greatest - least, 15, dtype)
+        codes = (groups - least).div_(divisor).round_().clamp_(0, 15).to(torch.uint8)
+        return codes[..., ::2] | codes[..., 1::2] << 4, torch.cat([scale, least.to(dtype)], -1)
+
+    def _decode(self, codes: Tensor, scales: Tensor) -> Tensor:
+        nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(2)
+        return nibbles * scales[..., :1] + scales[..., 1:]
+
+
+PLAIN = WeightFormat("plain")
+FORMATS: dict[str, BlockFormat] = {
+    "int8": _Symmetric(
+        "int8", group=64, code_type=torch.int8, codes_per_byte=1, scales_per_group=1
+    ),
+    "int4": _Nibbles("int4", group=32, code_type=torch.uint8, codes_per_byte=2, scales_per_group=2),
+}

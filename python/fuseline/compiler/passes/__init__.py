@@ -1,0 +1,47 @@
+"""Graph passes, in one explicit order.
+
+Two more come free: the frontend folds constants as it imports, and a graph holds no dead code,
+being only what its results depend on.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from fuseline.compiler.ir.graph import Graph
+from fuseline.compiler.ir.text import dump
+from fuseline.compiler.ir.verify import verify
+from fuseline.compiler.ops.weight_formats import BlockFormat
+from fuseline.compiler.passes.attention_scales import fold_scales_into_attention
+from fuseline.compiler.passes.common_subexpressions import merge_common_subexpressions
+from fuseline.compiler.passes.fold_affine import fold_affine_into_weights
+from fuseline.compiler.passes.quantize import quantize_weights
+from fuseline.compiler.passes.sibling_projections import merge_sibling_projections
+from fuseline.compiler.passes.split_reductions import split_long_reductions
+from fuseline.compiler.passes.written_attention import fuse_written_attention
+
+Pass = Callable[[Graph], None]
+
+
+def built_in_passes(quantize: BlockFormat | None) -> dict[str, Pass]:
+    plain = (
+        merge_common_subexpressions,
+        fold_affine_into_weights,
+        merge_sibling_projections,
+        fuse_written_attention,
+        fold_scales_into_attention,
+        split_long_reductions,
+    )
+    passes: dict[str, Pass] = {each.__name__: each for each in plain}
+    return passes | {"quantize_weights": partial(quantize_weights, format=quantize)}
+
+
+def run_passes(graph: Graph, passes: Mapping[str, Pass]) -> None:
+    _checkpoint(graph, "capture")
+    for name, run in passes.items():
+        run(graph)
+        _checkpoint(graph, name)
+
+
+def _checkpoint(graph: Graph, stage: str) -> None:
+    verify(graph, stage)
+    dump(f"after {stage}", graph)

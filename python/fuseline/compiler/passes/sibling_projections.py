@@ -1,0 +1,68 @@
+"""Merge products of one input with several weights, such as Q, K and V, into one."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import reduce
+from itertools import takewhile
+
+import torch
+
+from fuseline.compiler.ir import index as ix
+from fuseline.compiler.ir.graph import Graph, Origin, Value, originating
+from fuseline.compiler.ops.constants import concatenated, derived, dtype_of, is_known, torch_dtype
+from fuseline.compiler.ops.matmul import Matmul, batched_matmul, is_private
+from fuseline.compiler.ops.views import narrow
+
+# Each part must start where a 16-byte access can.
+_COLUMN_ALIGNMENT = 8
+
+
+def _shared_origin(origins: list[Origin]) -> Origin:
+    """The innermost module that has them all takes the credit."""
+    levels = zip(*(x.module.split(".") for x in origins), strict=False)
+    common = (names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
+    return origins[0].joined(*origins[1:], module=".".join(common))
+
+
+def _joined_biases(parts: list[torch.Tensor | int]) -> torch.Tensor:
+    """A number stands for that many zeros."""
+    like = next(x for x in parts if isinstance(x, torch.Tensor))
+    return torch.cat([like.new_zeros(x) if isinstance(x, int) else x for x in parts])
+
+
+def _joined(family: Sequence[Value]) -> tuple[Value, Value | None]:
+    weights = [x.inputs[1] for x in family]
+    (batches, _, depth), columns = weights[0].shape, ix.total(x.shape[1] for x in weights)
+    weight = derived((batches, columns, depth), weights[0].dtype, concatenated, weights, 1)
+    biases = [x.inputs[2] if x.inputs[2:] else x.shape[2] for x in family]
+    types = [torch_dtype(x.dtype) for x in biases if isinstance(x, Value)]
+    if not types:
+        return weight, None
+    return weight, derived(
+        (columns,), dtype_of(reduce(torch.promote_types, types)), _joined_biases, biases
+    )
+
+
+def merge_sibling_projections(graph: Graph) -> None:
+    users = graph.users()
+    families: dict[Value, list[Value]] = defaultdict(list)
+    for value in users:
+        if isinstance(value.op, Matmul) and value.shape[2] % _COLUMN_ALIGNMENT == 0:
+            x, *parameters = value.inputs
+            if all(map(is_known, parameters)) and is_private(parameters[0], users):
+                families[x].append(value)
+    family_of = {value: family for family in families.values() for value in family}
+    parts: dict[Value, Value] = {}
+
+    def merge(value: Value) -> Value | None:
+        family = family_of.get(value, [])
+        if len(family) > 1 and value not in parts:
+            with originating(_shared_origin([member.origin for member in family])):
+                whole = batched_matmul(value.inputs[0], *_joined(family))
+            start: ix.Index = 0
+            for member in family:
+                parts[member] = narrow(whole, 2, start, member.shape[2])
+                start += member.shape[2]
+        return parts.get(value)
+
+    graph.transform(merge)

@@ -1,0 +1,140 @@
+"""The way through the compiler, from an exported model to a program."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from fuseline.compiler import cache
+from fuseline.compiler.assemble import assemble, lower
+from fuseline.compiler.backends.target import Target
+from fuseline.compiler.blobs import Blobs
+from fuseline.compiler.compiled import Compiled
+from fuseline.compiler.extensions import Candidate, Extensions
+from fuseline.compiler.frontend.capture import ExportedModel
+from fuseline.compiler.frontend.torch_patches import compile_lock
+from fuseline.compiler.ir.graph import Graph, HostCall, Template, Value
+from fuseline.compiler.ir.module import Module
+from fuseline.compiler.ir.weight import Weight, Weights, compiling, current_weights
+from fuseline.compiler.ops.weight_formats import FORMATS
+from fuseline.compiler.passes import built_in_passes, run_passes
+from fuseline.compiler.tuning import tune
+from fuseline.errors import FuselineError, FuselineWarning
+from fuseline.native.device import Device
+from fuseline.progress import track
+from fuseline.runtime.report import operator_names
+
+
+@dataclass
+class Settings:
+    """The options of a compile, checked before any work is done."""
+
+    dtype: torch.dtype | None = None
+    quantize: str | None = None
+    fallback: str = "error"
+    keep_float32: Sequence[str] = ()
+    extensions: Extensions = field(default_factory=Extensions)
+    tune_on: Sequence[Device] = ()  # a device for each target, if there is to be tuning
+
+    def __post_init__(self) -> None:
+        if self.dtype not in (None, torch.float32, torch.float16, torch.bfloat16):
+            raise FuselineError(
+                f"dtype must be torch.float16, bfloat16 or float32, not {self.dtype!r}."
+            )
+        if self.quantize not in (None, *FORMATS):
+            raise FuselineError(f'quantize must be "int8", "int4" or None, not {self.quantize!r}.')
+        if self.fallback not in ("torch", "error"):
+            raise FuselineError(f'fallback must be "torch" or "error", not {self.fallback!r}.')
+        if isinstance(self.keep_float32, str):
+            raise FuselineError(
+                f"keep_float32 must be a list of module paths: [{self.keep_float32!r}]."
+            )
+
+
+def compile_model(
+    model: ExportedModel,
+    targets: Sequence[Target],
+    settings: Settings,
+    make_module: Callable[[], Module] | None = None,
+    recipe: object = None,
+) -> Compiled:
+    """`make_module` may stand in for the plain import. The cache then knows it by `recipe`."""
+
+    def compiled() -> Compiled:
+        module = make_module() if make_module else model.module(settings.extensions.matcher)
+        return compile_module(module, targets, settings)
+
+    key = None
+    if settings.extensions.is_empty and not settings.tune_on:
+        places = [(x.name, x.arch, x.units) for x in targets]
+        key = cache.key_of(model, (places, settings.quantize, settings.fallback, recipe))
+    with compile_lock, compiling(Weights(model.parameters.values)):
+        result = cache.recall_or(key, compiled)
+    result.records = model.records()
+    return result.build_kernels()
+
+
+def compile_module(module: Module, targets: Sequence[Target], settings: Settings) -> Compiled:
+    """A variant for each target, on the current weights. Its kernels are not built yet."""
+    module, blobs, variants, warned = optimise(module, settings), Blobs(), [], set[str]()
+    for n, target in enumerate(targets):
+        own = module.clone()
+        graphs, extensions = own.graphs(), settings.extensions
+        tuned = tune(graphs, extensions, settings.tune_on[n]) if settings.tune_on else {}
+        for graph in graphs:
+            implement(graph, target, extensions, tuned)
+        _review_fallbacks(graphs, warned, allowed=settings.fallback == "torch")
+        variants.append(assemble(own, lower(own, target), target, blobs))
+    return Compiled({"variants": variants}, blobs.all, current_weights())
+
+
+def optimise(module: Module, settings: Settings) -> Module:
+    """Runs the passes. If graphs would each keep their own form of a weight, they run again."""
+    passes = settings.extensions.passes(built_in_passes(FORMATS.get(settings.quantize or "")))
+    weights, shared = current_weights(), frozenset[Weight]()
+    assumed = dict(weights.assumptions)
+    while True:
+        result = module.clone() if module.graphs()[1:] else module
+        result.share(shared)
+        for graph in track(result.graphs(), "Optimising"):
+            run_passes(graph, passes)
+        forms = result.forms() if result is not module else {}
+        if not (split := {leaf for leaf, each in forms.items() if len(set(each)) > 1} - shared):
+            break
+        shared, weights.assumptions = shared | split, dict(assumed)
+    settings.extensions.after_passes()
+    if result is not module:
+        result.share(frozenset(leaf for leaf, each in forms.items() if each[1:]))
+        result.merge_constants()
+    return result
+
+
+def implement(
+    graph: Graph, target: Target, extensions: Extensions, tuned: Mapping[Value, Candidate]
+) -> None:
+    """Gives each template to the candidate that won, or else to its default."""
+
+    def implemented(value: Value) -> Value | None:
+        if not isinstance(value.op, Template):
+            return None
+        return (tuned.get(value) or extensions.candidates(value, target)[0]).implement(
+            value, target
+        )
+
+    graph.transform(implemented)
+
+
+def _review_fallbacks(graphs: Sequence[Graph], warned: set[str], *, allowed: bool) -> None:
+    """Refuse, or warn of, the operators that PyTorch would have to run."""
+    calls = [x for graph in graphs for x in graph.nodes() if isinstance(x.op, HostCall)]
+    if calls and not allowed:
+        listed = "".join(f"\n  {origin}" for origin in dict.fromkeys(x.origin for x in calls))
+        raise FuselineError(
+            f'these operators have no kernel:{listed}\nWith fallback="torch" PyTorch runs them.'
+        )
+    names = ", ".join(operator_names(x.op.call for x in calls if isinstance(x.op, HostCall)))
+    if calls and names not in warned:
+        warned.add(names)
+        message = f"PyTorch will run these operators, which have no kernel: {names}"
+        warnings.warn(message, FuselineWarning, stacklevel=1)

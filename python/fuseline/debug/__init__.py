@@ -1,0 +1,1 @@
+"""Looking inside a program: verify, check, profile and explain."""

@@ -1,0 +1,1 @@
+"""The flat program, its steps and its file."""

@@ -1,0 +1,5 @@
+"""Devices, and building kernels for them."""
+
+from fuseline import _native
+
+__all__ = ["_native"]

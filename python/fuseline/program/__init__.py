@@ -1,1 +1,0 @@
-"""The flat program, its memory plan and its file."""
