@@ -12,8 +12,8 @@ from torch.export import Dim
 from torch.utils._pytree import tree_map
 
 import fuseline
+from fuseline.compiler.frontend.python_state.finder import StateFinder
 from fuseline.errors import FuselineError
-from fuseline.frontend.python_state.finder import StateFinder
 from tests.cases.case import net
 from tests.harness import convert, home
 

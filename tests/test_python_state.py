@@ -32,9 +32,9 @@ from torch.optim.lr_scheduler import LRScheduler, StepLR
 from torch.quasirandom import SobolEngine
 
 import fuseline
+from fuseline.compiler.frontend.capture import export_model
+from fuseline.compiler.frontend.python_state.finder import StateFinder
 from fuseline.errors import FuselineError
-from fuseline.frontend.capture import capture
-from fuseline.frontend.python_state.finder import StateFinder
 
 X = torch.arange(4.0)
 CALLS = 0
@@ -60,7 +60,7 @@ def model(**attributes):
 
 
 def captured(model, *args, shapes=None):
-    return capture(model, args or (X,), {}, shapes)
+    return export_model(model, {"forward": fuseline.Example(args or (X,), None, shapes)})
 
 
 def plain(value):
@@ -734,7 +734,7 @@ def test_a_tensor_that_keeps_its_shape_is_state(make, names):
     before = everything(model)
     program = fuseline.compile(model, (X,), device="cpu")
     assert everything(model) == before
-    assert sorted(x.op.name for x in captured(model).variants[0].graph.updates) == names
+    assert sorted(program.get_state()) == names
     for k in (1, -2, 3, 5):
         torch.testing.assert_close(program(X * k), model(X * k))
 
@@ -1142,6 +1142,10 @@ def test_threads_take_turns():
 
     shared, before = nn.Sequential(*(nn.Linear(4, 4) for _ in range(6))), patchable()
     with ThreadPoolExecutor(3) as pool:
-        graphs = [*pool.map(lambda _: captured(shared).variants[0].graph, range(6))]
-    assert len({len(x.nodes()) for x in graphs}) == 1
+        graphs = [
+            *pool.map(
+                lambda _: captured(shared).methods["forward"].exported.program.graph, range(6)
+            )
+        ]
+    assert len({len(x.nodes) for x in graphs}) == 1
     assert patchable() == before and type(shared(X)) is torch.Tensor

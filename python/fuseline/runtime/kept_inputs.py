@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.errors import FuselineError
-from fuseline.program.flat import Json
+from fuseline.format.flat import Json
 from fuseline.runtime.dlpack import imported
 
 
@@ -27,26 +27,34 @@ def _watch(x: Any) -> Callable[[], bool]:
 
 
 class KeptInputs:
-    def __init__(self, method: Json) -> None:
-        self._ports: list[Json] = method["inputs"]
-        self._kept: list[tuple[Json, deque[Callable[[], bool]]]] = [
-            (x, deque(maxlen=x["calls"])) for x in method["call"]["kept"]
+    """Those of one session, whose methods share their state."""
+
+    def __init__(self, methods: Sequence[Json]) -> None:
+        self._kept: list[tuple[Json, Json, deque[Callable[[], bool]]]] = [
+            (method, x, deque(maxlen=x["calls"]))
+            for method in methods
+            for x in method["call"].get("kept", ())
         ]
 
+    def __len__(self) -> int:
+        return len(self._kept)
+
     def check(self) -> None:
-        for each, earlier in self._kept:
+        for method, each, earlier in self._kept:
             if any(has_changed() for has_changed in earlier):
                 raise FuselineError(
-                    f"input '{self._ports[each['input']]['name']}' of an earlier call has been "
-                    f"changed in place, and the model keeps that tensor in '{each['state']}'.\n"
+                    f"input '{method['inputs'][each['input']]['name']}' of an earlier call has "
+                    f"been changed in place, and the model keeps it in '{each['state']}'.\n"
                     "Pass a new tensor to each call, or have the model keep a clone. "
                     "To go on, call reset or set_state."
                 )
 
-    def note(self, inputs: Sequence[Any]) -> None:
-        for each, earlier in self._kept:
-            earlier.append(_watch(imported(inputs[each["input"]], "input")))
+    def note(self, name: str, inputs: Sequence[Any]) -> None:
+        """After a call of that method."""
+        for method, each, earlier in self._kept:
+            if method["name"] == name:
+                earlier.append(_watch(imported(inputs[each["input"]], "input")))
 
     def forget(self) -> None:
-        for _, earlier in self._kept:
+        for *_, earlier in self._kept:
             earlier.clear()
