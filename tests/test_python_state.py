@@ -1143,9 +1143,7 @@ def test_threads_take_turns():
     shared, before = nn.Sequential(*(nn.Linear(4, 4) for _ in range(6))), patchable()
     with ThreadPoolExecutor(3) as pool:
         graphs = [
-            *pool.map(
-                lambda _: captured(shared).methods["forward"].exported.program.graph, range(6)
-            )
+            *pool.map(lambda _: captured(shared).methods["forward"].general.program.graph, range(6))
         ]
     assert len({len(x.nodes) for x in graphs}) == 1
     assert patchable() == before and type(shared(X)) is torch.Tensor

@@ -78,6 +78,10 @@ def is_closed(kind: type) -> bool:
     return (closed or package_of(name) in _CLOSED) and not (opened or issubclass(kind, type))
 
 
+def all_closed(values: Iterable[Any]) -> bool:
+    return all(map(is_closed, set(map(type, values))))
+
+
 @by_type
 def is_built_in(kind: type) -> bool:
     """Whether its objects may have more in them than attributes."""

@@ -10,7 +10,7 @@ import copy
 import functools
 import operator
 import sys
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
@@ -31,6 +31,7 @@ from fuseline.compiler.frontend.python_state.places import (
 from fuseline.compiler.frontend.python_state.shallow_copy import (
     LRU_CACHE,
     ShallowCopy,
+    all_closed,
     identical,
     is_closed,
     is_irreversible,
@@ -101,6 +102,7 @@ class Snapshot:
         self._reflective: set[str] = set()  # the Python modules whose code computes names
         # By name, or by a Python module in a tuple: what to follow once the code mentions it.
         self._waiting: dict[Any, list[Callable[[], None]]] = defaultdict(list)
+        self._modules: list[dict[str, Any]] = []  # the namespaces, which go by names too
         self._pending: deque[tuple[Place, Any]] = deque()
         self._begin()
         while self._pending:
@@ -245,11 +247,11 @@ class Snapshot:
                 self._visit_object(Place(None, Kind.PART, 0, kind, kind.__name__), kind)
 
     def _add(self, parent: Place, kind: Kind, parts: Iterable[tuple[Any, Any]]) -> None:
-        self._pending += (
-            (Place(parent, kind, key, x if kind is Kind.PART else None), x)
-            for key, x in parts
-            if not is_closed(type(x))
-        )
+        for key, x in parts:
+            if not is_closed(type(x)) and not (type(x) is tuple and all_closed(x)):
+                self._pending.append(
+                    (Place(parent, kind, key, x if kind is Kind.PART else None), x)
+                )
 
     def _visit_object(self, place: Place, x: Any) -> None:
         own = self._copies[id(x)] = ShallowCopy.of(x, [place])
@@ -257,13 +259,13 @@ class Snapshot:
             self._visit_attributes(place, x, own.attributes)
         if own.items and not isinstance(x, set):
             items = own.by_key()
-            if not all(map(is_closed, set(map(type, items.values())))):
+            if not all_closed(items.values()):
                 self._add(place, Kind.ITEM, items.items())
         if isinstance(x, FunctionType):
             for name, cell in zip(x.__code__.co_freevars, x.__closure__ or (), strict=True):
                 self._variable(cell, Kind.ATTRIBUTE, "cell_contents", name)
             self._visit_code(x.__code__, x.__globals__)
-        if not isinstance(x, type):
+        if not isinstance(x, type) and type(x) not in (dict, OrderedDict, list, tuple):
             self._visit_class(type(x))
             self._add(place, Kind.PART, enumerate(own.parts()))
 
@@ -299,6 +301,7 @@ class Snapshot:
                 self._visit_module(sys.modules[name])
         arrived: list[Any] = [*names - self.names]
         self.names |= names
+        self._visit_globals(self._modules, arrived)
         if names & _BY_ANY_NAME:
             self._reflective.add(str(home))
             arrived.append((home,))
@@ -314,9 +317,14 @@ class Snapshot:
         ):
             return
         self._variables[id(module), None] = Place(None, Kind.PART, 0, module), module
-        for name in list(namespace):
-            follow = functools.partial(self._variable, namespace, Kind.ITEM, name, f"{home}.{name}")
-            follow() if name in self.names else self._waiting[name].append(follow)
+        self._modules.append(namespace)
+        self._visit_globals([namespace], namespace.keys() & self.names)
+
+    def _visit_globals(self, namespaces: list[dict[str, Any]], names: Iterable[str]) -> None:
+        for name in sorted(names):
+            for each in namespaces:
+                if name in each:
+                    self._variable(each, Kind.ITEM, name, f"{each.get('__name__')}.{name}")
 
 
 class Reach(Snapshot):
