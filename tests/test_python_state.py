@@ -1041,6 +1041,7 @@ def test_what_another_thread_writes_to_the_model_is_kept(writes_too):
     def work():
         while not stop.wait(0.001):
             sent.append(len(sent))
+            eval(f"lambda: time.sleep(0.002) or {len(sent) // 20}")()  # ever new code
             model.log.append(sent[-1])
             model.stats["served"] += 1
             model.jobs.put(sent[-1])

@@ -41,7 +41,7 @@ from fuseline.compiler.frontend.python_state.places import (
     set_item,
     slots,
 )
-from fuseline.compiler.frontend.python_state.unknown import Unknown, is_unknown, value_of
+from fuseline.compiler.frontend.python_state.unknown import is_unknown, value_of
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, Enum, np.generic, np.dtype)
 PLAIN += (torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)  # type: ignore[assignment]
@@ -73,7 +73,7 @@ LRU_CACHE = type(functools.cache(id))
 def is_closed(kind: type) -> bool:
     name = f"{kind.__module__}.{kind.__name__}"
     opened = name.startswith(_OPEN + _CHANNELS) or issubclass(kind, nn.Module)
-    closed = issubclass(kind, (*PLAIN, *weakref.ProxyTypes, *_DECLARATIONS, Unknown))
+    closed = issubclass(kind, (*PLAIN, *weakref.ProxyTypes, *_DECLARATIONS))
     opened |= issubclass(kind, Tensor | torch._C.Future)
     return (closed or package_of(name) in _CLOSED) and not (opened or issubclass(kind, type))
 
@@ -308,8 +308,10 @@ class ShallowCopy:
         for key, item in reversed(now.by_key().items()):
             if not is_traced(item):
                 continue
-            if isinstance(x, dict) or (len(old) == len(x) and x[key] is item):
-                set_item(x, key, untraced(old.get(key, ABSENT), item))
+            if isinstance(x, dict) or (len(old) == len(x) > key and x[key] is item):
+                was = untraced(old.get(key, ABSENT), item)
+                if not isinstance(x, dict) or x.get(key) is item:  # as it still should be
+                    set_item(x, key, was)
             else:
                 with suppress(ValueError):  # another thread has taken it
                     del x[list(map(id, x)).index(id(item))]

@@ -24,6 +24,7 @@ from fuseline.compiler.frontend.python_state.places import (
     LIBRARIES,
     Kind,
     Place,
+    attributes,
     by_type,
     package_of,
     set_attribute,
@@ -40,7 +41,7 @@ from fuseline.compiler.frontend.python_state.shallow_copy import (
 )
 from fuseline.compiler.frontend.python_state.stand_ins import BUILTINS, VOLATILE, VOLATILE_MODULES
 from fuseline.compiler.frontend.python_state.threads import Activation, OtherThreads
-from fuseline.compiler.frontend.python_state.unknown import is_unknown
+from fuseline.compiler.frontend.python_state.unknown import is_unknown, value_of
 
 _BOOKS = ("_flat_weights", "_flat_weight_refs")  # an RNN's, on which of its weights are fakes
 _DECLARING = {"__init__", "__init_subclass__", "__annotations__", "__dataclass_fields__"}
@@ -192,7 +193,8 @@ class Snapshot:
         for old, new in self._changed():
             for name in self._changed_attributes(old, new, books=True):
                 was, now = (x.attributes.get(name, ABSENT) for x in (old, new))
-                if (x := original(old.value, name, was, now)) is not now:
+                x = original(old.value, name, was, now)
+                if x is not now and attributes(old.value).get(name, ABSENT) is now:  # still
                     set_attribute(old.value, name, x)
             if not identical(old.items, new.items) or old.hides_other_than(new):
                 is_shared = shared().reaches(old.value) and not isinstance(old.value, LRU_CACHE)
@@ -223,6 +225,8 @@ class Snapshot:
         return (home := _home(owner)) in self._reflective or package_of(home) in LIBRARIES
 
     def _visit(self, place: Place, x: Any) -> None:
+        if is_unknown(x):
+            return
         if isinstance(x, Tensor):
             self.tensors.append((place, x))
         if id(x) in VOLATILE and not (place.kind is Kind.PART and isinstance(x, type)):
@@ -269,8 +273,8 @@ class Snapshot:
             self._visit_class(type(x))
             self._add(place, Kind.PART, enumerate(own.parts()))
 
-    def _visit_attributes(self, place: Place, x: Any, attributes: dict[str, Any]) -> None:
-        left = {name: y for name, y in attributes.items() if not is_closed(type(y))}
+    def _visit_attributes(self, place: Place, x: Any, own: dict[str, Any]) -> None:
+        left = {name: y for name, y in own.items() if not is_closed(type(y))}
 
         def follow(*names: str) -> None:
             self._add(place, Kind.ATTRIBUTE, [(y, left.pop(y)) for y in names if y in left])
@@ -348,7 +352,7 @@ class Reach(Snapshot):
 
     def _visit(self, place: Place, x: Any) -> None:
         if id(x) not in self._entries:
-            super()._visit(place, x)
+            super()._visit(place, value_of(x) if is_unknown(x) else x)
 
     def _follows(self, owner: Any, name: str) -> bool:
         if isinstance(owner, nn.Module):

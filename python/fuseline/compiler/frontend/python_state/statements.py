@@ -96,9 +96,13 @@ class Statement:
         self, frame: FrameType, is_unknown: Callable[[Any], bool] = lambda _: False
     ) -> None:
         self._frame, self._is_unknown = frame, is_unknown
-        code = frame.f_code
-        linecache.lazycache(code.co_filename, frame.f_globals)
-        self._nodes = _nodes_at(code, code.co_filename, frame.f_lasti)
+
+    @functools.cached_property
+    def _nodes(self) -> list[ast.AST]:
+        """Those around the frame's instruction, from the innermost."""
+        code = self._frame.f_code
+        linecache.lazycache(code.co_filename, self._frame.f_globals)
+        return _nodes_at(code, code.co_filename, self._frame.f_lasti)
 
     def any_answer(self) -> bool | None:
         """An answer to the decision that is being made, if it is as good as the other."""
@@ -145,11 +149,12 @@ class Statement:
 
     def tests_identity(self) -> bool:
         """Whether the result of the call that is being made meets `is`, other than with None."""
-        if len(self._nodes) < 2:
-            return bool(identity_tests(self._frame.f_code))
+        may_test = dis.opmap["IS_OP"] in self._frame.f_code.co_code[::2]
+        if not may_test or len(self._nodes) < 2:
+            return may_test
         names = {ast.unparse(x) for x in (self._nodes[0], *getattr(self._nodes[1], "targets", ()))}
         scope = next((x for x in self._nodes if isinstance(x, ast.FunctionDef)), self._nodes[-1])
-        for x in ast.walk(scope) if identity_tests(self._frame.f_code) else ():
+        for x in ast.walk(scope):
             match x:
                 case ast.Compare(a, [ast.Is() | ast.IsNot()], [b]):
                     if not isinstance(b, ast.Constant) and names & {*map(ast.unparse, (a, b))}:
