@@ -96,10 +96,10 @@ def test_numbers_are_returned_as_numbers(device):
     assert program(x + 1) == (11.0, 1)
 
 
-def test_cond_and_while_loop(device):
+def test_a_branch_or_a_loop_with_no_kernel_inside_falls_back_whole(device):
     def forward(m, x, n):
-        y = torch.cond(x.sum() > 0, lambda x: m.fc(x).sin(), lambda x: x * 3, (x + 1,))
-        more, step = lambda i, _: i < n, lambda i, z: (i + 1, z * 0.5 + 1)
+        y = torch.cond(x.sum() > 0, lambda x: m.fc(x).i0(), lambda x: x * 3, (x + 1,))
+        more, step = lambda i, _: i < n, lambda i, z: (i + 1, z.tanh().i0())
         return torch.while_loop(more, step, (torch.zeros_like(n), y))[1].relu()
 
     x = torch.rand(2, 4)

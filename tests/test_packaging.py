@@ -5,6 +5,8 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+import numpy
+
 from tests.harness import CUDA_TARGET, run_python
 
 ROOT = Path(__file__).parents[1]
@@ -20,6 +22,19 @@ torch.testing.assert_close(fuseline.compile(model.eval(), (x,), device="cpu")(x)
 fuseline.build(model, (x,), targets=[sys.argv[1]])
 assert fuseline.native.device.metal_build() != "emulated"
 print(fuseline.__file__)
+"""
+
+
+RUN = """
+import importlib.util, sys, numpy, fuseline
+assert not importlib.util.find_spec("torch")
+logits, _ = fuseline.load("classifier.fuse", "cpu")(numpy.load("pixels.npy"))
+numpy.testing.assert_allclose(logits, numpy.load("logits.npy"), atol=1e-5)
+assert fuseline.llm.load("sentence.fuse", "cpu").generate([1, 2], 1).tolist() == [[1, 2, 3]]
+try:
+    fuseline.load("fallbacks.fuse", "cpu")
+except fuseline.FuselineError as error:
+    print(error)
 """
 
 
@@ -40,6 +55,14 @@ def test_wheel_from_sdist(tmp_path):
     environment = {"PYTHONPATH": paths, "FUSELINE_CACHE_DIR": tmp_path / "cache"}
     location = run_python("-S", "-c", COMPILE, CUDA_TARGET, cwd=tmp_path, **environment)
     assert Path(location.strip()).is_relative_to(site)
+
+    # With NumPy as the one other package, it runs files.
+    (bare := tmp_path / "bare").mkdir()
+    for part in Path(numpy.__file__).parents[1].glob("numpy*"):
+        (bare / part.name).symlink_to(part)
+    alone = environment | {"PYTHONPATH": os.pathsep.join([str(site), str(bare)])}
+    refusal = run_python("-S", "-c", RUN, cwd=ROOT / "tests" / "files", **alone)
+    assert "needs PyTorch to run demo.reverse.default" in refusal
 
     folder = run_python("-S", "-m", "fuseline", "config", "--cmake-dir", **environment).strip()
     assert Path(folder).is_relative_to(site)

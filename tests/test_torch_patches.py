@@ -9,11 +9,19 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch import nn
+from torch._export.passes import replace_set_grad_with_hop_pass as set_grad
 from torch.export import Dim
+from torch.fx.experimental import proxy_tensor
+from torch.utils._pytree import tree_map
 
+from fuseline import Example
 from fuseline.compiler.frontend import torch_patches
+from fuseline.compiler.frontend.arguments import origin_of
+from fuseline.compiler.frontend.capture import export_model
 from fuseline.errors import FuselineError
+from tests.cases import CASES
 from tests.cases.case import net
+from tests.harness import prepare
 
 X = torch.ones(2, 3)
 
@@ -35,6 +43,13 @@ def test_source_lines():
     for patch, is_named in ((None, False), (torch_patches.source_lines, True)):
         (sine,) = calls(exported(model, patch))
         assert ("in helper" in sine.meta.get("stack_trace", "")) is is_named
+
+
+def test_recurrent_layers():
+    x, shapes = torch.ones(5, 2, 3), ({0: Dim.AUTO},)
+    for patch, is_free in ((None, False), (torch_patches.recurrent_layers, True)):
+        program = exported(nn.GRU(3, 4), patch, x, dynamic_shapes=shapes)
+        assert bool(program.range_constraints) is is_free
 
 
 def test_data_assignment():
@@ -93,3 +108,75 @@ def test_a_patch_is_undone_after_an_error():
     with pytest.raises(ZeroDivisionError), torch_patches.for_export():
         _ = 1 / 0
     assert vars(torch.Tensor) == before
+
+
+def described(exported):
+    """All of a graph that the importer reads, with which results share memory."""
+    memories = {}
+
+    def example(x):
+        if not isinstance(x, torch.Tensor):
+            return repr(x)
+        memory = memories.setdefault(x.untyped_storage()._cdata, len(memories))
+        return repr((x.dtype, x.device, x.shape, x.stride(), x.storage_offset(), memory))
+
+    return [
+        (node.format_node(), origin_of(node), tree_map(example, node.meta.get("val")))
+        for node in exported.program.graph.nodes
+    ]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [x for x in CASES if x.name.startswith(("models", "state")) and x.name.endswith("float32")],
+    ids=lambda x: x.name,
+)
+def test_repeated_operators_leave_the_graph_as_it_was(case, monkeypatch):
+    (model, args, kwargs), options = prepare(case, case.example(), "cpu")
+    examples = {"forward": Example(args, kwargs, options["dynamic_shapes"])}
+    fast = export_model(model, examples, options["dtype"]).methods["forward"].general
+    monkeypatch.setattr(torch_patches, "repeated_operators", nullcontext)
+    plain = export_model(model, examples, options["dtype"]).methods["forward"].general
+    assert described(fast) == described(plain)
+
+
+def test_repeated_operators_are_worked_out_once(monkeypatch):
+    model, ran, plain = nn.Sequential(*[nn.Linear(3, 3)] * 5), [], proxy_tensor.proxy_call
+    monkeypatch.setattr(proxy_tensor, "proxy_call", lambda *x: ran.append(x[1]) or plain(*x))
+    for patch, count in ((None, 5), (torch_patches.repeated_operators, 1)):
+        ran.clear()
+        assert len(calls(exported(model, patch))) == 5
+        assert ran.count(torch.ops.aten.linear.default) == count
+
+
+def test_a_write_through_a_repeated_view_is_seen_in_its_base():
+    def forward(_, x):
+        first, second = x * 2, x * 3
+        first.view(-1)
+        before = second._version
+        second.view(-1).add_(1)
+        assert second._version > before
+        return second
+
+    program = exported(net(forward), torch_patches.repeated_operators)
+    assert torch.equal(program.module()(X), X * 4)
+
+
+def test_idle_no_grad(monkeypatch):
+    model, splits, plain = net(torch.no_grad()(lambda _, x: x + 1)), [], set_grad.sequential_split
+    monkeypatch.setattr(set_grad, "sequential_split", lambda *x: splits.append(1) or plain(*x))
+    for patch, is_split in ((None, True), (torch_patches.idle_no_grad, False)):
+        splits.clear()
+        assert len(calls(exported(model, patch))) == 1
+        assert bool(splits) is is_split
+
+
+def test_unwritten_code(monkeypatch):
+    written, plain = [], torch.fx.Graph.python_code
+    monkeypatch.setattr(
+        torch.fx.Graph, "python_code", lambda *x, **y: written.append(1) or plain(*x, **y)
+    )
+    exported(nn.ReLU())
+    usual = len(written)
+    exported(nn.ReLU(), torch_patches.unwritten_code)
+    assert len(written) - usual < usual

@@ -36,3 +36,11 @@ def test_a_language_model_with_a_batch(folder, device, tmp_path):
         for path, rows in ((folder / "batch.fuse", 2), (tmp_path / "again.fuse", 1)):
             replies = fuseline.llm.load(path, device).generate(saved["prompts"][:rows], 8)
             np.testing.assert_array_equal(replies, saved["replies"][:rows])
+
+
+@pytest.mark.parametrize("folder", VERSIONS[1:], ids=lambda folder: folder.name)
+def test_methods_with_branches_and_loops(folder, device):
+    methods = fuseline.load(folder / "methods.fuse", device).methods
+    with np.load(folder / "methods.npz") as saved:
+        for name, given in (("listen", "x"), ("answer", "n")):
+            np.testing.assert_allclose(methods[name](saved[given]), saved[name], atol=1e-5)

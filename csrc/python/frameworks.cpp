@@ -40,6 +40,16 @@ py::object find_private(const py::module_& torch, std::initializer_list<const ch
   return object;
 }
 
+// NumPy has none of its own. Without ml_dtypes, this gives what equals no type.
+py::object bfloat16(const py::module_& numpy) {
+  try {
+    return numpy.attr("dtype")(py::module_::import("ml_dtypes").attr("bfloat16"));
+  } catch (py::error_already_set& error) {
+    if (!error.matches(PyExc_ImportError)) throw;
+    return py::ellipsis();
+  }
+}
+
 }  // namespace
 
 py::tuple to_tuple(Sizes values) {
@@ -135,15 +145,14 @@ Stream Torch::current_stream(int gpu) const { return PyLong_AsVoidPtr(current_st
 
 const NumPy& NumPy::get() {
   static const NumPy* instance = nullptr;
-  if (!instance) {
-    py::module_::import("ml_dtypes");  // Teaches NumPy the name bfloat16.
-    instance = new NumPy(py::module_::import("numpy"));
-  }
+  if (!instance) instance = new NumPy(py::module_::import("numpy"));
   return *instance;
 }
 
 NumPy::NumPy(const py::module_& numpy)
-    : dtypes_([&](const std::string& name) { return numpy.attr("dtype")(name); }),
+    : dtypes_([&](const std::string& name) {
+        return name == "bfloat16" ? bfloat16(numpy) : numpy.attr("dtype")(name);
+      }),
       array_type_(numpy.attr("ndarray")),
       empty_(numpy.attr("empty")) {}
 
@@ -165,6 +174,9 @@ Tensor NumPy::read(py::handle object, const Port& port, Scratch& scratch) const 
 }
 
 py::object NumPy::empty(DType dtype, Sizes shape) const {
+  if (dtypes_[dtype].ptr() == Py_Ellipsis) {
+    fail("NumPy cannot hold the program's bfloat16.\nInstall ml_dtypes, which adds that type.");
+  }
   return empty_(to_tuple(shape), dtypes_[dtype]);
 }
 

@@ -2,6 +2,7 @@
 
 from . import (
     attention,
+    control_flow,
     conv,
     dynamic,
     edges,
@@ -21,6 +22,7 @@ from .case import CASES
 __all__ = [
     "CASES",
     "attention",
+    "control_flow",
     "conv",
     "dynamic",
     "edges",

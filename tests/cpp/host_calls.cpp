@@ -1,6 +1,7 @@
 // What the public interface does, and what it refuses.
 #include <unistd.h>
 
+#include <atomic>
 #include <csignal>
 #include <filesystem>
 #include <thread>
@@ -78,6 +79,31 @@ void does_not_depend_on_its_file() {
   Session session(program);
   Batch batch(4);
   CHECK((batch.run(session), batch.matches_eager()));
+}
+
+void runs_methods_and_leaves_a_loop() {
+  const Program program(path("version2/methods.fuse"), "cpu");
+  CHECK_FAILS(BAD_ARGUMENT, "It has 'listen', 'answer'", program.method("speak"));
+  Session session(program);
+  const std::array<float, 12> sound{1, 2, 3, 4};
+  std::array<float, 4> heard{}, said{};
+  const int64_t three_by_four[] = {3, 4}, row[] = {1, 4};
+  session.run({tensor(sound.data(), three_by_four)}, {tensor(heard.data(), row)}, nullptr,
+              program.method("listen"));
+  const auto answer = [&](int64_t turns) {
+    session.run({tensor(&turns, {})}, {tensor(said.data(), row)}, nullptr,
+                program.method("answer"));
+  };
+  answer(2);
+  CHECK(heard[0] != 0 && std::abs(said[0] - 2 * std::sin(heard[0])) < 1e-6);
+
+  std::atomic<bool> stopped = false;
+  std::thread impatient([&] {
+    for (; !stopped; std::this_thread::yield()) session.interrupt();
+  });
+  CHECK_FAILS(INTERRUPTED, "interrupted", answer(INT64_MAX));
+  stopped = true;
+  impatient.join();
 }
 
 void is_interrupted() {
@@ -237,6 +263,7 @@ int main() {
   sessions_have_their_own_state();
   state_is_copied_out_and_in();
   does_not_depend_on_its_file();
+  runs_methods_and_leaves_a_loop();
   is_interrupted();
   takes_strided_outputs();
   refuses_bad_tensors();

@@ -28,6 +28,31 @@ class Accumulator(nn.Module):
         return self.total.add_(self.linear(x).tanh()) * 2
 
 
+class Looping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(4, 4)
+        self.register_buffer("memory", torch.zeros(1, 4))
+
+    def listen(self, x):
+        self.memory = self.gru(x, self.memory)[1]
+        return self.memory * 1
+
+    def answer(self, n):
+        def body(i, y):
+            return i + 1, torch.cond(i % 2 == 0, torch.sin, lambda y: y * 2, (y,))
+
+        return torch.while_loop(lambda i, _: i < n, body, (n * 0, self.memory))[1]
+
+
+def methods(folder):
+    model, x, n = Looping(), torch.randn(9, 4), torch.tensor(3)
+    listen = fuseline.Example((x,), dynamic_shapes=({0: Dim("length", max=20)},))
+    built = fuseline.build(model, methods={"listen": listen, "answer": (n,)}, targets=TARGETS)
+    built.save(folder / "methods.fuse")
+    np.savez(folder / "methods.npz", x=x, n=n, listen=model.listen(x), answer=model.answer(n))
+
+
 def save(folder, name, model, inputs, **options):
     fuseline.build(model, inputs[:1], targets=TARGETS, **options).save(folder / f"{name}.fuse")
     arrays = {}
@@ -64,4 +89,5 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     with torch.no_grad():
         programs(Path(sys.argv[1]))
+        methods(Path(sys.argv[1]))
         language_model(Path(sys.argv[1]))

@@ -13,7 +13,7 @@ from fuseline.compiler.blobs import Blobs
 from fuseline.compiler.compiled import Compiled
 from fuseline.compiler.extensions import Candidate, Extensions
 from fuseline.compiler.frontend.capture import ExportedModel
-from fuseline.compiler.frontend.torch_patches import compile_lock
+from fuseline.compiler.frontend.torch_patches import compile_turn
 from fuseline.compiler.ir.graph import Graph, HostCall, Template, Value
 from fuseline.compiler.ir.module import Module
 from fuseline.compiler.ir.weight import Weight, Weights, compiling, current_weights
@@ -69,7 +69,7 @@ def compile_model(
     if settings.extensions.is_empty and not settings.tune_on:
         places = [(x.name, x.arch, x.units) for x in targets]
         key = cache.key_of(model, (places, settings.quantize, settings.fallback, recipe))
-    with compile_lock, compiling(Weights(model.parameters.values)):
+    with compile_turn(), compiling(Weights(model.parameters.values)):
         result = cache.recall_or(key, compiled)
     result.records = model.records()
     return result.build_kernels()

@@ -11,7 +11,7 @@ from fuseline.compiler.frontend.capture import check_methods, export_model, modu
 from fuseline.compiler.frontend.example import Example
 from fuseline.compiler.frontend.export import already_exported
 from fuseline.compiler.frontend.mixed_precision import check_paths
-from fuseline.compiler.frontend.torch_patches import compile_lock
+from fuseline.compiler.frontend.torch_patches import compile_turn
 from fuseline.compiler.ir.graph import Graph, HostCall, Input, Origin
 from fuseline.compiler.ir.weight import Weights, compiling
 from fuseline.compiler.pipeline import Settings, implement, optimise
@@ -61,7 +61,7 @@ def check(model: Any, examples: Mapping[str, Example], target: Target, settings:
     found: list[tuple[Origin, str]] = []
     try:
         exported = export_model(model, examples, settings.dtype, settings.keep_float32)
-        with compile_lock, compiling(Weights(exported.parameters.values)):
+        with compile_turn(), compiling(Weights(exported.parameters.values)):
             module = optimise(exported.module(settings.extensions.matcher, refused), settings)
             for graph in module.graphs():
                 implement(graph, target, settings.extensions, {})

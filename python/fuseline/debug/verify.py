@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from fuseline.compiler.frontend.arguments import origin_of
 from fuseline.compiler.frontend.capture import export_model
 from fuseline.compiler.frontend.example import Example
-from fuseline.compiler.frontend.torch_patches import compile_lock
+from fuseline.compiler.frontend.torch_patches import compile_turn
 from fuseline.compiler.frontend.type_promotion import PRODUCTS
 from fuseline.compiler.ir.weight import Weights, compiling
 from fuseline.compiler.pipeline import Settings
@@ -133,7 +133,7 @@ def verify(
     weights = owner.named_parameters(remove_duplicate=False) if isinstance(owner, Module) else ()
     floats = {name: x for name, x in weights if x.is_floating_point()}
     checked, error = 0, 0.0
-    with compile_lock, compiling(Weights(exported.parameters.values)):
+    with compile_turn(), compiling(Weights(exported.parameters.values)):
         for name, importer in exported.importers(settings.extensions.matcher).items():
             importer.graph()
             leaves = importer.ordered(examples[name].args, examples[name].kwargs or {})

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fuseline.compiler.backends.target import Target
-from fuseline.compiler.frontend.torch_patches import compile_lock
+from fuseline.compiler.frontend.torch_patches import compile_turn
 from fuseline.compiler.pipeline import Settings, compile_model
 from fuseline.errors import FuselineError
 from fuseline.native.device import Device
@@ -91,7 +91,7 @@ class Compilation:
                 raise FuselineError(f"{name} must be an int of at least {least}, not {size!r}.")
         if isinstance(model, str | os.PathLike):
             model = _pretrained(model, dtype)
-        with compile_lock, _blaming(model):
+        with compile_turn(), _blaming(model):
             check_model(model)
             max_length = _within_positions(model.config.get_text_config(), max_length)
             chunk, dtype = min(CHUNK, max_length), None if dtype == model.dtype else dtype
@@ -116,6 +116,6 @@ class Compilation:
     def load(self, device: Device) -> LanguageModel:
         """Puts the program on a device, and tries it there."""
         lm = LanguageModel(self.compiled.load(device))
-        with compile_lock, _blaming(self._model), stage("Trying the program"):
+        with compile_turn(), _blaming(self._model), stage("Trying the program"):
             self._trial.check_program(lm)
         return lm

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from fuseline.compiler.memory.steps import Kernel
 
 from fuseline.compiler.backends.metal.target import MetalTarget
 from fuseline.compiler.backends.sources import module_source
+from fuseline.format.steps import Kernel
 from tests.metal.msl.library import Library
 
 INF, NAN = math.inf, math.nan

@@ -30,18 +30,24 @@ def _arithmetic(group: Group) -> Index:
     return ix.total(_points(x.args[0] if x.op in ("fold", "total") else x) for x in counted)
 
 
-def notes(group: Group) -> Json:
+def work(group: Group) -> Json:
     """A template's operations are those of its definition, however its kernel gets there."""
     if isinstance(group.root.op, Call):
-        origin = group.root.origin
-        return {"fused": [str(origin)], "stores": [origin.node], "flops": 0, "bytes": 0}
-    working = (x for x in (*group.members, group.root) if not x.is_view and x.origin.operator)
+        return {"flops": 0, "bytes": 0}
     product = getattr(group.root.op, "flops", None)
     return {
-        "fused": list(dict.fromkeys(str(y) for x in working for y in x.origin.parts or [x.origin])),
-        "apart": group.reason,
         "flops": product(group.root) if product else _arithmetic(group),
         "bytes": _bytes(group),
         "narrow": product is not None and group.root.dtype.is_narrow_float,
+    }
+
+
+def provenance(group: Group) -> Json:
+    if isinstance(group.root.op, Call):
+        return {"fused": [str(group.root.origin)], "stores": [group.root.origin.node]}
+    working = (x for x in (*group.members, group.root) if not x.is_view and x.origin.operator)
+    return {
+        "fused": list(dict.fromkeys(str(y) for x in working for y in x.origin.parts or [x.origin])),
+        "apart": group.reason,
         "stores": list(dict.fromkeys(x.origin.node for x in group.writes())),
     }

@@ -10,10 +10,11 @@ from typing import ClassVar, NamedTuple
 from fuseline.compiler.backends.arguments import Arguments
 from fuseline.compiler.backends.calls import control_step, host_step
 from fuseline.compiler.backends.hooks import Hooks
-from fuseline.compiler.backends.notes import notes
+from fuseline.compiler.backends.notes import provenance, work
 from fuseline.compiler.backends.operands import Layouts
 from fuseline.compiler.backends.render import Dialect
 from fuseline.compiler.backends.sources import label, module_source
+from fuseline.compiler.backends.step_cache import StepCache
 from fuseline.compiler.fusion import fuse
 from fuseline.compiler.fusion.group import Group
 from fuseline.compiler.fusion.limits import Limits
@@ -136,7 +137,7 @@ class Target:
 
     def __init__(self, arch: str, units: int = 1) -> None:
         self.arch, self.units = arch, units
-        self.layouts = Layouts()
+        self.layouts, self._cache = Layouts(), StepCache()
         self.chosen: dict[Value, KernelConfig] = {}  # by tuning; other templates go by their shape
 
     def find_shared_weights(self, graphs: Sequence[Graph]) -> None:
@@ -209,15 +210,16 @@ class Target:
         steps: list[Step] = []
         for group in track(storage.groups, f"Writing kernels for {self.name}"):
             if isinstance(op := group.root.op, HostCall):
-                steps.append(host_step(group, storage, results[group.root]))
+                step: Step = host_step(group, storage, results[group.root])
             elif isinstance(op, ControlFlow):
-                steps.append(control_step(group, storage, self.steps))
+                step = control_step(group, storage, self.steps)
             elif isinstance(op, SelfWriting):
-                steps.append(op.write_step(self, group, storage))
+                step = op.write_step(self, group, storage)
             else:
-                steps.append(self.step(group, storage))
-            steps[-1].label, steps[-1].notes = label(group), notes(group)
-            steps[-1].module, steps[-1].source = group.origin.module, group.origin.source
+                step = self._cache.step(group, storage, self.step)
+            step.label, step.notes = label(group), (step.notes or work(group)) | provenance(group)
+            step.module, step.source = group.origin.module, group.origin.source
+            steps.append(step)
         return steps
 
 

@@ -33,7 +33,7 @@ from fuseline.compiler.frontend.specializations import (
     ExportedMethod,
     find_specializations,
 )
-from fuseline.compiler.frontend.torch_patches import compile_lock
+from fuseline.compiler.frontend.torch_patches import compile_turn
 from fuseline.compiler.ir import module as ir
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import CallResult, Origin, Value
@@ -93,7 +93,7 @@ def export_model(
     keep_float32: Sequence[str] = (),
 ) -> ExportedModel:
     """`examples` has those of each method by its name. `forward` is a call of the model itself."""
-    with compile_lock:
+    with compile_turn():
         if (given := already_exported(model)) is None:
             return copy_context().run(_from_python, model, examples, dtype, keep_float32)
         if [*examples] != [FORWARD]:

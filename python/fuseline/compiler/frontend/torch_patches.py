@@ -4,7 +4,8 @@ tests/test_torch_patches.py shows each fault without its patch, so it fails wher
 mended or moved what is patched.
 """
 
-import itertools
+import contextlib
+import gc
 import logging
 import os
 import sys
@@ -18,19 +19,37 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decompositions
+from torch._export.passes import replace_set_grad_with_hop_pass as set_grad_pass
 from torch._subclasses import fake_tensor
+from torch.fx import GraphModule
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
+from torch.fx.experimental import proxy_tensor
 from torch.fx.proxy import TracerBase
 
 from fuseline.compiler.frontend import recurrent_operators
+from fuseline.compiler.frontend.trace_cache import TraceCache
 from fuseline.errors import FuselineError
 
 TORCH = str(Path(torch.__file__).parent) + "/"
 NOT_THE_MODEL = (TORCH, str(Path(__file__).parents[2]) + "/")
-_GENERATED = ("<string>", "<eval_with_key>")
+_NOT_A_LINE = (*NOT_THE_MODEL, "<string>", "<eval_with_key>", contextlib.__file__)
+_COLLECT_EVERY = 30_000  # allocations
 
 # Tracing swaps a model's weights for fakes, and patches classes. So compiles take turns.
 compile_lock = threading.RLock()
 os.register_at_fork(after_in_child=compile_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def compile_turn() -> Iterator[None]:
+    """A compile makes millions of objects that live on, so Python collects less often meanwhile."""
+    with compile_lock:
+        before = gc.get_threshold()
+        gc.set_threshold(before[0] and max(before[0], _COLLECT_EVERY))
+        try:
+            yield
+        finally:
+            gc.set_threshold(*before)
 
 
 @contextmanager
@@ -72,15 +91,54 @@ def recurrent_layers() -> Iterator[None]:
         yield
 
 
-def source_lines() -> AbstractContextManager[None]:
+class _InnermostLine:
+    """In place of a whole traceback."""
+
+    @classmethod
+    def extract(cls) -> "_InnermostLine":
+        return cls()
+
+    def summary(self) -> StackSummary:
+        frame: Any = sys._getframe(1)
+        while frame and (name := frame.f_code.co_filename) != torch.export.__file__:
+            if not name.startswith(_NOT_A_LINE):
+                return StackSummary.from_list([(name, frame.f_lineno, frame.f_code.co_name, "")])
+            frame = frame.f_back
+        return StackSummary()
+
+
+@contextmanager
+def source_lines() -> Iterator[None]:
     """Export keeps only the frames that are named `forward`, and a function's may have any name."""
+    with (
+        patched(torch.fx.proxy, "CapturedTraceback", _InnermostLine),
+        patched(TracerBase, "_filter_traceback_frames", lambda _, frames: frames),
+    ):
+        yield
 
-    def innermost(_tracer: Any, stack: StackSummary) -> StackSummary:
-        within = itertools.takewhile(lambda x: x.filename != torch.export.__file__, reversed(stack))
-        own = (x for x in within if not x.filename.startswith((*NOT_THE_MODEL, *_GENERATED)))
-        return StackSummary.from_list(list(itertools.islice(own, 1)))
 
-    return patched(TracerBase, "_filter_traceback_frames", innermost)
+def repeated_operators() -> AbstractContextManager[None]:
+    """Export works out every result anew, in each layer."""
+    return patched(proxy_tensor, "proxy_call", TraceCache(proxy_tensor.proxy_call))
+
+
+def idle_no_grad() -> AbstractContextManager[None]:
+    """Export splits and joins the whole graph for each `no_grad` within our own."""
+    plain = set_grad_pass.replace_set_grad_with_hop_pass
+
+    def without(module: GraphModule, signature: Any) -> Any:
+        switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+        if not torch.is_grad_enabled() and not any(x.args[0] or x.users for x in switches):
+            for node in switches:
+                module.graph.erase_node(node)
+        return plain(module, signature)
+
+    return patched(set_grad_pass, "replace_set_grad_with_hop_pass", without)
+
+
+def unwritten_code() -> AbstractContextManager[None]:
+    """Export writes the graph out as Python after each of its passes, and nothing runs that."""
+    return _use_lazy_graph_module(True)
 
 
 def data_assignment() -> AbstractContextManager[None]:
@@ -129,6 +187,8 @@ def idle_contiguous() -> AbstractContextManager[None]:
 def for_export() -> Iterator[None]:
     with ExitStack() as stack:
         for patch in (lstm_states, source_lines, data_assignment, real_arithmetic, idle_contiguous):
+            stack.enter_context(patch())
+        for patch in (repeated_operators, idle_no_grad, unwritten_code):  # these only save time
             stack.enter_context(patch())
         yield
 

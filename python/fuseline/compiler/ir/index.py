@@ -10,11 +10,12 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, Self, TypeAlias, overload
+from typing import Any, Self, TypeAlias, TypeVar, overload
 from weakref import WeakValueDictionary
 
 _interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 _serials = itertools.count()
+Result = TypeVar("Result")
 
 
 class Symbolic:
@@ -44,16 +45,10 @@ class Symbolic:
         raise NotImplementedError
 
     def __add__(self, other: Index) -> Index:
-        return total((self, other))
+        return _add(self, other) if isinstance(other, int | Symbolic) else total((self, other))
 
     def __mul__(self, other: Index) -> Index:
-        if not isinstance(other, int | Symbolic):
-            return NotImplemented
-        product: Terms = {}
-        for (a, m), (b, n) in itertools.product(terms(self).items(), terms(other).items()):
-            monomial = tuple(sorted(a + b, key=lambda atom: atom.serial))
-            product[monomial] = product.get(monomial, 0) + m * n
-        return from_terms(product)
+        return _multiply(self, other) if isinstance(other, int | Symbolic) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -127,6 +122,10 @@ class Var(Atom):
 
     def __repr__(self) -> str:
         return self.name
+
+
+class Fresh(Var):
+    """One whose name means nothing."""
 
 
 class Lookup(Atom):
@@ -225,6 +224,33 @@ def from_terms(found: Terms) -> Index:
     return Sum(frozenset(items))
 
 
+def _memoised(function: Callable[..., Result]) -> Callable[..., Result]:
+    """For a function of indices. Every layer of a model asks it the same."""
+    cached = lru_cache(maxsize=1 << 13)(function)
+
+    def call(*indices: Index) -> Result:
+        for x in indices:
+            if not isinstance(x, int) and x.lookups:  # which lead to tensors, not to be kept alive
+                return function(*indices)
+        return cached(*indices)
+
+    return call
+
+
+@_memoised
+def _add(a: Index, b: Index) -> Index:
+    return total((a, b))
+
+
+@_memoised
+def _multiply(x: Index, y: Index) -> Index:
+    found: Terms = {}
+    for (a, m), (b, n) in itertools.product(terms(x).items(), terms(y).items()):
+        monomial = tuple(sorted(a + b, key=lambda atom: atom.serial))
+        found[monomial] = found.get(monomial, 0) + m * n
+    return from_terms(found)
+
+
 def total(addends: Iterable[Index]) -> Index:
     found: Terms = {}
     for addend in addends:
@@ -278,6 +304,7 @@ def round_up(size: int, step: int) -> int:
     return ceil_div(size, step) * step
 
 
+@_memoised
 def _ceiling(x: Index) -> Index:
     """A bound on `x` from above that keeps symbols, so that `i < s` follows from i's extent."""
 
@@ -298,6 +325,7 @@ def _ceiling(x: Index) -> Index:
     )
 
 
+@_memoised
 def _long_division(x: Index, divisor: Index) -> tuple[Index, Index]:
     """Some `q` and `r` with `x == q * divisor + r`, taking out every term that divides evenly."""
     lead, scale = max(terms(divisor).items(), key=lambda term: len(term[0]))
@@ -328,12 +356,10 @@ def _divmod(x: Index, divisor: Index) -> tuple[Index, Index]:
         return 0, 0
     if isinstance(x, int) and isinstance(divisor, int):
         return divmod(x, divisor)
-    # A lookup leads to tensors, which the cache must not keep alive.
-    looks_up = any(isinstance(y, Symbolic) and y.lookups for y in (x, divisor))
-    return (_divide.__wrapped__ if looks_up else _divide)(x, divisor)
+    return _divide(x, divisor)
 
 
-@lru_cache(maxsize=1024)
+@_memoised
 def _divide(x: Index, divisor: Index) -> tuple[Index, Index]:
     q, r = _long_division(x, divisor)
     for shift in (0, -1, 1):
@@ -354,6 +380,7 @@ def _divide(x: Index, divisor: Index) -> tuple[Index, Index]:
     return q + Binary("/", r, divisor), Binary("%", r, divisor)
 
 
+@_memoised
 def _recombine(x: Index) -> Index:
     """Join digits again: `y/d*d + y%d` is `y`, and `y/d%e*d + y%d` is `y%(d*e)`."""
     remainders = [
@@ -373,13 +400,18 @@ def _recombine(x: Index) -> Index:
     return x
 
 
+@_memoised
+def _with_atoms(x: Sum, *atoms: Index) -> Index:
+    new = dict(zip(x.parts, atoms, strict=True))
+    return _recombine(total(c * product(new[a] for a in m) for m, c in x.terms.items()))
+
+
 def substitute(x: Index, mapping: Mapping[Any, Index]) -> Index:
     """Replace variables and lookups, all at once, and simplify."""
     if isinstance(x, int) or (x.vars.isdisjoint(mapping) and not x.lookups):
         return x
     if isinstance(x, Sum):
-        new = {atom: substitute(atom, mapping) for atom in x.parts}
-        return _recombine(total(c * product(new[a] for a in m) for m, c in x.terms.items()))
+        return _with_atoms(x, *[substitute(atom, mapping) for atom in x.parts])
     if isinstance(x, Binary):
         a, b = (substitute(part, mapping) for part in x.parts)
         if x.op in "/%":
@@ -440,6 +472,11 @@ def invert(flat: Index, axes: Sequence[Var], position: Index) -> dict[Var, Index
 
 def axes(shape: Sequence[Index], prefix: str = "i") -> Shape:
     """The variables of a loop over `shape`. An axis of size 1 needs none."""
+    return _axes(prefix, *shape)
+
+
+@lru_cache(maxsize=1 << 10)
+def _axes(prefix: str, *shape: Index) -> Shape:
     return tuple(0 if size == 1 else Var(f"{prefix}{n}", size) for n, size in enumerate(shape))
 
 
@@ -454,7 +491,7 @@ def bind(variables_: Sequence[Index], values: Sequence[Index]) -> dict[Var, Inde
 
 def fresh(extent: Index) -> Var:
     """A variable that nothing else uses."""
-    return Var(f"v{next(_serials)}", extent)
+    return Fresh(f"v{next(_serials)}", extent)
 
 
 def postfix(x: Index) -> list[int | str]:

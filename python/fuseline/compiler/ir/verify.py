@@ -1,11 +1,18 @@
 """The invariants of a graph."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.graph import Constant, Graph, Input, Loop, Parameter, Value
 from fuseline.errors import FuselineError
+
+
+@lru_cache(maxsize=1 << 12)
+def _loads(body: sc.Scalar) -> list[sc.Scalar]:
+    """A body names its inputs by position, so layers share it."""
+    return sc.loads([body])
 
 
 def _faults(value: Value, graph: Graph) -> Iterator[str]:
@@ -21,7 +28,7 @@ def _faults(value: Value, graph: Graph) -> Iterator[str]:
             yield f"its body is {op.body.dtype}"
         if unbound := op.body.vars - set(ix.only_vars(value.axes)):
             yield f"its body uses {sorted(map(str, unbound))}, which are not its axes"
-        for load in sc.loads([op.body]):
+        for load in _loads(op.body):
             operand = value.inputs[load.attr]
             if len(load.indices) != operand.rank or load.dtype is not operand.dtype.compute:
                 yield f"{load} reads {load.dtype} from {operand}"
