@@ -22,7 +22,7 @@ class _Signature:
 
     def __init__(self, group: Group, storage: Storage) -> None:
         self._storage = storage
-        self._numbers: dict[object, int] = {}
+        self._numbers: dict[Any, int] = {}
         self._entries: list[Hashable] = []
         self.buffers: dict[Buffer, int] = {}
         self.key = label(group), self._of(group), tuple(self._entries)

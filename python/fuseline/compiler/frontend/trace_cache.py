@@ -49,7 +49,7 @@ def _describe(x: Any, tracer: Any) -> Hashable:
         sizes = _sizes((*x.shape, *x.stride(), x.storage_offset()))
         return x.dtype, x.fake_device, x.requires_grad, sizes
     if kind in _PLAIN:
-        return kind, x
+        return kind.__name__, x
     if kind is SymInt:
         return _sizes([x])
     if isinstance(x, list | tuple):
