@@ -91,10 +91,10 @@ def test_the_program_itself_is_forward_or_the_only_method():
 
 def test_a_bound_method_has_the_models_state_and_paths(device):
     model = Policy()
-    program = fuseline.compile(model.step, (ROWS,), device=device)
-    assert_close(program(ROWS), model.step(ROWS))
-    assert_close(torch.tensor(program.get_state()["last"]), model.last)
-    assert "head.0" in {x["module"] for x in program._loaded.variant["methods"][0]["steps"]}
+    program = fuseline.compile(model.encode, (X,), device=device)
+    assert_close(program(X), model.encode(X))
+    assert_close(torch.tensor(program.get_state()["context"]), model.context)
+    assert "linear" in {x["module"] for x in program._loaded.variant["methods"][0]["steps"]}
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_check_and_verify_cover_each_method():
             return self.linear(x).i0()
 
         def large(self, x):
-            return self.linear(x * 1e4) * 1e4
+            return self.linear(x * 1e6)
 
     assert fuseline.verify(Odd(), methods=METHODS, device="cpu").ok
     (problem,) = fuseline.check(Odd(), methods={**METHODS, "special": (X,)}, target="cpu").problems

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch._export.passes import replace_set_grad_with_hop_pass as set_grad
 from torch.export import Dim
+from torch.fx import map_arg
 from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_map
 
@@ -120,9 +121,14 @@ def described(exported):
         memory = memories.setdefault(x.untyped_storage()._cdata, len(memories))
         return repr((x.dtype, x.device, x.shape, x.stride(), x.storage_offset(), memory))
 
+    numbers = {node: n for n, node in enumerate(exported.program.graph.nodes)}
     return [
-        (node.format_node(), origin_of(node), tree_map(example, node.meta.get("val")))
-        for node in exported.program.graph.nodes
+        (
+            map_arg((x.args, x.kwargs), numbers.get),
+            origin_of(x),
+            tree_map(example, x.meta.get("val")),
+        )
+        for x in numbers
     ]
 
 

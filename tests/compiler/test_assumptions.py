@@ -106,7 +106,13 @@ def test_narrowed_constants_stay_finite():
 
     model, args = net(forward, gain=nn.Parameter(torch.full((4,), -1e9))), (torch.zeros(4),) * 2
     product, mask = fuseline.compile(model, args, device="cpu", dtype=torch.float16)(*args)
-    assert (product.tolist(), mask.tolist()) == ([0.0] * 4, [-65504.0] * 4)
+    assert (product.tolist(), mask.tolist()) == ([0.0] * 4, [torch.finfo().min] * 4)
+
+
+def test_a_large_factor_is_not_clipped():
+    x = torch.tensor([1 / 1024, -1, 8])
+    program = fuseline.compile(lambda x: x * 1e6 - 1e5, (x,), device="cpu", dtype=torch.float16)
+    torch.testing.assert_close(program(x), x * 1e6 - 1e5)
 
 
 def test_keep_float32_names_a_module_of_an_exported_program():

@@ -93,10 +93,13 @@ class TypePromotion(TorchFunctionMode):
         narrow = any(x.dtype is self._dtype for x in tensors)
         if narrow or kwargs.get("dtype") is self._dtype:
             args, kwargs = self._harmonise(name, args, kwargs, in_place=in_place)
+        huge = [x for x in args if isinstance(x, float) and self._limit < abs(x) < torch.inf]
+        overflows = narrow and huge and name.strip("_") in _ARITHMETIC
+        if overflows and not in_place:  # such as (1 - mask) * finfo.min
+            args = cast_floats(args, [self._dtype], torch.float32)
         result = func(*args, **kwargs)
-        huge = any(isinstance(x, float) and self._limit < abs(x) < torch.inf for x in args)
-        if narrow and huge and name.strip("_") in _ARITHMETIC and result.dtype is self._dtype:
-            result = result.clamp_(-self._limit, self._limit)  # such as (1 - mask) * finfo.min
+        if overflows and in_place and huge[0] < 0 and result.dtype is self._dtype:
+            result = result.clamp_(min=-self._limit)
         written = [tensors[0], tensors[0]._base] if in_place and tensors else []
         floats = [x for x in tensors if x.is_floating_point()]
         from_weights = bool(floats) and all(map(self._narrows, floats))
