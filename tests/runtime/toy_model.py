@@ -81,9 +81,10 @@ def methods(max_batch, state_count):
     chunk = [port("ids", [batch, ["T"]], "int32")]
     chunk += [port(name, [batch], "int32") for name in ("start", "count")]
     by_rows = ["greedy", "sample", *(["decode_batch"] if max_batch > 1 else [])]
+    scalars = [{"name": "B", "min": 1, "max": max_batch}] if symbols else []
     return [
         method("prefill", chunk, [*symbols, symbol("T", CHUNK, 1)], batch, ["T"]),
         method("decode"),
         method("configure", [port("settings", [3]), port("seed", [1], "int64")]),
-        *(method(name, [port("rows", [batch, 0], "int32")], symbols, batch) for name in by_rows),
+        *(method(name, [], scalars, batch) for name in by_rows),
     ]
