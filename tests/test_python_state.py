@@ -1007,6 +1007,27 @@ def test_a_model_that_changes_nothing_is_traced_once(monkeypatch):
     captured(nn.LSTM(4, 4), X[None])
 
 
+def test_a_warning_that_is_given_once_is_no_change(monkeypatch):
+    warn = functools.cache(lambda log, text: log.warning(text))
+    monkeypatch.delattr(StateFinder, "find")
+    log = logging.getLogger(__name__)
+    program = fuseline.compile(Model(lambda m, x: warn(log, "old") or x + 1), (X,), device="cpu")
+    torch.testing.assert_close(program(X), X + 1)
+
+
+def test_a_cached_function_that_is_called_for_its_effect():
+    def step(m, x):
+        prepare("other")
+        return m.total.add_(x)
+
+    module = Model(step)
+    module.register_buffer("total", torch.ones(4))
+    prepare = functools.cache(lambda _: (module.total.mul_(2), None)[1])
+    prepare("first")
+    with pytest.raises(FuselineError, match="prepare"):
+        fuseline.compile(module, (X,), device="cpu")
+
+
 def test_an_application_behind_a_closure_is_left_alone():
     class Server:
         def __init__(self):

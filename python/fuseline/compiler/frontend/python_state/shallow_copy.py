@@ -8,7 +8,7 @@ import os
 import random
 import threading
 import weakref
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -41,6 +41,7 @@ from fuseline.compiler.frontend.python_state.places import (
     set_item,
     slots,
 )
+from fuseline.compiler.frontend.python_state.statements import only_logs
 from fuseline.compiler.frontend.python_state.unknown import is_unknown, value_of
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, Enum, np.generic, np.dtype)
@@ -198,7 +199,7 @@ def _cached(function: Any) -> list[Any]:
     """What an `lru_cache` holds, without the table that it keeps it in."""
     if not function.cache_info().currsize:
         return []
-    held = gc.get_referents(function)
+    held = [x for x in gc.get_referents(function) if x is not vars(function)]
     if function.cache_info().maxsize is None:
         return [x for table in held if type(table) is dict for x in table.values()]
     tables = (x for x in held if type(x) is dict)
@@ -251,7 +252,8 @@ class ShallowCopy:
         items = _items(x)
         hidden: Any
         if isinstance(x, LRU_CACHE):
-            hidden = [y for y in _cached(x) if not _is_plain(y)]
+            acts = not only_logs(x.__wrapped__)  # if it gives None, it was called for its effect
+            hidden = [y for y in _cached(x) if not _is_plain(y) or (y is None and acts)]
         else:
             hidden = _hidden(x) if items is None and is_built_in(type(x)) else None
         return cls(x, places, attributes(x), items, hidden)
@@ -290,7 +292,7 @@ class ShallowCopy:
 
     def hides_other_than(self, now: "ShallowCopy") -> bool:
         if isinstance(self.value, LRU_CACHE):
-            return not set(map(id, now.hidden)) <= set(map(id, self.hidden))
+            return bool(Counter(map(id, now.hidden)) - Counter(map(id, self.hidden)))
         return self.hidden is not None and not _same_hidden(self.hidden, now.hidden)
 
     def restore_contents(self, now: "ShallowCopy") -> None:

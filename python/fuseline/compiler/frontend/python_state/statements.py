@@ -71,6 +71,12 @@ def _called(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 
+def only_logs(function: Callable[..., Any]) -> bool:
+    """Whether all that its code names are the functions of a log."""
+    code = getattr(function, "__code__", None)
+    return code is not None and not code.co_freevars and {*code.co_names} <= _LOGGING
+
+
 def is_only_indexed(function: Callable[..., Any], parameter: str) -> bool:
     """Whether the function does nothing with that argument but `x[key]` and `x.get(key)`."""
     code = getattr(function, "__code__", None)
