@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fuseline
+from tests.cases.case import net
 from tests.harness import built_variant, home
 from tests.runtime.test_state import signals
 
@@ -43,6 +44,7 @@ def test_a_profile_and_a_page_show_a_loop(tmp_path):
     assert program.report.dispatches > 30
     profile = program.profile(x)
     assert profile.modules[""] == pytest.approx(profile.seconds)
+    assert sum(x.flops for x in profile.dispatches) > 30 * 2 * 48 * 16
     program.explain(tmp_path / "page.html")
     assert 'class="repeat"' in (tmp_path / "page.html").read_text()
 
@@ -55,3 +57,18 @@ def test_verify_and_check_follow_loops():
     assert fuseline.verify(forward, (torch.randn(40), torch.tensor(3)), device="cpu").ok
     assert fuseline.verify(nn.LSTM(8, 16), (torch.randn(20, 2, 8),), device="cpu").ok
     assert fuseline.check(forward, (torch.randn(40), torch.tensor(3)), target="cuda").ok
+
+
+def test_dtype_narrows_the_products_in_a_body():
+    def forward(m, x):
+        y = torch.cond(x.sum() > 0, m.fc, lambda x: x * m.scale, (x,))
+        return torch.while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, m.fc(y) + i // 2), (0, y))[
+            1
+        ]
+
+    model, x = net(forward, fc=nn.Linear(64, 64), scale=torch.randn(64)), torch.randn(2, 64)
+    program = fuseline.compile(model, (x,), device="cpu", dtype=torch.float16, fallback="error")
+    assert program.report.weight_bytes < 64 * 64 * 3
+    with torch.no_grad():
+        for given in (x, -x):
+            torch.testing.assert_close(program(given), model(given), atol=0.01, rtol=0.01)

@@ -1,6 +1,7 @@
 """Several entry points on one copy of the weights and one state."""
 
 import copy
+import itertools
 import pickle
 
 import numpy as np
@@ -193,3 +194,50 @@ def test_fuseline_run_takes_a_method(tmp_path):
     for choice in (("--method", "other"), ()):
         done = run(*given, *choice)
         assert done.returncode != 0 and "'encode', 'step'" in done.stderr
+
+
+@pytest.mark.parametrize("order", [*itertools.permutations("abc")], ids="".join)
+def test_a_flag_that_passes_through_three_methods_is_refused(order):
+    class Relay(nn.Module):
+        first = second = 0
+
+        def a(self, x):
+            self.first = 1
+            return x + 1
+
+        def b(self, x):
+            self.second, self.first = self.first, 0
+            return x + 2
+
+        def c(self, x):
+            self.first = 0
+            return x * (5 if self.second else 1)
+
+    with pytest.raises(FuselineError, match="second"):
+        fuseline.compile(Relay(), methods=dict.fromkeys(order, (X,)), device="cpu")
+
+
+def test_methods_that_each_fill_a_table_compile():
+    class Tables(nn.Module):
+        def table(self, name):
+            return vars(self).setdefault(name, torch.arange(64.0) * len(name))
+
+        def a(self, x):
+            return x + self.table("sine")
+
+        def b(self, x):
+            return x * self.table("cosine")
+
+    program = fuseline.compile(Tables(), methods={"a": (X,), "b": (X,)}, device="cpu")
+    assert_close(program.methods["b"](X), Tables().b(X))
+
+
+def test_a_tied_table_is_quantised_once():
+    model = nn.ModuleDict({"table": nn.Embedding(256, 64), "head": nn.Linear(64, 256, bias=False)})
+    model.head.weight = model.table.weight
+    methods = {"table": (torch.tensor([1, 2]),), "head": (X,)}
+    both = fuseline.compile(model, methods=methods, device="cpu", quantize="int8")
+    alone = fuseline.compile(model.head, (X,), device="cpu", quantize="int8")
+    assert both.report.weight_bytes == alone.report.weight_bytes
+    rows = both.methods["table"](*methods["table"])
+    assert_close(rows, model.table.weight[1:3].detach(), atol=0.03, rtol=0)

@@ -1169,3 +1169,43 @@ def test_threads_take_turns():
         ]
     assert len({len(x.nodes) for x in graphs}) == 1
     assert patchable() == before and type(shared(X)) is torch.Tensor
+
+
+@model(total=torch.zeros(4), zero=torch.zeros(4))
+def rebound_to_a_constant(m, x):
+    result = m.total.add_(x) * 2
+    m.total = m.zero
+    return result
+
+
+@model(last=torch.zeros(4))
+def rebound_to_an_argument(m, x):
+    result, m.last = m.last.mul_(0.5) + x, x
+    return result
+
+
+@model(flag=True)
+def toggled(m, x):
+    m.flag = not m.flag
+    return x * (2 if m.flag else 3)
+
+
+def seen_through_numpy():
+    module = Model(lambda m, x: m.total.add_(x) * float(m.view_of_total[0]))
+    module.register_buffer("total", torch.ones(4))
+    module.view_of_total = module.total.numpy()
+    return module
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (rebound_to_a_constant, "'total'.*shares memory with 'zero'"),
+        (rebound_to_an_argument, "'last'.*shares memory with an argument"),
+        (toggled, "changes 'flag'"),
+        (seen_through_numpy, "'total'.*through 'view_of_total'"),
+    ],
+)
+def test_a_refusal_names_both_ends(make, message):
+    with pytest.raises(FuselineError, match=message):
+        fuseline.compile(make(), (X,), device="cpu")

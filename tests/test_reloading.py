@@ -184,3 +184,74 @@ def test_a_program_keeps_nothing_of_the_model():
     assert storage() is None
     program.load_state_dict(weights)
     assert_close(program(X), expected)
+
+
+def with_aliases(forward, **aliases):
+    model = net(forward, fc=nn.Linear(4, 4), gain=nn.Parameter(torch.rand(())))
+    vars(model).update({name: make(model) for name, make in aliases.items()})
+    return model
+
+
+def doubled(model):
+    model.load_state_dict({name: x * 2 for name, x in model.state_dict().items()})
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+@pytest.mark.parametrize(
+    ("forward", "alias"),
+    [
+        (lambda m, x: x * m.alias[0].item(), lambda m: [m.gain]),
+        (lambda m, x: x * float(m.alias.max()), lambda m: m.gain.detach().numpy()),
+    ],
+)
+def test_a_weight_that_was_read_past_the_trace_must_stay(forward, alias, dtype):
+    model = with_aliases(forward, alias=alias)
+    program = fuseline.compile(model, (X,), device="cpu", dtype=dtype)
+    with pytest.raises(FuselineError, match="relied on 'gain'"):
+        program.load_state_dict(doubled(model))
+
+
+def test_a_view_in_a_container_follows_its_weight_under_dtype():
+    model = with_aliases(lambda m, x: x @ m.views["t"], views=lambda m: {"t": m.fc.weight.data.T})
+    program = fuseline.compile(model, (X,), device="cpu", dtype=torch.float16)
+    program.load_state_dict(doubled(model))
+    assert_close(program(X), model(X), atol=0.01, rtol=0.01)
+
+
+def test_state_has_its_registered_name_whatever_else_reaches_it():
+    def step(m, x):
+        m.h = m.h + x
+        return m.h * 2
+
+    cell = net(step, h=torch.randn(2, 4))
+    model = net(lambda m, x: m.cells[0](x), body=nn.Sequential(nn.Sequential(cell)))
+    model.cells = [cell]
+    program = fuseline.compile(model, (X,), device="cpu")
+    program.load_state_dict(doubled(model))
+    assert [*program.get_state()] == ["body.0.0.h"]
+    assert_close(program(X), model(X))
+
+
+def test_the_names_and_the_extra_state_of_the_model_s_own_state_dict():
+    class Scaled(nn.Linear):
+        factor = 2.0
+
+        def get_extra_state(self):
+            return {"factor": self.factor}
+
+        def forward(self, x):
+            return super().forward(x) * self.factor
+
+    def rename(_module, state, prefix, _metadata):
+        state[f"{prefix}kernel"] = state.pop(f"{prefix}weight")
+
+    model = Scaled(4, 4)
+    model.register_state_dict_post_hook(rename)
+    program = fuseline.compile(model, (X,), device="cpu")
+    model.weight.mul_(3)
+    program.load_state_dict(model.state_dict())
+    assert_close(program(X), model(X))
+    model.factor = 3.0
+    with pytest.raises(FuselineError, match="'_extra_state' is no weight"):
+        program.load_state_dict(model.state_dict())

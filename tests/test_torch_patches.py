@@ -209,3 +209,11 @@ def test_unwritten_code(monkeypatch):
     usual = len(written)
     exported(nn.ReLU(), torch_patches.unwritten_code)
     assert len(written) - usual < usual
+
+
+def test_value_reader():
+    held, read = torch.tensor(2.0), []
+    model = net(lambda _, x: x * held.item())
+    assert [str(x.target) for x in calls(exported(model))] == ["aten.mul.Tensor"]
+    exported(model, lambda: torch_patches.value_reader("item", read.append))
+    assert set(map(id, read)) == {id(held)}

@@ -73,7 +73,7 @@ def compile(
     with showing_progress("Compiling"):
         exported = export_model(model, examples, dtype, keep_float32)
         compiled = compile_model(exported, targets, settings)
-        return Program(compiled.load(found), Reloader(compiled, exported.parameters.bindings))
+        return Program(compiled.load(found), Reloader(compiled, exported.parameters))
 
 
 def build(

@@ -128,7 +128,7 @@ typedef struct fuseline_method {
 } fuseline_method;
 
 /* What these two return lasts until the program is freed. The device is "cpu", "cuda:0" or the
- * like. A compiled model has one method, "forward". A language model has none: it generates. */
+ * like. A call of the model is the method "forward". A language model has none: it generates. */
 const char* fuseline_device(const fuseline_program* program);
 const fuseline_method* fuseline_methods(const fuseline_program* program, size_t* count);
 

@@ -1,15 +1,26 @@
 """`load_state_dict`: new values go through the recipes that the compiler left."""
 
+import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from fuseline.compiler.compiled import Compiled, write_blobs
 from fuseline.compiler.frontend.example_tensors import tensor_of
-from fuseline.compiler.frontend.parameters import Binding
-from fuseline.compiler.ir.weight import Derived, Literal, Recipe, Source, Transform, Weight, Weights
+from fuseline.compiler.frontend.parameters import Parameters
+from fuseline.compiler.ir.weight import (
+    Derived,
+    Literal,
+    Recipe,
+    Source,
+    Transform,
+    Weight,
+    Weights,
+    digest,
+)
 from fuseline.errors import FuselineError, suggestion
 from fuseline.native import _native
 from fuseline.runtime.loading import Loaded
@@ -33,11 +44,19 @@ def _copied(x: Tensor) -> Tensor:
     return x.detach().to("cpu", copy=True)
 
 
+def _same(a: Any, b: Any) -> bool:
+    def plain(x: Any) -> Any:
+        return (x.shape, x.dtype, digest(x)) if isinstance(x, Tensor) else x
+
+    return pickle.dumps(tree_map(plain, a)) == pickle.dumps(tree_map(plain, b))
+
+
 class Reloader:
     """It holds no tensor of the model's own."""
 
-    def __init__(self, compiled: Compiled, bindings: Mapping[str, Binding]) -> None:
-        self._bindings = bindings
+    def __init__(self, compiled: Compiled, parameters: Parameters) -> None:
+        self._bindings = bindings = parameters.saved_as
+        self._extras = parameters.extras
         self._recipes = {n: x for n, x in compiled.recipes.items() if x.sources}
         self._assumptions = {x: y for x, y in compiled.weights.assumptions.items() if y.outcome}
         self._groups = [x.sources for x in (*self._recipes.values(), *self._assumptions)]
@@ -81,7 +100,14 @@ class Reloader:
                 f"load_state_dict takes a model's state_dict(), not a {type(given).__name__}."
             )
         missing = [name for name in self._bindings if name not in given]
-        unexpected = [name for name in given if name not in self._bindings]
+        known = {*self._bindings, *self._extras}
+        unexpected = [name for name in given if name not in known]
+        for name in self._extras.keys() & given.keys():
+            if not _same(given[name], self._extras[name]):
+                raise FuselineError(
+                    f"'{name}' is no weight, and differs from what was compiled.\n"
+                    "Compile the model again with it."
+                )
         if strict and (missing or unexpected):
             lines = [f"The weights lack {_listed(missing)}."] if missing else []
             if unexpected:

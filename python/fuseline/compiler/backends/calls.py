@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from fuseline.compiler.fusion.group import Group
+from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir.graph import ControlFlow, Graph, HostCall, If, Repeat, Value
 from fuseline.compiler.memory.storage import Buffer, Ref, Storage
 from fuseline.errors import FuselineError
@@ -39,5 +40,7 @@ def control_step(group: Group, storage: Storage, lower: Lower) -> Step:
     if isinstance(op, If):
         return IfStep(condition=Ref("r", buffers[-1]), then=bodies[0], otherwise=bodies[1])
     if isinstance(op, Repeat):
-        return RepeatStep(count=op.count, counter=op.counter.name, body=bodies[0])
+        each = {name: ix.total(x.notes[name] for x in bodies[0]) for name in ("flops", "bytes")}
+        notes = {name: op.count * ix.substitute(n, {op.counter: 0}) for name, n in each.items()}
+        return RepeatStep(count=op.count, counter=op.counter.name, body=bodies[0], notes=notes)
     return WhileStep(test=bodies[0], condition=Ref("r", buffers[op.carried - 1]), body=bodies[1])

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from fuseline.compiler.fusion.group import Group
+from fuseline.compiler.ir.graph import ControlFlow
 from fuseline.format.steps import Kernel
 
 _PACKAGE = Path(__file__).parents[2]
@@ -36,6 +37,8 @@ def module_source(folder: str, kernels: Iterable[Kernel]) -> str:
 
 def label(group: Group) -> str:
     """The operators of a group, such as `conv2d_add_relu`: safe to use as a name in source."""
+    if isinstance(group.root.op, ControlFlow) and "." not in group.root.origin.operator:
+        return type(group.root.op).__name__.lower()
     lead = [] if group.is_loop else [group.root]
     working = [value for value in (*lead, *group.members) if not value.is_view]
     operators = (value.origin.operator.split(".") for value in working)

@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from operator import attrgetter
+from traceback import walk_tb
 from typing import Any, NoReturn
 
 import torch
@@ -25,7 +26,11 @@ from fuseline.compiler.frontend.export import (
     as_module,
 )
 from fuseline.compiler.frontend.fx_importer import ImportOptions, Matcher
-from fuseline.compiler.frontend.mixed_precision import MixedPrecision, check_paths
+from fuseline.compiler.frontend.mixed_precision import (
+    MixedPrecision,
+    check_paths,
+    kept_by_the_model,
+)
 from fuseline.compiler.frontend.parameters import Parameters, named_tensors
 from fuseline.compiler.frontend.program_importer import ProgramImporter, mutated_by
 from fuseline.compiler.frontend.size_one import Axis
@@ -33,7 +38,7 @@ from fuseline.compiler.frontend.specializations import (
     ExportedMethod,
     find_specializations,
 )
-from fuseline.compiler.frontend.torch_patches import compile_turn
+from fuseline.compiler.frontend.torch_patches import compile_turn, silenced
 from fuseline.compiler.ir import module as ir
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import CallResult, Origin, Value
@@ -48,7 +53,7 @@ from fuseline.progress import stage
 class ExportedModel:
     methods: dict[str, ExportedMethod]
     parameters: Parameters
-    narrow_to: DType | None = None  # `dtype` and `keep_float32`, if the model came exported
+    narrow_to: DType | None = None  # `dtype` and `keep_float32`, if the export has no casts
     keep_float32: tuple[str, ...] = ()
 
     def importers(
@@ -95,7 +100,7 @@ def export_model(
     """`examples` has those of each method by its name. `forward` is a call of the model itself."""
     with compile_turn():
         if (given := already_exported(model)) is None:
-            return copy_context().run(_from_python, model, examples, dtype, keep_float32)
+            return _with_dtype(model, examples, dtype, keep_float32)
         if [*examples] != [FORWARD]:
             raise FuselineError("an exported program has one method. Compile the module itself.")
         if examples[FORWARD].dynamic_shapes is not None:
@@ -103,6 +108,33 @@ def export_model(
                 "an exported program has its shapes: pass dynamic_shapes to export."
             )
         return _from_exported(given, dtype, keep_float32)
+
+
+def _with_dtype(
+    model: Any,
+    examples: Mapping[str, Example],
+    dtype: torch.dtype | None,
+    keep_float32: Sequence[str],
+) -> ExportedModel:
+    """Dynamo traces the bodies of branches and loops, and cannot follow our casts into them.
+
+    Such a model is exported as it is, and its products are narrowed when they are imported.
+    """
+    try:
+        with silenced("torch.export._trace"):
+            return copy_context().run(_from_python, model, examples, dtype, keep_float32)
+    except FuselineError as error:
+        if dtype is None or not _is_from_control_flow(error):
+            raise
+    plain = copy_context().run(_from_python, model, examples, None, ())
+    kept = (*keep_float32, *kept_by_the_model(module_of(model), dtype))
+    return replace(plain, narrow_to=dtype_of(dtype), keep_float32=kept)
+
+
+def _is_from_control_flow(error: BaseException | None) -> bool:
+    frames = walk_tb(error.__traceback__) if error else ()
+    inside = any("/_higher_order_ops/" in frame.f_code.co_filename for frame, _ in frames)
+    return inside or (error is not None and _is_from_control_flow(error.__cause__))
 
 
 @contextmanager
@@ -173,6 +205,7 @@ def _from_python(
 ) -> ExportedModel:
     module = module_of(model)
     parameters = Parameters(named_tensors(module))
+    parameters.name_as(module)
     functions = {name: _function(model, module, name) for name in examples}
     if dtype is not None:
         mixed = MixedPrecision(module, dtype, keep_float32)

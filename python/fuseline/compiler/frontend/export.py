@@ -34,6 +34,7 @@ from fuseline.compiler.frontend.python_state.finder import (
 )
 from fuseline.compiler.frontend.python_state.snapshot import Snapshot
 from fuseline.compiler.frontend.python_state.statements import is_only_indexed
+from fuseline.compiler.frontend.raw_reads import Memory, raw_reads
 from fuseline.compiler.frontend.size_one import at_other_sizes
 from fuseline.errors import FuselineError
 
@@ -58,6 +59,7 @@ class Exported:
     # If there are any, the program returns the model's result and a list of further leaves.
     write_backs: list[WriteBack] = field(default_factory=list)
     kept: list[KeptInput] = field(default_factory=list)
+    baked: list[Memory] = field(default_factory=list)  # whose values are in the program
 
     @classmethod
     def of(cls, program: ExportedProgram) -> "Exported":
@@ -304,13 +306,14 @@ class Exporter:
                     torch_patches.for_export(),
                     patch() if patch else questions.watching(snapshot.names),
                     torch_patches.size_conditions() as asked,
+                    raw_reads(snapshot) as read,
                 ):
                     given = method.args, method.kwargs
                     shapes = method.dynamic_shapes
                     program = torch.export.export(root, *given, dynamic_shapes=shapes, strict=False)
             except FuselineError as error:
                 return _Attempt(root, error, [], questions)
-            return _Attempt(root, program, asked, questions)
+            return _Attempt(root, program, asked, questions, read)
 
         on_cuda = any(
             getattr(x, "is_cuda", False) for x in tree_leaves((method.args, method.kwargs))
@@ -382,7 +385,23 @@ class Exporter:
         trace.root.unnest(program)
         orders = self._key_orders(method, snapshot, len(program.graph.nodes))
         write_backs = traced.arguments.write_backs
-        return Exported(program, trace.conditions, strided, orders, write_backs, traced.kept)
+        baked = self._baked(program, trace.read)
+        return Exported(program, trace.conditions, strided, orders, write_backs, traced.kept, baked)
+
+    def _baked(self, program: ExportedProgram, read: list[Memory]) -> list[Memory]:
+        """What was read, and the first values of the state that has no name in `state_dict`."""
+        state = {x.name: x for x in self._state}
+        for name in program.graph_signature.buffers_to_mutate.values() if read else ():
+            if name in state and not state[name].in_place:
+                continue
+            x = state[name].initial if name in state else self._model.get_buffer(name)
+            if alias := next(filter(Memory.of(x).overlaps, read), None):
+                raise FuselineError(
+                    f"the model writes into '{name}', and reads its values through '{alias.name}', "
+                    "which a program cannot follow.\nUse the tensor itself."
+                )
+        loose = (x for x in self._state if not x.places[0].is_registered)
+        return [*read, *(Memory.of(x.initial, x.name) for x in loose)]
 
     def _key_orders(self, method: Method, snapshot: Snapshot, size: int) -> KeyOrders:
         signature, orders = signature_of(method.function), KeyOrders()
@@ -407,6 +426,7 @@ class _Attempt:
     program: ExportedProgram | FuselineError
     conditions: list[torch.SymBool]
     questions: aliasing.LayoutQuestions
+    read: list[Memory] = field(default_factory=list)
 
 
 def export(

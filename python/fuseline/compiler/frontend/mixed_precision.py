@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fuseline.compiler.frontend.containers import map_in_place
 from fuseline.compiler.frontend.export import with_signature_of
 from fuseline.compiler.frontend.python_state.finder import current_state
+from fuseline.compiler.frontend.python_state.snapshot import Snapshot
 from fuseline.compiler.frontend.type_promotion import (
     TypePromotion,
     cast_floats,
@@ -28,7 +29,7 @@ def check_paths(kept: Sequence[str], modules: Sequence[str]) -> None:
         raise FuselineError(f"keep_float32 names {missing}, but the model has no such module.")
 
 
-def _kept_by_the_model(module: nn.Module, dtype: torch.dtype) -> Iterator[str]:
+def kept_by_the_model(module: nn.Module, dtype: torch.dtype) -> Iterator[str]:
     """The paths of the modules and tensors that transformers would load in float32."""
     lists = ["_keep_in_fp32_modules_strict"]
     lists += ["_keep_in_fp32_modules"] if dtype is torch.float16 else []
@@ -52,9 +53,9 @@ def _copy(module: nn.Module, dtype: torch.dtype, kept_paths: Sequence[str]) -> n
     kept |= {id(p) for name, p in module.named_parameters() if name in kept_paths}
     norms = (x for x in module.modules() if isinstance(x, nn.modules.batchnorm._BatchNorm))
     kept |= {id(p) for norm in norms for p in norm.parameters()}  # they fold into wider constants
-    # Pruning and weight norms leave computed tensors as attributes, which cannot be copied.
-    loose = (x for part in module.modules() for x in vars(part).values() if isinstance(x, Tensor))
-    memo: dict[int, Any] = {id(x): x for x in (*module.buffers(), *loose)}
+    # A copy of a view would lose its tie to a weight, and a computed tensor cannot be copied.
+    reached = Snapshot([module])
+    memo: dict[int, Any] = {id(x): x for _, x in (*reached.tensors, *reached.arrays)}
     for name, p in module.named_parameters():
         if nn.parameter.is_lazy(p):
             raise FuselineError(f"'{name}' is not initialised. Call the model once first.")
@@ -82,7 +83,7 @@ class MixedPrecision:
     ) -> None:
         """Float results come back as `results`, or as they were."""
         check_paths(keep_float32, [x for x, _ in module.named_modules(remove_duplicate=False)])
-        self._kept = [*keep_float32, *_kept_by_the_model(module, dtype)]
+        self._kept = [*keep_float32, *kept_by_the_model(module, dtype)]
         self.module = _copy(module, dtype, self._kept)
         self._dtype, self._results = dtype, results
         self._own_type = next((p.dtype for p in module.parameters() if p.is_floating_point()), None)

@@ -1,12 +1,15 @@
 """A model's parameters and persistent buffers, as the sources of a module's weights."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fuseline.compiler.frontend.raw_reads import Memory
 from fuseline.compiler.frontend.type_promotion import saturated_weight
 from fuseline.compiler.ir.weight import Source, Weight, fixed_value
 from fuseline.compiler.ops.constants import strided_view
@@ -46,9 +49,7 @@ def _memory(x: Tensor) -> tuple[torch.device, int] | None:
 
 
 def _span(x: Tensor) -> range:
-    """The addresses of its bytes, from the first to the last."""
-    last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-    return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize)
+    return Memory.of(x).span
 
 
 class Parameters:
@@ -63,7 +64,8 @@ class Parameters:
         found = {}
         for name in sorted(tensors, key=lambda name: -tensors[name].numel()):
             found[name] = self._find(tensors[name]) or self._add(name, tensors[name])
-        self.bindings = {name: found[name] for name in tensors}
+        self.bindings = self.saved_as = {name: found[name] for name in tensors}
+        self.extras: dict[str, Any] = {}  # in `state_dict`, and no weight
 
     def _add(self, name: str, x: Tensor) -> Binding:
         source = Source(name, x)
@@ -89,12 +91,36 @@ class Parameters:
                 return Binding(source, (tuple(x.shape), x.stride(), start))
         return None
 
-    def add_casts(self, copy: nn.Module) -> None:
-        """`copy` is the model with some of its tensors in another type."""
-        for name, x in named_tensors(copy).items():
+    def name_as(self, module: nn.Module) -> None:
+        """Takes the names that `state_dict` gives, where its hooks or extra state make others."""
+        plain = nn.Module.get_extra_state
+        if all(
+            not x._state_dict_hooks and type(x).get_extra_state is plain for x in module.modules()
+        ):
+            return
+        given, self.saved_as = module.state_dict(keep_vars=True), {}
+        for name, x in given.items():
+            found = self._find(x.detach()) if isinstance(x, Tensor) else None
+            if binding := found or self.bindings.get(name):
+                self.saved_as[name] = binding
+            else:
+                self.extras[name] = copy.deepcopy(x)
+
+    def add_casts(self, narrow: nn.Module) -> None:
+        """`narrow` is the model with some of its tensors in another type."""
+        for name, x in named_tensors(narrow).items():
             if name in self.bindings and not self._find(x) and _memory(x):
                 self._casts[_memory(x)] = saturated_weight(self.bindings[name].weight, x.dtype)
                 self._kept.append(x)
+
+    def fix(self, memory: Memory) -> None:
+        """New weights must leave it as it is."""
+        for source, x in self.values.items():
+            if _memory(x) and memory.overlaps(Memory.of(x)):
+                fixed_value(source, f"to stay as it is, for the sake of '{memory.name}'")
+        for x in self._kept:
+            if memory.overlaps(Memory.of(x)):
+                fixed_value(self._casts[_memory(x)], f"to stay, for the sake of '{memory.name}'")
 
     def identity_of(self, x: object) -> object:
         """What a tensor is to the model, whatever its values. None if it is no weight."""

@@ -68,6 +68,8 @@ class ProgramImporter:
         for (n, axis), size in (fixed or {}).items():
             sizes.fix(tensor_arguments(self.program)[n].shape[axis], size)
         importer = FxImporter(sizes, self.options)
+        for memory in self.exported.baked:
+            self.options.parameters.fix(memory)
         self._states: dict[str, Value] = {}
         given = [(spec, self._placeholder(spec, example, importer)) for spec, example in examples]
         results = map(
@@ -121,7 +123,10 @@ class ProgramImporter:
     def _tensor(self, name: str, constants: Constants) -> torch.Tensor | Value:
         data = self._tensors.get(name)
         if not isinstance(data, torch.Tensor):
-            raise UnsupportedError("it is not a tensor")
+            raise UnsupportedError(
+                "it is an object that only PyTorch can use, such as a torch.Generator. Pass what "
+                "the model takes from it as a tensor"
+            )
         if data.is_meta:
             raise UnsupportedError("it is on the meta device, and has no values. Load the weights")
         parameters = self.options.parameters

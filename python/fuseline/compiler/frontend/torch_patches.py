@@ -36,6 +36,7 @@ from fuseline.errors import FuselineError
 TORCH = str(Path(torch.__file__).parent) + "/"
 NOT_THE_MODEL = (TORCH, str(Path(__file__).parents[2]) + "/")
 _NOT_A_LINE = (*NOT_THE_MODEL, "<string>", "<eval_with_key>", contextlib.__file__)
+VALUE_READERS = "item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"
 _COLLECT_EVERY = 30_000  # allocations
 
 # Tracing swaps a model's weights for fakes, and patches classes. So compiles take turns.
@@ -194,6 +195,18 @@ def layout_question(
         return y if ours or not fake_tensor.is_fake(x) else answer(x, y, caller)
 
     return patched(Tensor, method, asking)
+
+
+def value_reader(method: str, note: Callable[[Tensor], None]) -> AbstractContextManager[None]:
+    """Export shows nothing of `x.item()` and its kin, if `x` is a real tensor."""
+    plain = getattr(Tensor, method)
+
+    def reading(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and type(x) in (Tensor, torch.nn.Parameter):
+            note(x)
+        return plain(x, *args, **kwargs)
+
+    return patched(Tensor, method, reading)
 
 
 @contextmanager

@@ -15,6 +15,12 @@ from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Symbolic
 from fuseline.compiler.ir.scalar import Scalar
 
+
+def _modulo(a: Scalar, b: Scalar) -> Scalar:
+    rest = sc.apply("rem", a, b)
+    return sc.where(rest < 0, rest + b, rest)
+
+
 _ARITHMETIC: dict[str, Callable[..., Scalar]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "neg")},
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
@@ -23,6 +29,10 @@ _ARITHMETIC: dict[str, Callable[..., Scalar]] = {
     "sym_float": lambda x: x,
     "sym_max": partial(sc.apply, "maximum"),
     "sym_min": partial(sc.apply, "minimum"),
+}
+_BY_POSITIVE: dict[str, Callable[..., Scalar]] = {
+    "mod": _modulo,
+    "floordiv": lambda a, b: (a - _modulo(a, b)) / b,
 }
 ITEMS = ("aten.item.default", "aten._local_scalar_dense.default")
 
@@ -41,6 +51,8 @@ class Deferred:
         if self.function in ITEMS:
             return isinstance(self.args[0], Value) and not self.args[0].is_held
         known = self.function in _ARITHMETIC or (self.function, self.kind) == ("pow", float)
+        if self.function in _BY_POSITIVE and self.kind is int:
+            known = isinstance(self.args[1], int) and self.args[1] > 0
         parts = (
             x.is_native if isinstance(x, Deferred) else not isinstance(x, Value) for x in self.args
         )
@@ -55,7 +67,8 @@ class Deferred:
         kinds = (x.kind if isinstance(x, Deferred) else type(x) for x in (self, *self.args))
         common = real if float in kinds else DType.INT64
         args = (number(x, common) for x in self.args)
-        return sc.cast(_ARITHMETIC.get(self.function, partial(sc.apply, "pow"))(*args), dtype)
+        function = (_ARITHMETIC | _BY_POSITIVE).get(self.function, partial(sc.apply, "pow"))
+        return sc.cast(function(*args), dtype)
 
 
 def number(x: Deferred | Symbolic | float, dtype: DType) -> Scalar:

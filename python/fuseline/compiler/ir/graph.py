@@ -298,6 +298,16 @@ class Graph:
                 new[value] = change(value) or value
         self._replace_roots(new)
 
+    def merge_constants(self, first: dict[Weight, Value]) -> None:
+        """Makes equal matrices one value: the one in `first`, which gains the new ones."""
+
+        def merged(x: Value) -> Value | None:
+            if isinstance(x.op, Constant) and x.rank > 1:
+                return first.setdefault(x.op.weight, x)
+            return None
+
+        self.transform(merged)
+
     def clone(self) -> Graph:
         """A graph that can be changed without changing this one."""
         new: dict[Value, Value] = {}

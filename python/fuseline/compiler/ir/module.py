@@ -76,13 +76,5 @@ class Module:
     def merge_constants(self) -> None:
         """Makes equal matrices one value, so that a target lays each out once."""
         first: dict[Weight, Value] = {}
-
-        def merged(x: Value) -> Value | None:
-            return (
-                first.setdefault(x.op.weight, x)
-                if isinstance(x.op, Constant) and x.rank > 1
-                else None
-            )
-
         for graph in self.graphs():
-            graph.transform(merged)
+            graph.merge_constants(first)

@@ -32,7 +32,7 @@ def built_in_passes(quantize: BlockFormat | None) -> dict[str, Pass]:
         split_long_reductions,
     )
     passes: dict[str, Pass] = {each.__name__: each for each in plain}
-    return passes | {"quantize_weights": partial(quantize_weights, format=quantize)}
+    return passes | {"quantize_weights": partial(quantize_weights, format=quantize, tied={})}
 
 
 def run_passes(graph: Graph, passes: Mapping[str, Pass]) -> None:

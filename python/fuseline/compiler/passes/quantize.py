@@ -2,34 +2,40 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from fuseline.compiler.ir.build import loop
 from fuseline.compiler.ir.dtype import DType
-from fuseline.compiler.ir.graph import Graph, Loop, Value
+from fuseline.compiler.ir.graph import Constant, Graph, Loop, Value
+from fuseline.compiler.ir.index import Shape
 from fuseline.compiler.ir.operand import locate
+from fuseline.compiler.ir.weight import Weight
 from fuseline.compiler.ops.constants import constant, is_known, weight_of
 from fuseline.compiler.ops.joining import pad_axis
 from fuseline.compiler.ops.matmul import Matmul
 from fuseline.compiler.ops.quantized import QuantizedMatmul
 from fuseline.compiler.ops.weight_formats import DEPTH_MULTIPLE, BlockFormat
 
+Table = Callable[[], Value]
 
-def quantize_weights(graph: Graph, format: BlockFormat | None) -> None:
+
+def quantize_weights(graph: Graph, format: BlockFormat | None, tied: dict[Weight, Table]) -> None:
+    """`tied` lasts from graph to graph, and has how to read each weight back from its codes."""
     if format is None:
         return
-    tied: dict[Value, Callable[[], Value]] = {}
 
     @cache
-    def stored(weight: Value) -> tuple[Value, Value]:
-        operand = locate(weight)
-        codes, scales = map(constant, format.stored(weight_of(weight)))
+    def stored(weight: Value) -> tuple[Value, ...]:
+        operand, parts = locate(weight), format.stored(weight_of(weight))
         base, point = operand.base, operand.point_of_base()
+
+        def table(point: Shape) -> Value:
+            codes, scales = map(constant, parts)
+            return loop(base.shape, base.dtype, lambda *_: format.element(codes, scales, *point))
+
         if point is not None:
-            tied[base] = lambda: loop(
-                base.shape, base.dtype, lambda *_: format.element(codes, scales, *point[1:])
-            )
-        return codes, scales
+            tied[weight_of(base)] = partial(table, point[1:])
+        return tuple(map(constant, parts))
 
     def change(value: Value) -> Value | None:
         if not isinstance(value.op, Matmul) or value.shape[0] != 1:
@@ -44,4 +50,6 @@ def quantize_weights(graph: Graph, format: BlockFormat | None) -> None:
     # An embedding that shares its table with a quantised layer reads the codes too.
     for value in graph.nodes():
         if isinstance(value.op, Loop) and not value.is_view:
-            value.inputs = tuple(tied[x]() if x in tied else x for x in value.inputs)
+            tables = (isinstance(x.op, Constant) and tied.get(x.op.weight) for x in value.inputs)
+            value.inputs = tuple(y() if y else x for x, y in zip(value.inputs, tables, strict=True))
+    graph.merge_constants({})

@@ -137,6 +137,9 @@ class DryRun(TorchDispatchMode):
     def _key(self, x: Tensor) -> int:
         return self._twins.get(storage_of(x), storage_of(x))
 
+    def real_storage(self, x: Tensor) -> int:
+        return self._sources.get(storage_of(x), storage_of(x))
+
     def _has_values(self, x: Any) -> bool:
         if not isinstance(x, Tensor):
             return not isinstance(x, _SYMBOLIC)
@@ -240,7 +243,7 @@ class DryRun(TorchDispatchMode):
             result = func(*fakes[0], **fakes[1])
         self._alive.append((args, kwargs, fakes, result))
         self._twins |= {storage_of(x): storage_of(twin(x)) for x in written}
-        self.written |= {self._sources.get(storage_of(x), storage_of(x)) for x in written}
+        self.written |= set(map(self.real_storage, written))
         results = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
         new = [x for x in results if self._key(x) not in self._contents]
         if func is torch.ops.aten.add.Tensor and not kwargs:  # any order of a sum will do

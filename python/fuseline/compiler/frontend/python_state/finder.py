@@ -6,6 +6,7 @@ matter to a later call, which dry runs show:
 1. After any other call, each call computes what it would have computed first.
 2. What has not settled by then, such as a counter, is replaced by an `Unknown`, until only unknowns
    change. If no call needed one, no later call will.
+3. Several methods are tried in each of the states that they can reach among them.
 """
 
 import itertools
@@ -37,6 +38,7 @@ from fuseline.errors import FuselineError
 
 SEEDING = {"manual_seed", "manual_seed_all", "set_rng_state", "set_rng_state_all", "set_state"}
 _MOST_ROUNDS = 8
+_MOST_STATES = 128
 _MOST_NAMES = 4
 _WAYS_OUT = (
     "For noise, use torch.rand or torch.randn. If it cannot affect the result, put the code that "
@@ -199,6 +201,7 @@ class StateFinder:
         self._shared: dict[str, tuple[Snapshot, Change]] = {}  # which could not be undone
         self._note_shared(snapshot)
         self._start, self._calls = snapshot.again(), list(calls)
+        self._methods = len(calls)
         self._has_unknowns = bool(snapshot.irreversible or snapshot.volatile)
         self._run = DryRun(x for _, x in snapshot.tensors if isinstance(x, nn.Parameter))
         self._watches_seed = bool(SEEDING & snapshot.names)
@@ -265,10 +268,24 @@ class StateFinder:
                     _refuse(
                         [a.name], f"It is written in place, and shares memory with '{b.name}'. "
                     )
+            for each, y in zip(state, left, strict=True):
+                if each.in_place and (other := self._older(y, tensors)):
+                    _refuse(
+                        [each.name], f"It is written in place, and shares memory with {other}. "
+                    )
         for each in state:
             for place in each.places:
                 place.set(each.initial)
         return run.fingerprint((result, given, tensors, left)), (result, left)
+
+    def _older(self, x: Tensor, arguments: list[Tensor]) -> str | None:
+        """What had its memory before the call."""
+        if storage_of(x) in map(storage_of, arguments):
+            return "an argument"
+        memory = self._run.real_storage(x)
+        return next(
+            (f"'{at.name}'" for at, y in self._start.tensors if storage_of(y) == memory), None
+        )
 
     def _candidates(self, known: list[StateTensor]) -> tuple[list[StateTensor], list[StateTensor]]:
         """More that must be state, and more that are only given other constants."""
@@ -324,6 +341,8 @@ class StateFinder:
                     self._expect(self._calls[n], state, expected[n], [name for *_, name in hidden])
                 moving = [x for x in before.changes(self._run.same_constant) if x.holders]
                 if rounds and not moving:
+                    if self._methods > 1:
+                        self._explore(state, expected, {name for *_, name in hidden})
                     return state
                 if rounds:
                     hidden += [(before, y, x.place.name) for x in moving for y in x.holders]
@@ -331,10 +350,28 @@ class StateFinder:
         finally:
             self._rewind()
 
+    def _explore(self, state: list[StateTensor], expected: list[Hashable], idle: set[str]) -> None:
+        """Every method in every state that they can leave. `idle` is known not to matter."""
+
+        def changed(since: Snapshot) -> list[str]:
+            names = (x.place.name for x in since.changes(self._run.same_constant) if x.holders)
+            return [name for name in names if name not in idle]
+
+        self._rewind()
+        reached = [self._start]
+        for snapshot in reached:
+            for call, result in zip(self._calls[: self._methods], expected, strict=False):
+                snapshot.restore()
+                self._expect(call, state, result, [])
+                if all(map(changed, reached)):
+                    if len(reached) == _MOST_STATES:
+                        _refuse(changed(self._start), "Its methods have too many orders to try. ")
+                    reached.append(self._start.walk_again())
+
     def _expect(
         self, call: Invocation, state: list[StateTensor], expected: Hashable, hidden: list[str]
     ) -> None:
-        detail = ""
+        detail, earlier = "", [] if hidden else self._start.changes(self._run.same_constant)
         try:
             if self._call(call, state)[0] == expected:
                 return
@@ -342,7 +379,7 @@ class StateFinder:
             raise
         except Exception as error:
             detail = "" if hidden else f"It fails with {type(error).__name__}: {error}. "
-        _refuse(hidden or self._blame(call, state), detail)
+        _refuse(hidden or self._blame(call, state) or [x.place.name for x in earlier], detail)
 
     def _blame(self, call: Invocation, state: list[StateTensor]) -> list[str]:
         """Of all that has changed, what a call needs."""

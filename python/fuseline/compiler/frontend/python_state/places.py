@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "nothing"})()
 LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "sympy", "fuseline", "cython_runtime"}
-_REGISTRIES = ("_modules", "_buffers", "_parameters")  # whose items read as a module's attributes
+REGISTRIES = ("_modules", "_buffers", "_parameters")  # whose items read as a module's attributes
 _T = TypeVar("_T")
 
 by_type: Callable[[Callable[[type], _T]], Callable[[type], _T]] = functools.lru_cache(4096)
@@ -98,16 +98,16 @@ class Place:
         """As the model's code would spell it, and as `state_dict` does."""
         if self.parent is None:
             return self.root_name
-        if self.kind is Kind.PART or self.key in _REGISTRIES:
+        if self.kind is Kind.PART or self.key in REGISTRIES:
             return self.parent.name
-        if self.kind is Kind.ITEM and self.parent.key not in _REGISTRIES:
+        if self.kind is Kind.ITEM and self.parent.key not in REGISTRIES:
             return f"{self.parent.name}[{self.key!r}]"
         return f"{self.parent.name}.{self.key}".removeprefix(".")
 
     @property
     def is_registered(self) -> bool:
         """Whether it is a module's buffer or parameter."""
-        return self.parent is not None and self.parent.key in _REGISTRIES[1:]
+        return self.parent is not None and self.parent.key in REGISTRIES[1:]
 
     @property
     def is_writable(self) -> bool:

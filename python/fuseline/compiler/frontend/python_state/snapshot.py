@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from fuseline.compiler.frontend.python_state.places import (
     ABSENT,
     LIBRARIES,
+    REGISTRIES,
     Kind,
     Place,
     attributes,
@@ -105,9 +106,10 @@ class Snapshot:
         self._waiting: dict[Any, list[Callable[[], None]]] = defaultdict(list)
         self._modules: list[dict[str, Any]] = []  # the namespaces, which go by names too
         self._pending: deque[tuple[Place, Any]] = deque()
+        self._registered: deque[tuple[Place, Any]] = deque()  # go first, and so give the names
         self._begin()
-        while self._pending:
-            self._visit(*self._pending.popleft())
+        while queue := self._registered or self._pending:
+            self._visit(*queue.popleft())
 
     def _begin(self) -> None:
         self.names.add("forward")
@@ -253,9 +255,9 @@ class Snapshot:
     def _add(self, parent: Place, kind: Kind, parts: Iterable[tuple[Any, Any]]) -> None:
         for key, x in parts:
             if not is_closed(type(x)) and not (type(x) is tuple and all_closed(x)):
-                self._pending.append(
-                    (Place(parent, kind, key, x if kind is Kind.PART else None), x)
-                )
+                place = Place(parent, kind, key, x if kind is Kind.PART else None)
+                is_tree = key in REGISTRIES or parent.key in REGISTRIES
+                (self._registered if is_tree else self._pending).append((place, x))
 
     def _visit_object(self, place: Place, x: Any) -> None:
         own = self._copies[id(x)] = ShallowCopy.of(x, [place])
