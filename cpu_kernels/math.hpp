@@ -62,6 +62,17 @@ FL_INLINE T minimum(T a, T b) {
   return ((a < b) | (a != a)) ? a : b;
 }
 
+// An integer that sorts as the number does. Zeros are equal, and so are NaNs, which are greatest.
+template <class Integer, class T>
+FL_INLINE Integer ordinal_as(T x) {
+  constexpr Integer greatest = ~(Integer{1} << (8 * sizeof(T) - 1));
+  const Integer size = __builtin_bit_cast(Integer, x) & greatest;
+  const Integer sign = __builtin_bit_cast(Integer, x) >> (8 * sizeof(T) - 1);
+  return x != x ? greatest : (size ^ sign) - sign;
+}
+FL_INLINE int32_t ordinal(float x) { return ordinal_as<int32_t>(x); }
+FL_INLINE int64_t ordinal(double x) { return ordinal_as<int64_t>(x); }
+
 // a * b + c, fused where the machine can.
 template <class T>
 FL_INLINE T multiply_add(T a, T b, T c) {

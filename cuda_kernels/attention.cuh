@@ -117,7 +117,8 @@ FL_INLINE Lanes<float, N> attend_directly(const T* q, Key k, Value v, Score scor
         softmax.peak = maximum(old.peak, scored);
         softmax.total = fmaf(old.total, softmax.weight(old.peak), softmax.weight(scored));
       } else {
-        const float share = exp(scored - softmax.peak) * __fdividef(1.0f, softmax.total);
+        const bool is_idle = Op::safe && softmax.total == 0;
+        const float share = is_idle ? 0 : exp(scored - softmax.peak) * __fdividef(1, softmax.total);
         const float weight = Op::safe ? share : widen(narrow<T>(share));
         const Lanes<float, N> value = load_lanes<N>(v(j));
 #pragma unroll

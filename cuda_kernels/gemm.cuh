@@ -1,4 +1,4 @@
-// C = A B' for half and bfloat. A is read through a hook, so this is also the convolution.
+// C = A B' for half, bfloat and float. A is read through a hook, so this is also the convolution.
 //
 // A block makes a BM x BN tile with WarpsM x WarpsN x WarpsK warps, from a ring of `Stages` slices
 // of depth BK, and a cluster of `Split` blocks shares the tile's depth. It is meant for problems of
@@ -9,7 +9,7 @@
 // Op provides:
 //   T, constant_b, store_lanes    B may be read early if constant; store_lanes divides columns()
 //   rows(), columns(), depth()    depth() is a multiple of 8
-//   a(batch, m, k), b(batch, n, k)    the address of 8 aligned elements
+//   a(batch, m, k), b(batch, n, k)    the address of 16 aligned bytes
 //   has(batch, m, k)              false where A is padding, and its address is not read. (A null
 //                                 address will not do: ptxas 13.0 has mistimed the test for it.)
 //   store(batch, m, n, sums)      the epilogue, called once for every store_lanes columns
@@ -84,25 +84,81 @@ struct GemmEpilogue {
   }
 };
 
-// Adds the product over 32 of the depth, from `k`, to a warp's M x N accumulators.
-// `b(n, k)` gives the weights' fragments.
-template <class T, int M, int N, class A, class B>
-FL_INLINE void gemm_step(Accumulator (&c)[M][N], A& a, int row, B b, int k) {
-  const uint32_t lane = threadIdx.x % 32;
-  Fragment right[N];
+// A warp's M x N accumulators. `add` takes 64 bytes of the depth from `k`, where `b(n, k)` gives
+// the weights' fragments.
+template <class T, int M, int N>
+struct WarpSums {
+  Accumulator c[M][N] = {};
+
+  template <class A, class B>
+  FL_INLINE void add(A& a, int row, B b, int k) {
+    const uint32_t lane = threadIdx.x % 32;
+    Fragment right[N];
 #pragma unroll
-  for (int n = 0; n < N; ++n) right[n] = b(n, k);
+    for (int n = 0; n < N; ++n) right[n] = b(n, k);
 #pragma unroll
-  for (int h = 0; h < 2; ++h) {
+    for (int h = 0; h < 2; ++h) {
 #pragma unroll
-    for (int m = 0; m < M; ++m) {
-      const Fragment left =
-          load_fragment(a.at(row + lane % 16, k + 16 * h + lane / 16 * 8) + 16 * m * a.pitch);
+      for (int m = 0; m < M; ++m) {
+        const Fragment left =
+            load_fragment(a.at(row + lane % 16, k + 16 * h + lane / 16 * 8) + 16 * m * a.pitch);
 #pragma unroll
-      for (int n = 0; n < N; ++n) mma<T>(c[m][n], left, right[n][2 * h], right[n][2 * h + 1]);
+        for (int n = 0; n < N; ++n) mma<T>(c[m][n], left, right[n][2 * h], right[n][2 * h + 1]);
+      }
     }
   }
-}
+
+  FL_INLINE Accumulator total(int m, int n) const { return c[m][n]; }
+};
+
+// A float is the 11 bits that the matrix units read, plus a rest. Of the four products of these,
+// that of the rests is below float's precision. The units round toward zero, so the leading
+// products are added up outside them. The corrections stay apart, as an infinity makes them NaN.
+template <int M, int N>
+struct WarpSums<float, M, N> {
+  Accumulator leading[M][N] = {}, corrections[M][N] = {};
+
+  static FL_INLINE Fragment rest_of(Fragment x) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      x[i] = __float_as_uint(__uint_as_float(x[i]) - __uint_as_float(x[i] & 0xffffe000));
+    }
+    return x;
+  }
+
+  template <class A, class B>
+  FL_INLINE void add(A& a, int row, B b, int k) {
+    const uint32_t lane = threadIdx.x % 32;
+    Fragment right[N], right_rest[N];
+#pragma unroll
+    for (int n = 0; n < N; ++n) right_rest[n] = rest_of(right[n] = b(n, k));
+#pragma unroll
+    for (int m = 0; m < M; ++m) {
+      Accumulator part[N] = {};
+#pragma unroll
+      for (int h = 0; h < 4; h += 2) {
+        const Fragment left =
+            load_fragment(a.at(row + lane % 16, k + 4 * h + lane / 16 * 4) + 16 * m * a.pitch);
+        const Fragment left_rest = rest_of(left);
+#pragma unroll
+        for (int n = 0; n < N; ++n) {
+          mma_tf32(corrections[m][n], left_rest, right[n][h], right[n][h + 1]);
+          mma_tf32(part[n], left, right[n][h], right[n][h + 1]);
+          mma_tf32(corrections[m][n], left, right_rest[n][h], right_rest[n][h + 1]);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * N; ++i) leading[m][i / 4][i % 4] += part[i / 4][i % 4];
+    }
+  }
+
+  FL_INLINE Accumulator total(int m, int n) const {
+    Accumulator x = leading[m][n];
+#pragma unroll
+    for (int e = 0; e < 4; ++e) x[e] += abs(x[e]) < infinity<float>() ? corrections[m][n][e] : 0.0f;
+    return x;
+  }
+};
 
 // The grid is one-dimensional: batches x row tiles x column tiles x Split, the last the fastest.
 template <class Op, int BM, int BN, int BK, int WarpsM, int WarpsN, int WarpsK, int Stages,
@@ -111,7 +167,8 @@ FL_INLINE void gemm(const Op& op) {
   using T = typename Op::T;
   constexpr int threads = 32 * WarpsM * WarpsN * WarpsK, WM = BM / WarpsM, WN = BN / WarpsN;
   static_assert(BM % (16 * WarpsM) == 0 && BN % (8 * WarpsN) == 0, "a warp makes 16 x 8 products");
-  static_assert(BK % 64 == 0 && BK % (32 * WarpsK) == 0 && Stages >= 2);
+  constexpr int step = 64 / sizeof(T);
+  static_assert(BK % (2 * step) == 0 && BK % (step * WarpsK) == 0 && Stages >= 2);
 
   using Weights = WeightSlice<Op, BN, BK>;
   struct Stage {
@@ -166,7 +223,7 @@ FL_INLINE void gemm(const Op& op) {
   const int row = warp / WarpsN % WarpsM * WM, column = warp % WarpsN * WN;
   const int warp_k = warp / (WarpsM * WarpsN) % WarpsK;
   const typename Weights::template Reader<WN / 8> read(op, batch, columns, column);
-  Accumulator c[WM / 16][WN / 8] = {};
+  WarpSums<T, WM / 16, WN / 8> sums;
 #pragma unroll 1
   for (int slice = 0, slot = 0, spare = Stages - 1; slice < slices; ++slice) {
     wait_for_copies<Stages - 2>();
@@ -174,9 +231,7 @@ FL_INLINE void gemm(const Op& op) {
     request(slice + Stages - 1, spare);
     const auto b = [&](int n, int k) { return read(ring[slot].b, depth(slice).begin, n, k); };
 #pragma unroll
-    for (int k = 0; k < BK; k += 32 * WarpsK) {
-      gemm_step<T>(c, ring[slot].a, row, b, k + 32 * warp_k);
-    }
+    for (int k = 0; k < BK; k += step * WarpsK) sums.add(ring[slot].a, row, b, k + step * warp_k);
     spare = slot;
     slot = slot == Stages - 1 ? 0 : slot + 1;
   }
@@ -185,7 +240,8 @@ FL_INLINE void gemm(const Op& op) {
 #pragma unroll
   for (int m = 0; m < WM / 16; ++m) {
 #pragma unroll
-    for (int n = 0; n < WN / 8; ++n) partials.put(warp_k, row + 16 * m, column + 8 * n, c[m][n]);
+    for (int n = 0; n < WN / 8; ++n)
+      partials.put(warp_k, row + 16 * m, column + 8 * n, sums.total(m, n));
   }
   if constexpr (Split > 1) {
     sync_cluster();

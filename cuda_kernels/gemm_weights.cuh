@@ -1,4 +1,4 @@
-// One slice of the GEMM's second operand in shared memory: 16-bit values, or int8 or int4 codes and
+// One slice of the GEMM's second operand in shared memory: plain values, or int8 or int4 codes and
 // their scales. Codes stay raw until a warp needs them, so that a ring holds as much of the depth
 // as it can, and become fragments in registers, two weights to an instruction.
 #pragma once
@@ -23,11 +23,11 @@ struct PlainWeights {
 
     FL_INLINE Reader(const Op&, int, Span, int column) : column(column) {}
 
-    // Over 32 of the depth from `k`, in a slice that starts at `start`.
+    // Over 64 bytes of the depth from `k`, in a slice that starts at `start`.
     FL_INLINE Fragment operator()(PlainWeights& slice, int, int n, int k) const {
       const uint32_t lane = threadIdx.x % 32;
       auto& b = slice.values;
-      return load_fragment(b.at(column + lane % 8, k + lane / 8 * 8) + 8 * n * b.pitch);
+      return load_fragment(b.at(column + lane % 8, k + lane / 8 * b.chunk) + 8 * n * b.pitch);
     }
   };
 };

@@ -90,6 +90,14 @@ FL_INLINE void mma(Accumulator& c, const Fragment& a, uint32_t b_left, uint32_t 
 #undef FL_MMA
 }
 
+// The same for a of 16 x 8 and b of 8 x 8, in floats whose last 13 bits are ignored.
+FL_INLINE void mma_tf32(Accumulator& c, const Fragment& a, uint32_t b_left, uint32_t b_right) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_left), "r"(b_right));
+}
+
 // a b + c on two values of T in each word, rounded once.
 template <class T>
 FL_INLINE uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {

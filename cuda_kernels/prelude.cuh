@@ -101,6 +101,16 @@ FL_INLINE float minimum(float a, float b) {
   return a;
 }
 
+// An integer that sorts as the number does. Zeros are equal, and so are NaNs, which are greatest.
+FL_INLINE int32_t ordinal(float x) {
+  const int32_t size = __float_as_uint(x) & 0x7fffffff;
+  return x != x ? 0x7fffffff : x < 0 ? -size : size;
+}
+FL_INLINE int64_t ordinal(double x) {
+  const int64_t size = __double_as_longlong(x) & 0x7fffffffffffffff;
+  return x != x ? 0x7fffffffffffffff : x < 0 ? -size : size;
+}
+
 #define FL_COMBINER(Name, expression)        \
   struct Name {                              \
     template <class T>                       \

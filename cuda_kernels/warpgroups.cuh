@@ -26,6 +26,11 @@ struct Descriptor {
   // Blocks of 8 x 8, each contiguous, in row-major order.
   static FL_INLINE Descriptor in_blocks(const void* first) { return {of(first, 8), 16}; }
 
+  // A Tile whose rows are the depth. Each further 64 columns are a Tile `apart` bytes on.
+  static FL_INLINE Descriptor transposed(const void* first, uint32_t apart) {
+    return {of(first, apart / 16) | 1ull << 62, 128};
+  }
+
   FL_INLINE uint64_t at(int row, int column) const { return bits + row * 8 + column / 16 * step; }
 
  private:
@@ -72,6 +77,12 @@ FL_INLINE void pin(Accumulator (&c)[N]) {
   for (int i = 0; i < 4 * N; ++i) asm volatile("" : "+f"(c[i / 4][i % 4])::"memory");
 }
 
+template <int N>
+FL_INLINE void pin(Fragment (&a)[N]) {
+#pragma unroll
+  for (int i = 0; i < 4 * N; ++i) asm volatile("" : "+r"(a[i / 4][i % 4])::"memory");
+}
+
 template <int M, int N>
 FL_INLINE void pin(Accumulator (&c)[M][N]) {
 #pragma unroll
@@ -99,30 +110,41 @@ FL_INLINE void pin(Accumulator (&c)[M][N]) {
 
 #define FL_NAME(i) ", %" #i
 #define FL_REGISTER(i) , "+f"(c[i / 4][i % 4])
-#define FL_ISSUE(n, type, descriptors)                                                             \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, 1, 0; "                                             \
+#define FL_ISSUE(n, type, operands, adds, rest, ...)                                               \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " adds ", 0; "                                      \
                "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                     \
-               " {%0" FL_##n(FL_NAME) "}, " descriptors ", p, 1, 1, 0, 0; }"                       \
-               : "+f"(c[0][0]) FL_##n(FL_REGISTER) : "l"(a), "l"(b))
-#define FL_WIDTH(n, descriptors)                                                                   \
+               " {%0" FL_##n(FL_NAME) "}, " operands ", p, 1, 1, " rest "; }"                      \
+               : "+f"(c[0][0]) FL_##n(FL_REGISTER) : __VA_ARGS__)
+#define FL_TYPED(n, ...)                                                                           \
+  if constexpr (same<T, half>) FL_ISSUE(n, "f16", __VA_ARGS__);                                    \
+  else FL_ISSUE(n, "bf16", __VA_ARGS__)
+#define FL_WIDTH(n, p0, p1, p2)                                                                    \
   template <class T>                                                                               \
-  FL_INLINE void start_product(Accumulator (&c)[n / 8], uint64_t a, uint64_t b) {                  \
-    if constexpr (same<T, half>) FL_ISSUE(n, "f16", descriptors);                                  \
-    else FL_ISSUE(n, "bf16", descriptors);                                                         \
+  FL_INLINE void start_product(Accumulator (&c)[n / 8], uint64_t a, uint64_t b, int adds = 1) {    \
+    FL_TYPED(n, "%" #p0 ", %" #p1, "%" #p2, "0, 0", "l"(a), "l"(b), "r"(adds));                    \
+  }
+#define FL_HELD_WIDTH(n, p0, p1, p2, p3, p4, p5, p6)                                               \
+  FL_WIDTH(n, p0, p1, p2)                                                                          \
+  template <class T, int Transposed = 0>                                                           \
+  FL_INLINE void start_product(Accumulator (&c)[n / 8], const Fragment& a, uint64_t b,             \
+                               int adds = 1) {                                                     \
+    FL_TYPED(n, "{%" #p0 ", %" #p1 ", %" #p2 ", %" #p3 "}, %" #p4, "%" #p5, "%" #p6, "r"(a[0]),    \
+             "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds), "n"(Transposed));                 \
   }
 
-// start_product: c += a b', for a of 64 x 16 and b of n x 16. Each warp has 16 of the rows.
-FL_WIDTH(16, "%8, %9")
-FL_WIDTH(24, "%12, %13")
-FL_WIDTH(32, "%16, %17")
-FL_WIDTH(40, "%20, %21")
-FL_WIDTH(48, "%24, %25")
-FL_WIDTH(64, "%32, %33")
-FL_WIDTH(80, "%40, %41")
-FL_WIDTH(96, "%48, %49")
-FL_WIDTH(128, "%64, %65")
-FL_WIDTH(192, "%96, %97")
-FL_WIDTH(256, "%128, %129")
+// start_product: c = a b', plus c if it `adds`, for a of 64 x 16 and b of n x 16. Each warp has 16
+// of the rows. From a width of 64, it may hold its part of `a` in registers.
+FL_WIDTH(16, 8, 9, 10)
+FL_WIDTH(24, 12, 13, 14)
+FL_WIDTH(32, 16, 17, 18)
+FL_WIDTH(40, 20, 21, 22)
+FL_WIDTH(48, 24, 25, 26)
+FL_HELD_WIDTH(64, 32, 33, 34, 35, 36, 37, 38)
+FL_HELD_WIDTH(80, 40, 41, 42, 43, 44, 45, 46)
+FL_HELD_WIDTH(96, 48, 49, 50, 51, 52, 53, 54)
+FL_HELD_WIDTH(128, 64, 65, 66, 67, 68, 69, 70)
+FL_HELD_WIDTH(192, 96, 97, 98, 99, 100, 101, 102)
+FL_HELD_WIDTH(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
 }  // namespace fl

@@ -104,6 +104,12 @@ inline T abs(T x) {
 }
 inline float abs(float x) { return metal::fabs(x); }
 
+// An integer that sorts as the number does. Zeros are equal, and so are NaNs, which are greatest.
+inline int32_t ordinal(float x) {
+  const int32_t bits = as_type<int32_t>(x), size = bits & 0x7fffffff;
+  return size > 0x7f800000 ? 0x7fffffff : bits < 0 ? -size : size;
+}
+
 #define FL_UNARY(name) \
   inline float name(float x) { return metal::name(x); }
 #define FL_BINARY(name) \

@@ -12,10 +12,12 @@ from . import (
     matmul,
     models,
     operators,
+    ordering,
     pointwise,
     quantized,
     rows,
     state,
+    writes,
 )
 from .case import CASES
 
@@ -32,8 +34,10 @@ __all__ = [
     "matmul",
     "models",
     "operators",
+    "ordering",
     "pointwise",
     "quantized",
     "rows",
     "state",
+    "writes",
 ]

@@ -267,3 +267,13 @@ def one_long_row():
 
     model = net(forward, long=nn.Linear(8200, 10), tall=nn.Linear(8, 32801))
     return Example(model, randn((1, 8200), (1, 8)))
+
+
+@case([torch.float32])
+def float32_keeps_its_accuracy_and_its_infinities():
+    """All terms are positive, so that no rounding toward zero cancels."""
+    x, w = torch.rand(24, 8192) + 1, torch.rand(40, 8192) + 1
+    special, whole = torch.randn(40, 256), torch.randint(1, 4, (48, 256)).float()
+    special[0, 3], special[1, 9], special[2, 0] = torch.inf, -torch.inf, torch.nan
+    special[3, :2] = torch.tensor([torch.inf, -torch.inf])
+    return Example(lambda x, w, a, b: (x @ w.T, a @ b.T), (x, w, special, whole))

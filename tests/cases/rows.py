@@ -84,3 +84,18 @@ def norms_over_a_middle_axis():
         return rms, unit * gain, x - x.mean(-1).unsqueeze(1)
 
     return Example(forward, randn((2, 8, 8), (8,)))
+
+
+@case((torch.float32, torch.float16))
+def norms_and_pools_over_channels_last():
+    """The second image has a mean that swamps its variance, and the third is even."""
+
+    def forward(m, x):
+        y = m.conv(x)
+        return F.silu(m.narrow(y)), m.wide(y), m.instance(y), y.mean((2, 3))
+
+    norms = {"narrow": nn.GroupNorm(8, 40), "wide": nn.GroupNorm(2, 40)}
+    model = net(forward, conv=nn.Conv2d(8, 40, 1), instance=nn.InstanceNorm2d(40), **norms)
+    x = torch.randn(3, 8, 45, 47)
+    x[1], x[2] = x[1] + 30, 0
+    return Example(trained(model), (x,))

@@ -5,18 +5,20 @@ from itertools import product
 import pytest
 
 from fuseline.compiler.backends.cuda import decode_tiling, tiling
+from fuseline.compiler.backends.cuda.attention_tiling import ranked_attention_tilings
 from fuseline.compiler.backends.cuda.warpgroup_tiling import warpgroup_candidates
 
 SMALLEST = 99 * 1024
 
 
-@pytest.mark.parametrize("bits", [0, 4, 8])
+@pytest.mark.parametrize("bits", [0, 4, 8, tiling.FLOAT_BITS])
 def test_products(bits):
     candidates = [*tiling.gemm_candidates("sm_90", 512, 512, 8192, tiling.RING_BYTES, bits)]
     assert any(x.scratch > SMALLEST for x in candidates)
     for x in (x.portable() for x in candidates):
         assert x.scratch <= SMALLEST and x.split == 1 and x.stages >= 2
-        assert x.depth % 64 == 0 and x.depth % (32 * x.depth_warps) == 0
+        step = 16 if bits == tiling.FLOAT_BITS else 32
+        assert x.depth % (2 * step) == 0 and x.depth % (step * x.depth_warps) == 0
 
 
 @pytest.mark.parametrize("rows", [17, 200, 20000])
@@ -29,7 +31,7 @@ def test_packed_products(rows):
 @pytest.mark.parametrize("itemsize", [2, 4])
 def test_attention(itemsize):
     for sizes in product((8, 64, 72, 128, 200, 256), repeat=2):
-        for x in tiling.attention_candidates("sm_90", itemsize, *sizes):
+        for x in ranked_attention_tilings("sm_90", 132, itemsize, *sizes, 1, 1, 9, 9, causal=False):
             assert x.portable().scratch <= SMALLEST
         shape = (*sizes, 1, 2, 16, 4096)
         x = decode_tiling.decode_attention_tiling(tiling.PORTABLE, 132, itemsize, *shape)

@@ -65,7 +65,7 @@ void run(Session& session, Four& x, Four& y, bool on_device) {
     return Tensor{reinterpret_cast<std::byte*>(&values), DType::Int32, shape, strides, on_device};
   };
   const Tensor input = view(x), output = view(y);
-  session.run(session.program().method("forward"), {&input, 1}, {&output, 1}, nullptr, add);
+  session.run(session.program().method("forward"), {&input, 1}, {&output, 1}, {}, nullptr, add);
 }
 
 void loses_its_state_to_a_late_failure(Session& session) {
@@ -77,10 +77,10 @@ void loses_its_state_to_a_late_failure(Session& session) {
   Four saved{5, 6, 7, 8}, found{};
   const Tensor from{reinterpret_cast<std::byte*>(&saved), DType::Int32, shape, strides},
       to{reinterpret_cast<std::byte*>(&found), DType::Int32, shape};
-  session.run(step, {}, {}, nullptr, fails);
+  session.run(step, {}, {}, {}, nullptr, fails);
   CHECK_THROWS(session.get_state({&to, 1}), "in an earlier call");
   CHECK_THROWS(session.get_state({&to, 1}), "half updated");
-  CHECK_THROWS(session.run(step, {}, {}, nullptr, fails), "half updated");
+  CHECK_THROWS(session.run(step, {}, {}, {}, nullptr, fails), "half updated");
   session.set_state({&from, 1});
   session.get_state({&to, 1});
   CHECK(found == Four{5, 7, 0, 0});

@@ -22,11 +22,14 @@ SLICE = [
     "matmul.linear-float32",
     "matmul.norms_between_products-float16",
     "matmul.one_row-float16",
+    "operators.scans-float32",
+    "operators.sorting-float32",
     "quantized.gated_block_of_any_rows-narrowed-float16-int4",
 ]
 LANGUAGE_MODEL = "tests/llm/test_logits.py::test_prefill_and_32_steps[qwen2-bfloat16-b1-cuda]"
 OTHERS = [
     LANGUAGE_MODEL,
+    "tests/cuda/test_warpgroup_attention.py::test_head_sizes[80]",
     "tests/test_tuning.py::test_every_candidate_is_right[cuda-depthwise]",
     "tests/test_tuning.py::test_one_choice_serves_all_sizes[cuda]",
 ]

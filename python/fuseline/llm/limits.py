@@ -10,7 +10,7 @@ from torch import nn
 
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
-from fuseline.compiler.ir.graph import Graph, HostCall, Loop, Template, Value
+from fuseline.compiler.ir.graph import Graph, HostCall, Loop, Streaming, Template, Value
 from fuseline.compiler.ir.index import Index
 from fuseline.compiler.ops.attention import Attention
 from fuseline.compiler.ops.matmul import Matmul
@@ -94,6 +94,8 @@ def _mixes(value: Value, tokens: Index) -> bool:
         return any(_involves(var.extent, tokens) for over in spans for var in over)
     if isinstance(op, Matmul):
         return _involves(value.inputs[0].shape[2], tokens)
+    if isinstance(op, Streaming):
+        return _involves(value.inputs[0].shape[1], tokens)
     return isinstance(op, Template) and not (isinstance(op, Attention) and op.cached)
 
 

@@ -1,4 +1,5 @@
 // A warp's matrix instructions. A register of the warp is an 8 x 8 matrix of 16 bits, row by row.
+#include <bit>
 #include <cstring>
 
 #include "instructions/tiles.h"
@@ -61,10 +62,7 @@ void run_product(Warp& w, const Instruction& i, Mask mask) {
   if (!whole_warp(w, mask)) return;
   Left a;
   Right b;
-  for (int n = 0; n < 4; ++n) {
-    const Matrix& quarter = *w.lanes<Matrix>(i.operands[4 + n]);
-    for (int row = 0; row < 8; ++row) widen_eight<H>(quarter[row], &a[n % 2 * 8 + row][n / 2 * 8]);
-  }
+  read_left<H>(w, &i.operands[4], a);
   for (int n = 0; n < 2; ++n) {
     Matrix half;
     std::memcpy(half, w.lanes<void>(i.operands[8 + n]), sizeof(half));
@@ -74,13 +72,34 @@ void run_product(Warp& w, const Instruction& i, Mask mask) {
   multiply(w, a, b, &i.operands[10], &i.operands[0]);
 }
 
+// The same with a depth of 8. A register has one number, whose last 13 bits are ignored.
+void run_tf32_product(Warp& w, const Instruction& i, Mask mask) {
+  if (!whole_warp(w, mask)) return;
+  Left a{};
+  Right b{};
+  for (int lane = 0; lane < 32; ++lane) {
+    const auto number = [&](int n) {
+      return std::bit_cast<float>(w.lanes<uint32_t>(i.operands[n])[lane] & 0xffffe000);
+    };
+    for (int n = 0; n < 4; ++n) a[n % 2 * 8 + lane / 4][n / 2 * 4 + lane % 4] = number(4 + n);
+    for (int n = 0; n < 2; ++n) b[4 * n + lane % 4][lane / 4] = number(8 + n);
+  }
+  multiply(w, a, b, &i.operands[10], &i.operands[0]);
+}
+
 void product(Decoder& d) {
-  d.need({"sync", "aligned", "m16n8k16", "row", "col", "f32", "f32"});
-  const Type type = d.type();
-  if (d.type().kind != type.kind) d.refuse();
+  d.need({"sync", "aligned", "row", "col", "f32", "f32"});
   for (const uint32_t count : {4, 4, 2, 4}) {
     if (d.list(4) != count) d.refuse();
   }
+  if (d.has("m16n8k8")) {
+    d.need({"tf32", "tf32"});
+    d.instruction.run = run_tf32_product;
+    return;
+  }
+  d.need({"m16n8k16"});
+  const Type type = d.type();
+  if (d.type().kind != type.kind) d.refuse();
   with_half(d, type, [&]<class H>(H) { d.instruction.run = run_product<H>; });
 }
 

@@ -39,6 +39,15 @@ void widen_eight(const void* from, float* to) {
                                                      _mm256_cvtepu16_epi32(bits), 16)));
 }
 
+// Four registers, each an 8 x 8 quarter, in column-major order.
+template <class H>
+void read_left(Warp& w, const Operand* quarters, Left& a) {
+  for (int n = 0; n < 4; ++n) {
+    const auto& quarter = *w.lanes<uint16_t[8][8]>(quarters[n]);
+    for (int row = 0; row < 8; ++row) widen_eight<H>(quarter[row], &a[n % 2 * 8 + row][n / 2 * 8]);
+  }
+}
+
 // The matrix instructions need all 32 lanes.
 inline bool whole_warp(Warp& w, Mask mask) {
   if (w.live != kAllLanes)

@@ -1,5 +1,5 @@
-// wgmma, with both operands in shared memory and K-major. Each warp computes its 16 rows at once,
-// but the operands count as being read, and the sums as being written, until the wait.
+// wgmma. Each warp computes its 16 rows at once, but the operands in shared memory
+// count as being read, and the sums as being written, until the wait.
 #include "instructions/tiles.h"
 
 namespace emulator {
@@ -31,15 +31,37 @@ struct Descriptor {
     return plain ^ turn(plain);
   }
 
+  // Of eight rows at one depth, in a matrix whose rows lie side by side.
+  uint32_t transposed_address(uint32_t row, uint32_t k) const {
+    const uint32_t plain = start + row / 64 * leading + row % 64 * 2 + k / 8 * stride + k % 8 * 128;
+    return plain ^ turn(plain);
+  }
+
   uint32_t start, leading, stride, pitch;
 };
 
 template <class H>
-void read_row(Warp& w, const Descriptor& matrix, uint32_t row, float* to) {
+void read_eight(Warp& w, uint32_t address, float* to) {
   const Access access{Access::Product, 16, 16, {w.warpgroup_agent(), w.pending.committed + 1}};
-  for (const uint32_t half : {0, 1}) {
-    const uint32_t address = matrix.address(row, half) + (w.block->rank << kRankShift);
-    widen_eight<H>(w.reach(Space::Shared, address, 0, access), to + 8 * half);
+  widen_eight<H>(w.reach(Space::Shared, address + (w.block->rank << kRankShift), 0, access), to);
+}
+
+template <class H>
+void read_row(Warp& w, const Descriptor& matrix, uint32_t row, float* to) {
+  for (const uint32_t half : {0, 1}) read_eight<H>(w, matrix.address(row, half), to + 8 * half);
+}
+
+template <class H, bool Transposed>
+void read_right(Warp& w, const Descriptor& matrix, uint32_t first, Right& b) {
+  if constexpr (Transposed) {
+    if (matrix.pitch != 128) w.fail(0, "the emulator transposes only with a 128-byte swizzle");
+    for (uint32_t k = 0; k < 16; ++k) read_eight<H>(w, matrix.transposed_address(first, k), b[k]);
+  } else {
+    for (uint32_t column = 0; column < 8; ++column) {
+      float row[16];
+      read_row<H>(w, matrix, first + column, row);
+      for (int k = 0; k < 16; ++k) b[k][column] = row[k];
+    }
   }
 }
 
@@ -49,8 +71,9 @@ std::span<Warp> warpgroup(Warp& w) {
   return w.block->warps.subspan(first, 4);
 }
 
-// The operands are `count` sums, two descriptors, and whether to add. `mode` negates.
-template <class H>
+// The operands are `count` sums, A, B's descriptor, and whether to add. `mode` negates.
+// A is a descriptor, or is `Held` in four registers.
+template <class H, bool Held, bool Transposed>
 void run_product(Warp& w, const Instruction& i, Mask mask) {
   if (!whole_warp(w, mask)) return;
   warpgroup(w);
@@ -62,18 +85,22 @@ void run_product(Warp& w, const Instruction& i, Mask mask) {
     }
     state.group = pending.committed + 1;
   }
-  const Descriptor left(w, w.uniform(i.operands[i.count], mask));
-  const Descriptor right(w, w.uniform(i.operands[i.count + 1], mask));
-  const bool adds = w.uniform(i.operands[i.count + 2], mask);
+  const Operand* rest = &i.operands[i.count + (Held ? 4 : 1)];
+  const Descriptor right(w, w.uniform(rest[0], mask));
+  const bool adds = w.uniform(rest[1], mask);
   Left a;
-  for (uint32_t row = 0; row < 16; ++row) read_row<H>(w, left, w.index % 4 * 16 + row, a[row]);
+  if constexpr (Held) {
+    read_left<H>(w, &i.operands[i.count], a);
+  } else {
+    const Descriptor left(w, w.uniform(i.operands[i.count], mask));
+    for (uint32_t row = 0; row < 16; ++row) read_row<H>(w, left, w.index % 4 * 16 + row, a[row]);
+  }
+  for (auto& row : a) {
+    for (float& x : row) x = i.mode ? -x : x;
+  }
   for (uint32_t tile = 0; tile < i.count / 4; ++tile) {
     Right b;
-    for (uint32_t column = 0; column < 8; ++column) {
-      float row[16];
-      read_row<H>(w, right, 8 * tile + column, row);
-      for (int k = 0; k < 16; ++k) b[k][column] = i.mode ? -row[k] : row[k];
-    }
+    read_right<H, Transposed>(w, right, 8 * tile, b);
     const Operand* sums = &i.operands[4 * tile];
     multiply(w, a, b, adds ? sums : nullptr, sums);
   }
@@ -87,13 +114,20 @@ void product(Decoder& d) {
   d.need({concat("m64n", 2 * i.count, "k16"), "f32"});
   const Type type = d.type();
   if (d.type().kind != type.kind) d.refuse();
-  if (d.peek().kind == Argument::List) fail("the emulator does not know wgmma with A in registers");
-  d.in(8);
+  const bool held = d.peek().kind == Argument::List;
+  if (!held) d.in(8);
+  if (held && d.list(4) != 4) d.refuse();
   d.in(8);
   d.in(4);
   i.mode = d.immediate() != d.immediate();
-  if (d.immediate() || d.immediate()) fail("the emulator knows only K-major operands of wgmma");
-  with_half(d, type, [&]<class H>(H) { i.run = run_product<H>; });
+  if (!held && d.immediate()) fail("the emulator does not know wgmma with A transposed");
+  const bool transposed = d.immediate();
+  if (transposed && !held) fail("the emulator transposes B only if A is in registers");
+  with_half(d, type, [&]<class H>(H) {
+    i.run = transposed ? run_product<H, true, true>
+            : held     ? run_product<H, true, false>
+                       : run_product<H, false, false>;
+  });
 }
 
 void fence(Warp& w, const Instruction&, Mask mask) { w.pending.fences += whole_warp(w, mask); }

@@ -72,6 +72,12 @@ class Hooks:
         self.out.hoist([result])
         self.out.line(f"return {self.out.names[result].code};")
 
+    def give_lanes(self, variable: str, result: Scalar) -> None:
+        self.out.hoist([result])
+        with self.out.each_lane():
+            self.out.hoist([result])
+            self.out.line(f"{self.out.in_lane(variable)} = {self.out.names[result].code};")
+
     def address_type(self, of: str) -> str:
         return f"{self.out.dialect.space}const {c_type(self.pointers[of].dtype)}*"
 

@@ -15,7 +15,7 @@ from fuseline.compiler.backends.operands import Layouts
 from fuseline.compiler.backends.render import Dialect
 from fuseline.compiler.backends.sources import label, module_source
 from fuseline.compiler.backends.step_cache import StepCache
-from fuseline.compiler.fusion import fuse
+from fuseline.compiler.fusion import fuse, scatters_under
 from fuseline.compiler.fusion.group import Group
 from fuseline.compiler.fusion.limits import Limits
 from fuseline.compiler.ir import index as ix
@@ -27,6 +27,7 @@ from fuseline.compiler.ir.graph import (
     HostCall,
     Input,
     Loop,
+    Streaming,
     Template,
     Value,
 )
@@ -145,13 +146,19 @@ class Target:
 
     def configs(self, value: Value) -> list[KernelConfig]:
         """Those worth timing for a template."""
-        return self._selector(value).configs(value)
+        return [] if isinstance(value.op, Streaming) else self._selector(value).configs(value)
 
     def _selector(self, value: Value) -> Selector:
         kind = Matmul if isinstance(value.op, QuantizedMatmul) else type(value.op)
         return self.selectors[kind](self.arch, self.units, self.layouts)
 
+    def select_streaming(self, value: Value) -> Value:
+        assert isinstance(value.op, Streaming)
+        return value.op.decompose(value)
+
     def select(self, value: Value) -> Value:
+        if isinstance(value.op, Streaming):
+            return self.select_streaming(value)
         config = self.chosen.pop(value, None)
         selected = self._selector(value).select(value, config)
         if config is not None:
@@ -197,9 +204,10 @@ class Target:
 
     def steps(self, graph: Graph, given: Mapping[Value, Buffer]) -> list[Step]:
         def accepts(group: Group) -> bool:
-            inputs = [x for x in graph.inputs if isinstance(x.op, Input)]
-            mutated = (new for old, new in graph.updates.items() if isinstance(old.op, Input))
-            return self.accepts(group, {*inputs, *graph.outputs, *mutated})
+            callers = {*graph.outputs, *(x for x in graph.inputs if isinstance(x.op, Input))}
+            for new in (new for old, new in graph.updates.items() if isinstance(old.op, Input)):
+                callers |= {new, *(y for x in scatters_under(new) for y in (x, x.inputs[0]))}
+            return self.accepts(group, callers)
 
         groups = self.regroup(fuse(graph, accepts, Limits(self.most_buffers)))
         storage = Storage(graph, groups, given)

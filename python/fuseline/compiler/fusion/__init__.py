@@ -10,13 +10,13 @@ from fuseline.compiler.fusion.one_row import OneRow, fuse_one_row
 from fuseline.compiler.fusion.schedule import Schedule
 from fuseline.compiler.ir.build import copy
 from fuseline.compiler.ir.graph import (
+    Call,
     ControlFlow,
     Graph,
     Input,
-    Parameter,
+    Loop,
     Scatter,
     Scratch,
-    State,
     Value,
 )
 from fuseline.compiler.ir.operand import locate
@@ -28,11 +28,31 @@ def _lies_whole(value: Value) -> bool:
     return in_place and not isinstance(value.op, Input)
 
 
+def scatters_under(value: Value) -> list[Value]:
+    """If it is a scatter: itself, and those that it writes over in turn."""
+    found = []
+    while isinstance(value.op, Scatter):
+        found.append(value)
+        value = value.inputs[0]
+        value = value.inputs[0] if isinstance(value.op, Loop) and value.op.stored else value
+    return found
+
+
+def _need_own_memory(graph: Graph) -> set[Value]:
+    """What a library or a call reads. Neither can be pointed at the next caller's tensors."""
+    nodes = (x for x in graph.nodes() if isinstance(x.op, Call) or x.op.is_library)
+    return {locate(x).base for node in nodes for x in node.inputs}
+
+
 def _isolate(graph: Graph) -> None:
     """Give memory of its own to all that is handed out or overwritten. Most copies fuse away."""
-    for value in graph.nodes():
+    own = _need_own_memory(graph) if graph.updates else set()
+    users = graph.users()
+    for value in users:
         if isinstance(value.op, Scatter):
-            value.inputs = (copy(value.inputs[0]), *value.inputs[1:])
+            base = value.inputs[0]
+            if not (isinstance(base.op, Scatter | Scratch) and len(users[base]) == 1):
+                value.inputs = (copy(base), *value.inputs[1:])
         elif isinstance(value.op, ControlFlow):
             carried, others = value.inputs[: value.op.carried], value.inputs[value.op.carried :]
             value.inputs = (
@@ -45,9 +65,9 @@ def _isolate(graph: Graph) -> None:
         if new is target:
             del graph.updates[target]
         elif (
-            isinstance(target.op, State | Parameter)
-            and isinstance(new.op, Scatter)
+            isinstance(new.op, Scatter)
             and new not in taken
+            and (not isinstance(target.op, Input) or own.isdisjoint(scatters_under(new)))
         ):
             taken.add(new)
         else:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.build import at
-from fuseline.compiler.ir.graph import Call, Origin, Template, Value
+from fuseline.compiler.ir.graph import Call, Loop, Origin, Template, Value
 from fuseline.compiler.ir.index import Binary, Index, Var
 from fuseline.compiler.ir.operand import Operand
 from fuseline.compiler.ir.scalar import Scalar
@@ -97,6 +97,11 @@ class Group:
         over = (store.over for store in self.stores if store.over)
         before = self.prologue.reads() if self.prologue else []
         return list(dict.fromkeys([*before, *bases, *(load.attr for load in self.loads()), *over]))
+
+    def overwritten(self) -> list[Value]:
+        """What its scatters write over a copy of, and so may write over itself."""
+        copies = (x.over for x in self.stores if x.over and isinstance(x.over.op, Loop))
+        return [x.inputs[0] for x in copies]
 
     def writes(self) -> list[Value]:
         return [store.target for store in self.stores]

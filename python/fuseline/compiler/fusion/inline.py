@@ -11,8 +11,17 @@ from fuseline.compiler.fusion.group import RESULT, Group, Store
 from fuseline.compiler.fusion.limits import Limits
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
-from fuseline.compiler.ir.build import at, attach, element
-from fuseline.compiler.ir.graph import Call, ExtraResult, Graph, Loop, Scatter, Template, Value
+from fuseline.compiler.ir.build import at, attach, element, put_of
+from fuseline.compiler.ir.graph import (
+    Call,
+    ExtraResult,
+    Graph,
+    Loop,
+    Scatter,
+    Streaming,
+    Template,
+    Value,
+)
 from fuseline.compiler.ir.operand import Operand, is_zero_padding, locate
 from fuseline.compiler.ir.scalar import Scalar
 
@@ -60,7 +69,8 @@ class _Draft:
 
 
 class _Inliner:
-    def __init__(self, nodes: list[Value], limits: Limits) -> None:
+    def __init__(self, graph: Graph, nodes: list[Value], limits: Limits) -> None:
+        self._lasting = {*graph.updates, *(x for x in nodes if isinstance(x.op, Scatter))}
         self.limits = limits
         self.drafts: list[_Draft] = []
         self.readers: dict[Value, dict[_Draft, None]] = defaultdict(dict)
@@ -88,8 +98,7 @@ class _Inliner:
                     for load in draft.pending.pop(value, ()):
                         draft.definitions[load] = self._instantiate(value, load, draft)
         elif isinstance(op, Scatter):
-            *position, new, valid = attach([*op.position, op.element, op.valid], value.inputs)
-            indices = (x.attr if x.op == "const" else x.indices[0] for x in position)
+            indices, new, valid = put_of(value)(*ix.axes(op.domain))
             store = Store(at(value, *indices), new, valid, over=value.inputs[0])
             self._add(Group(value, ix.only_vars(ix.axes(op.domain)), [store]))
         elif isinstance(op, ExtraResult):
@@ -99,7 +108,8 @@ class _Inliner:
             stores = [store, *(Store(*op.extra_store(value, x)) for x in self.extras[value])]
             operands = tuple(locate(x, name) for name, x in op.operands(value).items())
             self._start(value, stores, operands, attach(op.hooks, value.inputs))
-            self.reused.update(value.inputs[len(operands) :])
+            if not isinstance(op, Streaming):
+                self.reused.update(value.inputs[len(operands) :])
         elif isinstance(op, Call):
             self._start(value, [], tuple(map(locate, value.inputs)))
 
@@ -142,6 +152,12 @@ class _Inliner:
             or self.cost.get(value, _GENERATED_COST + 1) <= _GENERATED_COST
         )
 
+    def _reads_what_is_overwritten(self, value: Value, draft: _Draft) -> bool:
+        """A scatter can work in place only if those reads are over. They must not cost more."""
+        old = draft.group.overwritten()
+        is_small = old and ix.upper(value.size) <= 2 * ix.upper(draft.group.points)
+        return bool(is_small) and any(x in self._lasting and x in old for x in value.inputs)
+
     def _refusal(self, value: Value) -> str | None:
         """Why `value` must be stored, if it must. Where this has no words, merging has."""
         assert isinstance(value.op, Loop)
@@ -152,6 +168,8 @@ class _Inliner:
         sizes = (len(draft.group.members) for draft in self.readers[value])
         if not value.is_view and max(sizes) > self.limits.members:
             return "its reader has taken in as much as it may"
+        if any(self._reads_what_is_overwritten(value, draft) for draft in self.readers[value]):
+            return "its reader writes over what it reads"
         if self._is_free(value):
             return None
         draft, *others = self.readers[value]
@@ -161,13 +179,15 @@ class _Inliner:
             return "its reader uses each element many times"
         if value.op.body.op == "reduce":
             return self._row_refusal(value, draft)
-        points = draft.group.points
+        points = draft.group.points if draft.group.is_loop else draft.group.root.inputs[0].size
         most = _MOST_ACCESSES if not _has(value, "fold") else int(ix.at_most(points, value.size))
         return "it would be computed several times" if len(draft.pending[value]) > most else None
 
     def _row_refusal(self, value: Value, draft: _Draft) -> str | None:
         """A reduction joins a dispatch whose points form rows, with one of its results a row."""
         assert isinstance(value.op, Loop)
+        if not draft.group.is_loop:
+            return "its reader is a template, which takes an element at a time"
         draft.split_for(value)
         group, loads = draft.group, list(draft.pending[value])
         if len(loads) != 1 or loads[0].children or not loads[0].vars <= set(group.outer):
@@ -233,7 +253,7 @@ def _checking_only(body: Scalar, condition: Scalar, load: Scalar) -> Scalar:
 
 def form_groups(graph: Graph, limits: Limits) -> list[Group]:
     nodes = graph.nodes()
-    inliner = _Inliner(nodes, limits)
+    inliner = _Inliner(graph, nodes, limits)
     for value in reversed(nodes):
         inliner.visit(value)
     for draft in inliner.drafts:

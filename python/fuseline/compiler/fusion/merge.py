@@ -29,6 +29,8 @@ def _joined(producer: Group, consumer: Group) -> Group | None:
     loads = [load for load in consumer.loads() if load.attr in stores]
     if not loads or not consumer.is_loop or any(store.over in stores for store in consumer.stores):
         return None
+    if not set(producer.reads()).isdisjoint(consumer.overwritten()):
+        return None  # the scatter could no longer work in place
     read, written = position(loads[0]), position(stores[loads[0].attr].place)
     size = consumer.points
     for load in loads:

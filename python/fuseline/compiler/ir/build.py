@@ -8,7 +8,7 @@ from functools import lru_cache
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.dtype import DType
-from fuseline.compiler.ir.graph import Constant, Loop, Scatter, Value
+from fuseline.compiler.ir.graph import Constant, Loop, Patch, Scatter, Scratch, Value
 from fuseline.compiler.ir.index import Index, Shape, Var
 from fuseline.compiler.ir.scalar import Scalar
 
@@ -102,18 +102,54 @@ def _inherit_order(
     return ()
 
 
+def streamed(value: Value, position: int = 0) -> Scalar:
+    """A hook that gives the element of a template's input at `source_axes`."""
+    return sc.make("load", value.dtype.compute, indices=source_axes(value), attr=position)
+
+
+def source_axes(value: Value) -> Shape:
+    return ix.axes(value.shape, "s")
+
+
+def unwritten(shape: Sequence[Index], dtype: DType) -> Value:
+    return Value(Scratch(), (), tuple(shape), dtype)
+
+
 def copy(value: Value) -> Value:
     """`value` in memory of its own, dense and row-major."""
     (body,), inputs = detach([at(value, *value.axes)])
     return Value(Loop(body, stored=True), inputs, value.shape, value.dtype, origin=value.origin)
 
 
-def scatter(
-    base: Value, domain: Shape, body: Callable[..., tuple[Sequence[Index], Scalar, Scalar]]
-) -> Value:
-    """`base`, overwritten: for each point, `body` gives a position, an element and its validity."""
+Put = Callable[..., tuple[Sequence[Index], Scalar, Scalar]]
+
+
+def scatter(base: Value, domain: Shape, put: Put) -> Value:
+    """`base`, overwritten: for each point, `put` gives a position, an element and its validity."""
+    return patch(base, domain, put, None)
+
+
+def patch(base: Value, domain: Shape, put: Put, body: Callable[..., Scalar] | None) -> Value:
+    """The same, where `body` gives any element of the result too."""
     if 0 in domain:
         return base
-    position, new, valid = body(*ix.axes(domain))
-    (*where, new, valid), inputs = detach([*map(sc.of_index, position), new, valid], base)
-    return Value(Scatter(domain, tuple(where), new, valid), inputs, base.shape, base.dtype)
+    position, new, valid = put(*ix.axes(domain))
+    parts = [*map(sc.of_index, position), new, valid]
+    if body is None:
+        (*where, new, valid), inputs = detach(parts, base)
+        return Value(Scatter(domain, tuple(where), new, valid), inputs, base.shape, base.dtype)
+    (*where, new, valid, whole), inputs = detach([*parts, body(*base.axes)], base)
+    return Value(Patch(domain, tuple(where), new, valid, whole), inputs, base.shape, base.dtype)
+
+
+def put_of(value: Value) -> Put:
+    """That with which a scatter was made."""
+    op = value.op
+    assert isinstance(op, Scatter)
+
+    def put(*i: Index) -> tuple[Sequence[Index], Scalar, Scalar]:
+        parts, point = [*op.position, op.element, op.valid], ix.bind(ix.axes(op.domain), i)
+        *position, new, valid = attach(parts, value.inputs, point)
+        return [x.attr if x.op == "const" else x.indices[0] for x in position], new, valid
+
+    return put

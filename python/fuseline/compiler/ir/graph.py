@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir.dtype import DType
@@ -57,6 +57,8 @@ def current_origin() -> Origin:
 class Op:
     """What defines a value. Two values with equal operations, inputs and types are equal."""
 
+    is_library: ClassVar[bool] = False  # whether another's kernel runs it
+
 
 @dataclass(eq=False)
 class Input(Op):
@@ -96,6 +98,13 @@ class Scatter(Op):
     valid: Scalar
 
 
+@dataclass(frozen=True)
+class Patch(Scatter):
+    """A scatter that is also the loop of `body`. The passes start by making it one or the other."""
+
+    body: Scalar
+
+
 class Template(Op):
     """An operation with hand-written kernels, which read its operands in place."""
 
@@ -119,6 +128,14 @@ class Template(Op):
     def decompose(self, value: Value) -> Value:
         """The same result from simpler operations."""
         raise NotImplementedError
+
+
+class Streaming(Template):
+    """One that asks its hooks for each element of its inputs once, so their producers fuse in."""
+
+    @property
+    def operand_names(self) -> tuple[str, ...]:
+        return ()
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Which memory each stored value lives in."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -91,28 +92,36 @@ class Storage:
         for value in graph.nodes():
             if isinstance(value.op, CallResult) and isinstance(value.inputs[0].op, ControlFlow):
                 self._shares[value] = value.inputs[0].inputs[value.op.position]
-        last_read = {value: time for time, group in enumerate(groups) for value in group.reads()}
-        last_read |= dict.fromkeys(graph.updates.values(), len(groups))
         written = {value: time for time, group in enumerate(groups) for value in group.writes()}
+        reads: dict[Value, list[int]] = defaultdict(list)
+        for time, group in enumerate(groups):
+            for value in group.reads():
+                reads[value].append(time)
+        for value in graph.updates.values():
+            reads[value].append(len(groups))
+        scattered = {x.over: written[x.target] for group in groups for x in group.stores if x.over}
+        taken: set[Value] = set()
+
+        def is_done_with(old: Value, copy: Value) -> bool:
+            """Whether the scatter that writes over a copy of `old` could write over that itself."""
+            if old in taken or copy not in scattered or _copied(groups[written[copy]]) is not old:
+                return False
+            return all(n == written[copy] or n < scattered[copy] for n in reads[old])
 
         for store in (store for group in groups for store in group.stores if store.over):
             assert store.over is not None
             self._shares[store.target] = store.over
-            source = _copied(groups[written[store.over]])
-            if (
-                source
-                and isinstance(source.op, Scatter)
-                and last_read[source] == written[store.over]
-            ):
+            source = _copied(groups[written[store.over]]) if store.over in written else None
+            if source and isinstance(source.op, Scatter) and is_done_with(source, store.over):
                 self._shares[store.over] = source  # one scatter after another
+                taken.add(source)
 
         write_backs = []
         for old, new in graph.updates.items():
             first = self._owner(new)
-            time, needed_until = written[first], last_read.get(old, -1)
-            if needed_until < time or (
-                needed_until == time and _can_overwrite(groups[time], old, first)
-            ):
+            time, needed_until = written.get(first, -1), max(reads[old], default=-1)
+            in_step = needed_until == time >= 0 and _can_overwrite(groups[time], old, first)
+            if needed_until < time or in_step or is_done_with(old, first):
                 self._shares[first] = old
             else:
                 store = Store.whole(old, at(new, *old.axes))

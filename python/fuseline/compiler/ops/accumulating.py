@@ -1,26 +1,41 @@
 """Scatters that combine what lands on one position, with the same bits at every run.
 
-Atomics would add in any order. Here the positions are sorted, and each result folds its own.
+Atomics would add in any order. Here the sources of each position are combined in an order that
+depends on the positions alone.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
-from fuseline.compiler.ir.build import at, broadcast_at, copy, loop, through_views
+from fuseline.compiler.ir.build import (
+    at,
+    broadcast_at,
+    copy,
+    detach,
+    element,
+    loop,
+    source_axes,
+    streamed,
+    through_views,
+)
 from fuseline.compiler.ir.dtype import DType
-from fuseline.compiler.ir.graph import Value
-from fuseline.compiler.ir.index import Index
+from fuseline.compiler.ir.graph import Loop, Streaming, Value
+from fuseline.compiler.ir.index import Index, Shape
 from fuseline.compiler.ir.scalar import Scalar, apply, where
 from fuseline.compiler.ops.constants import filled
 from fuseline.compiler.ops.division import floor_divide
 from fuseline.compiler.ops.pointwise import Argument, convert, elementwise, operand
 from fuseline.compiler.ops.registry import Result, UnsupportedError, lowers
-from fuseline.compiler.ops.sorting import POSITION, count_leading, picked, sort_order
-from fuseline.compiler.ops.views import axis, moved, ranked, replaced, reshape
+from fuseline.compiler.ops.sorting import POSITION, count_leading, key_in, position_in, sorted_words
+from fuseline.compiler.ops.views import around, axis, moved, ranked, replaced, reshape
+from fuseline.compiler.ops.writes import written
 
 _FEW = 32  # sources, which each result can afford to try one by one
+_CHEAP = 24  # operations
 _COMBINERS = {
     **dict.fromkeys(("sum", "add", "mean"), "add"),
     **dict.fromkeys(("prod", "multiply"), "mul"),
@@ -29,55 +44,122 @@ _COMBINERS = {
 }
 
 
-class Bins:
-    """Which sources of each row fall into each of `size` bins."""
+def _computed(load: Scalar, depth: int = 4) -> Scalar:
+    """The same element, from the gathers and the arithmetic that make it. None is then stored."""
 
-    def __init__(
-        self, shape: Sequence[Index], size: Index, locate: Callable[..., tuple[Index, Scalar]]
-    ) -> None:
-        """`shape` ends with the sources, and `locate` gives one's bin and whether it has any."""
-        if ix.upper(size) >= 1 << 30:
-            raise UnsupportedError("it scatters to more than 2^30 positions")
+    def expand(node: Scalar) -> Scalar:
+        op = node.attr.op if node.op == "load" else None
+        if not isinstance(op, Loop) or op.stored or not (depth or node.attr.is_view):
+            return node
+        parts = sc.walk([op.body])
+        if len(parts) > _CHEAP or any(x.op in ("fold", "reduce") for x in parts):
+            return node
+        return _computed(element(node.attr, node.indices), depth - (not node.attr.is_view))
 
-        def key(*i: Index) -> Scalar:
-            position, valid = locate(*i)
-            return where(valid, sc.of_index(position, POSITION), sc.of_index(size, POSITION))
+    return sc.rewrite([load], change=expand)[0]
 
-        self._keys, self._sources = loop(shape, POSITION, key), shape[-1]
-        self._sorted: tuple[Value, Value] | None = None
-        if ix.upper(self._sources) > _FEW:
-            order = copy(sort_order(self._keys))
-            keys = picked(self._keys, order)
 
-            def start(*i: Index) -> Scalar:
-                edge = sc.of_index(i[-1], POSITION)
-                return count_leading(self._sources, lambda j: at(keys, *i[:-1], j) < edge)
+@dataclass(frozen=True)
+class Accumulate(Streaming):
+    """`[outer, bin, inner]`, from the keys and the terms of `[outer, source, inner]`.
 
-            self._sorted = order, copy(loop((*shape[:-1], size + 1), POSITION, start))
+    A key is a bin, or their number for none. Keys broadcast. The two further inputs are for a
+    target that gathers: each row of keys as sorted words, and where each bin starts in it.
+    """
 
-    def fold(
-        self, combiner: str, row: Sequence[Index], bin_: Index, term: Callable[[Index], Scalar]
-    ) -> Scalar:
-        """Combine the terms of a bin's sources, in their order."""
-        if self._sorted is None:
+    combiner: str
+    key: Scalar
+    term: Scalar
 
-            def tried(k: Index) -> Scalar:
-                falls = apply(
-                    "eq", broadcast_at(self._keys, (*row, k)), sc.of_index(bin_, POSITION)
-                )
-                return where(falls, term(k), sc.identity(combiner, term(k).dtype))
+    @property
+    def hooks(self) -> tuple[Scalar, ...]:
+        return self.key, self.term
 
-            return sc.combine("fold", combiner, [self._sources], tried)
-        order, starts = self._sorted
-        first, end = (broadcast_at(starts, (*row, bin_ + n)) for n in (0, 1))
+    def decompose(self, value: Value) -> Value:
+        """A segmented sum. The blocks of sources that lie within one bin are combined first."""
+        keys, terms, words, starts = value.inputs
+        (outer, sources, inner), combiner = terms.shape, self.combiner
+        block = 1 << max(ix.upper(sources).bit_length() // 2 - 1, 4)
+        blocks = ix.ceil_div(sources, block)
 
-        def sorted_term(k: Index) -> Scalar:
-            place = sc.clamped(first + sc.of_index(k, POSITION), self._sources)
-            return term(sc.clamped(broadcast_at(order, (*row, place)), self._sources))
+        def row(o: Index, c: Index) -> Index:
+            sizes = keys.shape[::2]
+            return ix.flatten(
+                [0 if n == 1 else i for i, n in zip((o, c), sizes, strict=True)], sizes
+            )
 
-        # Outside its tensor a result is discarded, but it must still end.
-        count = apply("minimum", end - first, sc.of_index(self._sources, POSITION))
-        return sc.fold_first(combiner, count, self._sources, sorted_term)
+        def of_span(o: Index, c: Index, count: Scalar, place: Callable[[Scalar], Scalar]) -> Scalar:
+            def term(k: Index) -> Scalar:
+                word = at(words, row(o, c), sc.clamped(place(sc.of_index(k, POSITION)), sources))
+                return _computed(at(terms, o, sc.clamped(position_in(word), sources), c))
+
+            # Outside its tensor a result is discarded, but it must still end.
+            return sc.fold_first(combiner, apply("minimum", count, 2 * block), 2 * block, term)
+
+        def of_block(o: Index, n: Index, c: Index) -> Scalar:
+            first, last = (key_in(at(words, row(o, c), n * block + k)) for k in (0, block - 1))
+            whole = sc.below(n * block + block - 1, sources) & apply("eq", first, last)
+            count = where(whole, sc.const(block, POSITION), 0)
+            return of_span(o, c, count, lambda k: sc.of_index(n * block, POSITION) + k)
+
+        totals = copy(loop((outer, blocks, inner), value.dtype, of_block))
+
+        def body(o: Index, own: Index, c: Index) -> Scalar:
+            begin, end = (at(starts, row(o, c), own + n) for n in (0, 1))
+            first = (begin + (block - 1)) / block
+            count = apply("maximum", end / block - first, 0)
+            count = apply("minimum", count, sc.of_index(blocks, POSITION))
+
+            def around_them(k: Scalar) -> Scalar:
+                return begin + k + where(begin + k < first * block, 0, count * block)
+
+            def total(k: Index) -> Scalar:
+                return at(totals, o, sc.clamped(first + sc.of_index(k, POSITION), blocks), c)
+
+            rest = of_span(o, c, end - begin - count * block, around_them)
+            return apply(combiner, rest, sc.fold_first(combiner, count, blocks, total))
+
+        return loop(value.shape, value.dtype, body)
+
+
+def binned(combiner: str, keys: Value, terms: Value, size: Index) -> Callable[..., Scalar]:
+    """The element of an `Accumulate` into `size` bins, at `(outer, bin, inner)`."""
+    (outer, sources, inner), dtype = terms.shape, terms.dtype.compute
+    if ix.upper(size) >= 1 << 30:
+        raise UnsupportedError("it scatters to more than 2^30 positions")
+
+    def tried(o: Index, own: Index, c: Index) -> Scalar:
+        def term(k: Index) -> Scalar:
+            falls = apply("eq", broadcast_at(keys, (o, k, c)), sc.of_index(own, POSITION))
+            return where(falls, at(terms, o, k, c), sc.identity(combiner, dtype))
+
+        return sc.combine("fold", combiner, [sources], term)
+
+    if ix.upper(sources) <= _FEW or 0 in (outer, size, inner):
+        return tried
+    rows = reshape(moved(keys, 1, 2), (keys.shape[0] * keys.shape[2], sources))
+    words = sorted_words(rows)
+
+    def start(row: Index, own: Index) -> Scalar:
+        edge = sc.of_index(own, POSITION)
+        return count_leading(sources, lambda j: key_in(at(words, row, j)) < edge)
+
+    starts = copy(loop((rows.shape[0], size + 1), POSITION, start))
+    (key,), _ = detach([broadcast_at(keys, source_axes(terms))])
+    op = Accumulate(combiner, key, streamed(terms, 1))
+    return partial(at, Value(op, (keys, terms, words, starts), (outer, size, inner), dtype))
+
+
+def keys_of(
+    shape: Sequence[Index], size: Index, locate: Callable[..., tuple[Index, Scalar]]
+) -> Value:
+    """`locate` gives the bin of a source, and whether it has one."""
+
+    def key(*i: Index) -> Scalar:
+        position, valid = locate(*i)
+        return where(valid, sc.of_index(position, POSITION), sc.of_index(size, POSITION))
+
+    return loop(shape, POSITION, key)
 
 
 def _scatter_reduce(
@@ -86,28 +168,49 @@ def _scatter_reduce(
     """`positions` has the rank of `x`, and is no larger off `dim`."""
     if 0 in positions.shape:
         return x
-    combiner, rows = _COMBINERS[how], moved(positions, dim, -1)
-    varying = through_views(at(rows, *rows.axes)).vars  # an expanded row is sorted only once
-    shape = [n if i in varying else 1 for i, n in zip(rows.axes[:-1], rows.shape, strict=False)]
-    size = x.shape[dim]
-    bins = Bins((*shape, rows.shape[-1]), size, lambda *i: sc.lookup(at(rows, *i), size))
+    combiner, size, domain = _COMBINERS[how], x.shape[dim], positions.shape
+    flat = around(positions, dim)
+    varying = through_views(at(flat, *flat.axes)).vars  # what is expanded is sorted only once
+    outer, inner = (flat.shape[d] if flat.axes[d] in varying else 1 for d in (0, 2))
+    keys = keys_of((outer, domain[dim], inner), size, lambda *i: sc.lookup(at(flat, *i), size))
+
+    def term(*i: Index) -> Scalar:
+        return at(new, *i) if isinstance(new, Value) else operand(new, i, x.dtype)
+
+    totals = binned(combiner, keys, around(loop(domain, x.dtype, term), dim), size)
+    ones = loop(keys.shape, POSITION, lambda *_: sc.const(1, POSITION))
+    counts = binned("add", keys, ones, size)
 
     def body(*i: Index) -> Scalar:
-        def term(k: Index) -> Scalar:
-            point = replaced(i, dim, k)
-            return at(new, *point) if isinstance(new, Value) else operand(new, point, x.dtype)
-
-        row, old = replaced(i, dim), at(x, *i)
-        count = bins.fold("add", row, i[dim], lambda _: sc.const(1, POSITION))
-        result = bins.fold(combiner, row, i[dim], term)
+        o, c = ix.flatten(i[:dim], domain[:dim]), ix.flatten(i[dim + 1 :], domain[dim + 1 :])
+        old, result = at(x, *i), totals(o, i[dim], c)
+        count = counts(0 if outer == 1 else o, i[dim], 0 if inner == 1 else c)
         result = apply(combiner, old, result) if include_self else result
         if how == "mean":
             divisor = sc.cast(apply("maximum", count + include_self, 1), x.dtype)
             result = result / divisor if x.dtype.is_float else floor_divide(result, divisor)
-        reached = sc.inside(row, rows.shape[:-1])
+        reached = sc.inside(replaced(i, dim), replaced(domain, dim))
         return where(reached if include_self else reached & (count > 0), result, old)
 
-    return loop(x.shape, x.dtype, body)
+    def place(*i: Index) -> tuple[Sequence[Index], Scalar]:
+        position, valid = sc.lookup(at(positions, *i), size)
+        return replaced(i, dim, position), valid
+
+    return changed_at(x, domain, domain[dim], place, body)
+
+
+def changed_at(
+    x: Value,
+    domain: Shape,
+    sources: Index,
+    place: Callable[..., tuple[Sequence[Index], Scalar]],
+    body: Callable[..., Scalar],
+) -> Value:
+    """The loop of `body`, which differs from `x` only at the places of the points of `domain`."""
+    if ix.upper(sources) > _FEW:
+        return loop(x.shape, x.dtype, body)
+    new = copy(loop(domain, x.dtype, lambda *i: body(*place(*i)[0])))  # all reads come first
+    return written(x, domain, lambda *i: (place(*i)[0], at(new, *i), place(*i)[1]), body)
 
 
 @lowers("scatter_reduce.two")

@@ -11,7 +11,7 @@ from functools import partial
 
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
-from fuseline.compiler.ir.build import at, scatter
+from fuseline.compiler.ir.build import at, scatter, unwritten
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import (
     CallResult,
@@ -20,7 +20,6 @@ from fuseline.compiler.ir.graph import (
     If,
     Parameter,
     Repeat,
-    Scratch,
     Value,
     While,
 )
@@ -42,7 +41,7 @@ def open_body() -> Graph | None:
 
 
 def _unwritten(like: Result) -> Value:
-    return Value(Scratch(), (), like.shape, like.dtype)
+    return unwritten(like.shape, like.dtype)
 
 
 class _Builder:

@@ -8,18 +8,19 @@ from typing import Any
 
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
-from fuseline.compiler.ir.build import at, broadcast_at, loop, scatter
+from fuseline.compiler.ir.build import at, broadcast_at, loop
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Index
 from fuseline.compiler.ir.scalar import Scalar
-from fuseline.compiler.ops.accumulating import Bins
+from fuseline.compiler.ops.accumulating import binned, changed_at, keys_of
 from fuseline.compiler.ops.constants import filled
 from fuseline.compiler.ops.pointwise import convert
 from fuseline.compiler.ops.registry import Result, UnsupportedError, lowers
 from fuseline.compiler.ops.scans import running
 from fuseline.compiler.ops.sorting import count_leading
 from fuseline.compiler.ops.views import axis, expand, ranked, replaced, reshape
+from fuseline.compiler.ops.writes import written
 
 
 def _locate(
@@ -99,23 +100,28 @@ def index(out: Result, x: Value, positions: list[Value | None]) -> Value:
 def _accumulated(x: Value, where: _AdvancedIndex, new: Value) -> Value:
     dims = [dim for dim, positions in enumerate(where.positions) if positions is not None]
     sizes, sources = [x.shape[dim] for dim in dims], where.shape[where.span]
+    rest = [size for dim, size in enumerate(x.shape) if dim not in dims]
 
     def point(whole: Sequence[Index], source: Index) -> list[Index]:
         first = where.span.start
         return [*whole[:first], *ix.unflatten(source, sources), *whole[first:]]
 
-    def locate(source: Index) -> tuple[Index, Scalar]:
-        indices, valid = _locate(x, where(point([0] * (x.rank - len(dims)), source)), wrap=True)
+    def locate(_: Index, source: Index, __: Index) -> tuple[Index, Scalar]:
+        indices, valid = _locate(x, where(point([0] * len(rest), source)), wrap=True)
         return ix.flatten([indices[dim] for dim in dims], sizes), valid
 
-    bins = Bins([ix.product(sources)], ix.product(sizes), locate)
+    def term(_: Index, source: Index, c: Index) -> Scalar:
+        return broadcast_at(new, point(ix.unflatten(c, rest), source))
+
+    count, size = ix.product(sources), ix.product(sizes)
+    terms = loop((1, count, ix.product(rest)), x.dtype, term)
+    totals = binned("add", keys_of((1, count, 1), size, locate), terms, size)
 
     def body(*i: Index) -> Scalar:
-        whole = [index for dim, index in enumerate(i) if dim not in dims]
-        own = ix.flatten([i[dim] for dim in dims], sizes)
-        return at(x, *i) + bins.fold("add", (), own, lambda k: broadcast_at(new, point(whole, k)))
+        c = ix.flatten([index for dim, index in enumerate(i) if dim not in dims], rest)
+        return at(x, *i) + totals(0, ix.flatten([i[dim] for dim in dims], sizes), c)
 
-    return loop(x.shape, x.dtype, body)
+    return changed_at(x, where.shape, count, lambda *i: _locate(x, where(i), wrap=True), body)
 
 
 def _put_by_mask(x: Value, positions: list[Value | None], new: Value, add: bool) -> Value | None:
@@ -151,7 +157,7 @@ def index_put(
         indices, valid = _locate(x, where(i), wrap=True)
         return indices, broadcast_at(new, i), valid
 
-    return _accumulated(x, where, new) if add else scatter(x, where.shape, body)
+    return _accumulated(x, where, new) if add else written(x, where.shape, body)
 
 
 @lowers("take.default")
@@ -174,7 +180,7 @@ def _scatter(out: Result, x: Value, dim: int, positions: Value, new: Any) -> Val
         indices, valid = _locate(x, _with(i, dim, at(positions, *i)))
         return indices, at(new, *i), valid
 
-    return reshape(scatter(x, positions.shape, body), out.shape)
+    return reshape(written(x, positions.shape, body), out.shape)
 
 
 @lowers("masked_scatter.default")
@@ -222,4 +228,4 @@ def index_copy(out: Result, x: Value, dim: int, positions: Value, new: Value) ->
         indices, valid = _locate(x, _with(i, dim, at(positions, i[dim])))
         return indices, at(new, *i), valid
 
-    return reshape(scatter(x, new.shape, body), out.shape)
+    return reshape(written(x, new.shape, body), out.shape)

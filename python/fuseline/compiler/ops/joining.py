@@ -17,6 +17,7 @@ from fuseline.compiler.ops.constants import derived, filled, is_known
 from fuseline.compiler.ops.pointwise import convert
 from fuseline.compiler.ops.registry import Result, lowers
 from fuseline.compiler.ops.views import axis, from_end, replaced, reshape, slice_start, strided
+from fuseline.compiler.ops.writes import with_view_replaced
 
 _MOST_CHOICES = 8  # an element of a concatenation tries all of its parts
 
@@ -103,7 +104,7 @@ def stack(out: Result, tensors: list[Value], dim: int) -> Value:
 
 @lowers("slice_scatter")
 def slice_scatter(
-    out: Result, x: Value, new: Value, dim: int, start: Index | None, _end: Any, step: Index
+    _out: Result, x: Value, new: Value, dim: int, start: Index | None, _end: Any, step: Index
 ) -> Value:
     dim, new = axis(dim, x.rank), convert(new, x.dtype)
     first = slice_start(start, x.shape[dim])
@@ -113,7 +114,10 @@ def slice_scatter(
         taken = sc.inside([position], [new.shape[dim]]) & sc.below((i[dim] - first) % step, 1)
         return sc.where(taken, at(new, *replaced(i, dim, position)), at(x, *i))
 
-    return x if 0 in new.shape else loop(out.shape, out.dtype, body)
+    def place(*i: Index) -> Shape:
+        return replaced(i, dim, first + i[dim] * step)
+
+    return x if 0 in new.shape else with_view_replaced(x, new, place, body)
 
 
 @lowers("select_scatter")

@@ -16,7 +16,8 @@ from fuseline.compiler.ops.constants import constant, is_known, torch_dtype, wei
 from fuseline.compiler.ops.pointwise import elementwise
 from fuseline.compiler.ops.reductions import mean, widened
 from fuseline.compiler.ops.registry import Result, UnsupportedError, lowers
-from fuseline.compiler.ops.views import reshape
+from fuseline.compiler.ops.spatial_moments import centres_and_factors, is_spread
+from fuseline.compiler.ops.views import narrow, reshape
 from fuseline.errors import FuselineError
 
 
@@ -119,6 +120,12 @@ def _per_channel(x: Value, *parameters: Value | None) -> list[Value | None]:
 def group_norm(
     out: Result, x: Value, groups: int, weight: Any, bias: Any, eps: float, *_: Any
 ) -> list[Value]:
+    if is_spread(x):
+        both = centres_and_factors(x, groups, eps)
+        centre, factor = (reshape(y, [*y.shape, *[1] * (x.rank - 2)]) for y in both)
+        unit = widened(x, lambda a, m, k: (a - m) * k, centre, factor)
+        result = elementwise(out, _affine, unit, *_per_channel(x, weight, bias))
+        return [result, *(narrow(y, 1, 0, groups, x.shape[1] // groups) for y in both)]
     grouped = reshape(x, [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
     unit, *statistics = _standardise(grouped, range(2, grouped.rank), eps)
     result = elementwise(out, _affine, reshape(unit, x.shape), *_per_channel(x, weight, bias))
@@ -128,6 +135,16 @@ def group_norm(
 @lowers("native_group_norm")
 def _native_group_norm(out: Result, x: Value, weight: Any, bias: Any, *args: Any) -> list[Value]:
     return group_norm(out, x, args[-2], weight, bias, args[-1])
+
+
+@lowers("instance_norm")
+def _instance_norm(out: Result, x: Value, weight: Any, bias: Any, *args: Any) -> list[Value]:
+    centre, variance, uses_input, momentum, eps = args[:5]
+    if not uses_input:
+        return _frozen_batch_norm(out, x, weight, bias, centre, variance, momentum, eps)
+    if centre is not None or not isinstance(x.shape[1], int):
+        raise UnsupportedError("it keeps running statistics, or its channels are dynamic")
+    return group_norm(out, x, x.shape[1], weight, bias, eps)[:1]
 
 
 def _folded_statistics(parameters: Sequence[Any], eps: float, dtype: torch.dtype) -> list[Any]:

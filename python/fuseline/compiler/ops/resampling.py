@@ -1,13 +1,15 @@
 """Interpolation and grid sampling. Coordinates are computed in PyTorch's order of roundings."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from functools import partial, reduce
 from operator import add, and_, mul
 from typing import Any
 
+from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
-from fuseline.compiler.ir.build import at, loop
+from fuseline.compiler.ir.build import at, copy, loop
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Index
@@ -47,6 +49,10 @@ def _resized(x: Value, dim: int, size: Index, mode: str, corners: bool, factor: 
         scale = where(after > 1, (before - 1) / (after - 1), 0)
     else:
         scale = sc.const(1 / factor, real) if factor else before / after
+    if mode.endswith("aa"):
+        by_sizes = ix.ceil_div(old, ix.maximum(size - corners, 1))
+        most = math.ceil(1 / factor) if factor and not corners else by_sizes
+        return _antialiased(x, dim, size, mode == "linear_aa", scale, most)
     times = size // old
     repeats = times in (1, 2, 4, 8) and size == times * old and factor in (None, times)
 
@@ -59,8 +65,6 @@ def _resized(x: Value, dim: int, size: Index, mode: str, corners: bool, factor: 
         here = sc.of_index(i[dim], real)
         if mode.startswith("nearest"):
             return element((here if mode == "nearest" else here + 0.5) * scale)
-        if mode.endswith("aa"):
-            return _antialiased(mode, (here + 0.5) * scale, scale, old, element)
         point = here * scale if corners else (here + 0.5) * scale - 0.5
         if mode == "linear":
             point = where(apply("eq", before, after), here, relu(point))
@@ -71,23 +75,40 @@ def _resized(x: Value, dim: int, size: Index, mode: str, corners: bool, factor: 
 
 
 def _antialiased(
-    mode: str, centre: Scalar, scale: Scalar, size: Index, element: Callable[[Scalar], Scalar]
-) -> Scalar:
-    """Shrinking stretches the kernel, over as many elements as it must."""
-    stretch, linear = apply("maximum", scale, 1), mode == "linear_aa"
-    reach = stretch * (1 if linear else 2)
-    first = relu(apply("trunc", centre - reach + 0.5))
-    end = apply("minimum", apply("trunc", centre + reach + 0.5), sc.of_index(size, centre.dtype))
+    x: Value, dim: int, size: Index, linear: bool, scale: Scalar, most: Index
+) -> Value:
+    """Shrinking by up to `most` stretches the kernel, whose weights are a table."""
+    old, real, radius = x.shape[dim], scale.dtype, 1 if linear else 2
+    stretch, taps = apply("maximum", scale, 1), 2 * radius * most + 2
 
-    def total(term: Callable[[Scalar], Scalar]) -> Scalar:
-        def weighted(k: Index) -> Scalar:
-            position = first + sc.of_index(k, centre.dtype)
-            distance = (position - centre + 0.5) / stretch
-            return term(position) * (_triangle(distance) if linear else _cubic(distance, -0.5))
+    def span(j: Index) -> tuple[Scalar, Scalar, Scalar]:
+        centre = (sc.of_index(j, real) + 0.5) * scale
+        first = relu(apply("trunc", centre - stretch * radius + 0.5))
+        end = apply(
+            "minimum", apply("trunc", centre + stretch * radius + 0.5), sc.of_index(old, real)
+        )
+        return centre, sc.cast(first, DType.INT32), sc.cast(end - first, DType.INT32)
 
-        return sc.fold_first("add", sc.cast(end - first, DType.INT32), size, weighted)
+    def weight(j: Index, k: Index) -> Scalar:
+        centre, first, _ = span(j)
+        distance = (sc.cast(first, real) + sc.of_index(k, real) - centre + 0.5) / stretch
+        return _triangle(distance) if linear else _cubic(distance, -0.5)
 
-    return total(element) / total(lambda position: sc.const(1, position.dtype))
+    def share(j: Index, k: Index) -> Scalar:
+        return weight(j, k) / sc.fold_first("add", span(j)[2], taps, partial(weight, j))
+
+    table = copy(loop((size, taps), real, share))
+
+    def body(*i: Index) -> Scalar:
+        _, first, count = span(i[dim])
+
+        def term(k: Index) -> Scalar:
+            position = sc.clamped(first + sc.of_index(k, DType.INT32), old)
+            return at(x, *replaced(i, dim, position)) * at(table, i[dim], k)
+
+        return sc.fold_first("add", count, taps, term)
+
+    return loop(replaced(x.shape, dim, size), real, body)
 
 
 def _interpolate(mode: str, out: Result, x: Value, _size: Any, *args: Any) -> Value:
@@ -98,7 +119,8 @@ def _interpolate(mode: str, out: Result, x: Value, _size: Any, *args: Any) -> Va
     factors = factors[0] if isinstance(factors[0], list) else factors * (x.rank - 2)
     if mode == "nearest" and x.rank == 4 and x.shape == out.shape:  # whatever the factors
         return x
-    for dim in reversed(range(2, x.rank)):
+    # Lanes share their taps along all axes but the last. So when shrinking, that one goes last.
+    for dim in range(2, x.rank)[:: 1 if mode.endswith("aa") else -1]:
         x = _resized(x, dim, out.shape[dim], mode, corners, factors[dim - 2])
     return finish(out, x)
 

@@ -1,46 +1,59 @@
 """Running sums, products and extremes."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
-from fuseline.compiler.ir.build import at, loop
+from fuseline.compiler.ir.build import at, loop, streamed
 from fuseline.compiler.ir.dtype import DType
-from fuseline.compiler.ir.graph import Value
+from fuseline.compiler.ir.graph import Streaming, Value
 from fuseline.compiler.ir.index import Index
 from fuseline.compiler.ir.scalar import Scalar, apply
 from fuseline.compiler.ops.pointwise import as_stored, convert, is_nan, logaddexp
 from fuseline.compiler.ops.reductions import finish
 from fuseline.compiler.ops.registry import Result, lowers
-from fuseline.compiler.ops.views import axis, ranked, replaced
+from fuseline.compiler.ops.views import around, axis, ranked, reshape
 
-_BLOCK = 32
+_SHORT = 4  # elements, which each result can afford to combine by itself
+
+
+def combined(combiner: str, a: Scalar, b: Scalar) -> Scalar:
+    return logaddexp(a, b) if combiner == "logaddexp" else apply(combiner, a, b)
+
+
+@dataclass(frozen=True)
+class Scan(Streaming):
+    """Each element of `[outer, length, inner]`, combined with all before it along the length."""
+
+    combiner: str
+    element: Scalar
+
+    @property
+    def hooks(self) -> tuple[Scalar, ...]:
+        return (self.element,)
+
+    def decompose(self, value: Value) -> Value:
+        """Each pass doubles the span that an element covers."""
+
+        def doubled(old: Value, span: int, o: Index, j: Index, c: Index) -> Scalar:
+            both = combined(self.combiner, at(old, o, j - span, c), at(old, o, j, c))
+            return sc.where(sc.below(j, span), at(old, o, j, c), both)
+
+        (x,) = value.inputs
+        for bit in range((ix.upper(x.shape[1]) - 1).bit_length()):
+            x = loop(x.shape, value.dtype, partial(doubled, x, 1 << bit))
+        return x
+
+
+def scan_of(combiner: str, x: Value) -> Value:
+    op = Scan(combiner, streamed(x))
+    value = Value(op, (x,), x.shape, x.dtype.compute)
+    return op.decompose(value) if 0 in x.shape or ix.upper(x.shape[1]) <= _SHORT else value
 
 
 def running(combiner: str, x: Value, dim: int) -> Value:
-    """Each element combines its own block up to itself with the result of the blocks before."""
-    size, dtype = x.shape[dim], x.dtype.compute
-    width, nothing = min(ix.upper(size), _BLOCK), sc.identity(combiner, dtype)
-
-    def of_block(i: Sequence[Index], first: Index, end: Index) -> Scalar:
-        def element(k: Index) -> Scalar:
-            return sc.where(sc.below(first + k, end), at(x, *replaced(i, dim, first + k)), nothing)
-
-        return sc.combine("fold", combiner, [width], element)
-
-    if ix.upper(size) <= _BLOCK:
-        return loop(x.shape, dtype, lambda *i: of_block(i, 0, i[dim] + 1))
-    shape = replaced(x.shape, dim, ix.ceil_div(size, width))
-    blocks = loop(shape, dtype, lambda *i: of_block(i, i[dim] * width, size))
-    earlier = running(combiner, blocks, dim)
-
-    def body(*i: Index) -> Scalar:
-        block = i[dim] // width
-        before = sc.where(sc.below(0, block), at(earlier, *replaced(i, dim, block - 1)), nothing)
-        return apply(combiner, before, of_block(i, block * width, i[dim] + 1))
-
-    return loop(x.shape, dtype, body)
+    return reshape(scan_of(combiner, around(x, dim)), x.shape)
 
 
 def _cumulative(combiner: str, out: Result, x: Value, dim: int) -> Value:
@@ -68,15 +81,4 @@ lowers("cummax.default")(partial(_extremes, "maximum"))
 lowers("cummin.default")(partial(_extremes, "minimum"))
 
 
-@lowers("logcumsumexp.default")
-def _log_cumsum_exp(out: Result, x: Value, dim: int) -> Value:
-    """No shift suits a whole row, so each pass doubles the span that an element covers."""
-    x, dim = ranked(x), axis(dim, x.rank)
-
-    def doubled(old: Value, span: int, *i: Index) -> Scalar:
-        both = logaddexp(at(old, *replaced(i, dim, i[dim] - span)), at(old, *i))
-        return sc.where(sc.below(i[dim], span), at(old, *i), both)
-
-    for bit in range(max(ix.upper(x.shape[dim]) - 1, 0).bit_length()):
-        x = loop(x.shape, x.dtype.compute, partial(doubled, x, 1 << bit))
-    return finish(out, x)
+lowers("logcumsumexp.default")(partial(_cumulative, "logaddexp"))

@@ -1,30 +1,31 @@
-"""Sorting and searching, as loops in which every element finds its own place.
+"""Sorting, selection and searching.
 
-A short run is sorted by counting what precedes each element. Runs then merge in pairs, each result
-searching for where it comes from. That is O(n log² n) work with no step waiting for another, and
-top-k cuts every run to k.
+What is sorted is words: 32 bits that order an element, above the 32 of its position. No two of a
+row are equal, so every algorithm gives the same order, and that is the stable one.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
-from fuseline.compiler.ir.build import at, copy, loop
+from fuseline.compiler.ir.build import at, copy, loop, scatter, streamed, unwritten
 from fuseline.compiler.ir.dtype import DType
-from fuseline.compiler.ir.graph import Value
+from fuseline.compiler.ir.graph import Streaming, Value
 from fuseline.compiler.ir.index import Index
 from fuseline.compiler.ir.scalar import Scalar, apply, where
 from fuseline.compiler.ops.comparisons import common_type
 from fuseline.compiler.ops.pointwise import as_stored, convert, elementwise, is_nan, operand
 from fuseline.compiler.ops.reductions import reduce
 from fuseline.compiler.ops.registry import Result, UnsupportedError, lowers
-from fuseline.compiler.ops.views import moved, ranked, reshape
+from fuseline.compiler.ops.views import moved, narrow, ranked, reshape
 
-POSITION = DType.INT32
-_LONGEST_COUNTED = 128  # a row up to this long is one run
-_RUN = 32
+POSITION, WORD = DType.INT32, DType.INT64
+NO_WORD = (1 << 63) - 2  # pads a run. It is greater than any word, and one more does not overflow.
+_RUN = 8
 
 
 def count_leading(size: Index, holds: Callable[[Index], Scalar]) -> Scalar:
@@ -39,85 +40,146 @@ def count_leading(size: Index, holds: Callable[[Index], Scalar]) -> Scalar:
     return found
 
 
-def _less(a: Scalar, b: Scalar) -> Scalar:
-    """A NaN is greater than everything else."""
-    return (a < b) | (is_nan(b) & ~is_nan(a))
+def _word(key: Scalar, position: Index) -> Scalar:
+    return sc.cast(key, WORD) * (1 << 32) + sc.of_index(position, WORD)
 
 
-class _Runs:
-    """Makes values of `[..., run, place]`: positions in a row of keys, with `size` for none."""
+def position_in(word: Scalar) -> Scalar:
+    return sc.cast(word & 0x7FFFFFFF, POSITION)
 
-    def __init__(self, keys: Value, *, descending: bool) -> None:
-        self.keys, self.descending = keys, descending
-        self.rows, self.size = keys.shape[:-1], keys.shape[-1]
-        self.none = sc.of_index(self.size, POSITION)
 
-    def _before(self, row: Sequence[Index], a: Index, b: Index) -> Scalar:
-        first, second = at(self.keys, *row, a), at(self.keys, *row, b)
-        return _less(second, first) if self.descending else _less(first, second)
+def key_in(word: Scalar) -> Scalar:
+    return sc.cast(apply("shift_right", word, 32), POSITION)
 
-    def counted(self, width: int, kept: int) -> Value:
-        shape = (*self.rows, ix.ceil_div(self.size, width))
 
-        def rank(*i: Index) -> Scalar:
-            *row, run, j = i
-            own = run * width + j
+@dataclass(frozen=True)
+class Sort(Streaming):
+    """The least words of each row of a matrix, in order. Along a row, their positions ascend."""
+
+    word: Scalar
+
+    @property
+    def hooks(self) -> tuple[Scalar, ...]:
+        return (self.word,)
+
+    def decompose(self, value: Value) -> Value:
+        """Short runs are sorted by counting, and then merge."""
+        (words,), width = value.inputs, min(ix.upper(value.inputs[0].shape[1]), _RUN)
+        rows, size = words.shape
+        length = ix.ceil_div(size, width) * width
+
+        def padded(row: Index, j: Index) -> Scalar:
+            return where(sc.below(j, size), at(words, row, j), NO_WORD)
+
+        runs = merged(copy(loop((rows, length), WORD, padded)), 1, width)
+        return narrow(merged_whole(runs, width, 2), 1, 0, value.shape[1])
+
+
+def merged(runs: Value, length: int, count: int) -> Value:
+    """Each `count` sorted runs of `length` become one. A word counts those that precede it."""
+    total = runs.shape[1]
+
+    def body(row: Index, j: Index) -> tuple[Sequence[Index], Scalar, Scalar]:
+        first, own, word = j // (count * length) * count, j // length % count, at(runs, row, j)
+
+        def preceding(other: Index) -> Scalar:
+            bound = word + sc.cast(sc.below(other, own), WORD)  # only padding is ever equal
 
             def precedes(k: Index) -> Scalar:
-                other = run * width + k
-                earlier = ~self._before(row, own, other) & sc.below(k, j)  # which keeps it stable
-                first = (earlier | self._before(row, other, own)) & sc.below(other, self.size)
-                return sc.cast(first, POSITION)
+                place = (first + other) * length + k
+                return sc.below(place, total) & (at(runs, row, place) < bound)
 
-            places = sc.combine("fold", "add", [width], precedes)
-            return where(sc.below(own, self.size), places, width)
+            return count_leading(length, precedes)
 
-        ranks = loop((*shape, width), POSITION, rank)
+        place = sc.of_index(first * length + j % length, POSITION)
+        for step in range(1, count):
+            place = place + preceding((own + step) % count)
+        return (row, sc.clamped(place, total)), word, sc.TRUE
 
-        def occupant(*i: Index) -> Scalar:
-            def candidate(k: Index) -> Scalar:
-                found = apply("eq", at(ranks, *i[:-1], k), sc.of_index(i[-1], POSITION))
-                return where(found, sc.of_index(i[-2] * width + k, POSITION), self.none)
-
-            return sc.combine("fold", "minimum", [width], candidate)
-
-        return loop((*shape, kept), POSITION, occupant)
-
-    def merged(self, runs: Value, kept: int) -> Value:
-        count, length = runs.shape[-2:]
-
-        def body(*i: Index) -> Scalar:
-            *row, pair, place = i
-
-            def entry(run: Index, j: Scalar) -> Scalar:
-                exists = sc.below(run, count) & (j < sc.of_index(length, POSITION))
-                return where(exists, at(runs, *row, run, sc.clamped(j, length)), self.none)
-
-            def contest(taken: Scalar, both: Index) -> tuple[Scalar, Scalar, Scalar]:
-                """The two runs' next entries after `both` in all, and whether the first's wins."""
-                a = entry(2 * pair, taken)
-                b = entry(2 * pair + 1, sc.of_index(both, POSITION) - taken)
-                loses = self._before(row, sc.clamped(b, self.size), sc.clamped(a, self.size))
-                return (b >= self.none) | ((a < self.none) & ~loses), a, b
-
-            def is_taken(j: Index) -> Scalar:
-                return sc.below(j, place) & contest(sc.of_index(j, POSITION), place - 1)[0]
-
-            return where(*contest(count_leading(length, is_taken), place))
-
-        return copy(loop((*self.rows, ix.ceil_div(count, 2), kept), POSITION, body))
+    return scatter(unwritten(runs.shape, WORD), runs.shape, body)
 
 
-def sort_order(keys: Value, count: Index | None = None, *, descending: bool = False) -> Value:
-    """Where the first `count` elements of each sorted row are. Equal keys keep their order."""
-    runs, longest = _Runs(as_stored(keys), descending=descending), ix.upper(keys.shape[-1])
-    count = runs.size if count is None else count
-    width, wanted = max(longest, 1) if longest <= _LONGEST_COUNTED else _RUN, ix.upper(count)
-    order = runs.counted(width, min(width, wanted))
-    while width < longest:
-        width *= 2
-        order = runs.merged(order, min(width, wanted))
-    return loop((*runs.rows, count), POSITION, lambda *i: at(order, *i[:-1], 0, i[-1]))
+def merged_whole(runs: Value, length: int, most: int) -> Value:
+    """Sorted rows, from sorted runs of `length`, of which up to `most` merge at a time."""
+    while (count := ix.ceil_div(ix.upper(runs.shape[1]), length)) > 1:
+        rounds = next(n for n in itertools.count(1) if most**n >= count)
+        ways = next(n for n in itertools.count(2) if n**rounds >= count)
+        runs, length = merged(runs, length, ways), length * ways
+    return runs
+
+
+def least_words(words: Value, count: Index) -> Value:
+    return Value(Sort(streamed(words)), (words,), (words.shape[0], count), WORD)
+
+
+@dataclass(frozen=True)
+class Select(Streaming):
+    """The word of each row of a matrix that has the rank in the second input, a column."""
+
+    word: Scalar
+    rank: Scalar
+
+    @property
+    def hooks(self) -> tuple[Scalar, ...]:
+        return self.word, self.rank
+
+    def decompose(self, value: Value) -> Value:
+        words, ranks = value.inputs
+        return picked(least_words(words, words.shape[1]), ranks)
+
+
+def _keys(x: Value, *, descending: bool) -> list[Value]:
+    """The rows as matrices of int32 that sort alike, the least significant first."""
+    x = as_stored(reshape(x, (ix.product(x.shape[:-1]), x.shape[-1])))
+    if ix.upper(x.shape[1]) >= 1 << 30:
+        raise UnsupportedError("a row of 2^30 elements is too long to sort")
+
+    def key(part: int, *i: Index) -> Scalar:
+        whole = WORD if x.dtype.itemsize == 8 else POSITION
+        number = at(x, *i)
+        number = (
+            sc.make("ordinal", whole, (number,)) if x.dtype.is_float else sc.cast(number, whole)
+        )
+        if whole is WORD:
+            high = apply("shift_right", number, 32)
+            number = sc.cast(high if part else (number & 0xFFFFFFFF) - (1 << 31), POSITION)
+        return ~number if descending else number
+
+    return [loop(x.shape, POSITION, partial(key, n)) for n in range(1 + (x.dtype.itemsize == 8))]
+
+
+def _words(keys: Value) -> Value:
+    return loop(keys.shape, WORD, lambda row, j: _word(at(keys, row, j), j))
+
+
+def _positions(words: Value) -> Value:
+    return loop(words.shape, POSITION, lambda *i: position_in(at(words, *i)))
+
+
+def sorted_words(keys: Value) -> Value:
+    """Of a matrix of int32. The upper half of each is a key, and the lower its position."""
+    return least_words(_words(keys), keys.shape[1])
+
+
+def sort_order(x: Value, count: Index | None = None, *, descending: bool = False) -> Value:
+    """Where the first `count` elements of each sorted row are. Equal ones keep their order."""
+    shape = (*x.shape[:-1], x.shape[-1] if count is None else count)
+    if 0 in shape or x.shape[-1] == 1:
+        return loop(shape, POSITION, lambda *_: sc.const(0, POSITION))
+    *low, high = _keys(x, descending=descending)
+    earlier = _positions(sorted_words(low[0])) if low else None
+    order = _positions(least_words(_words(picked(high, earlier) if earlier else high), shape[-1]))
+    return reshape(picked(earlier, order) if earlier else order, shape)
+
+
+def _with_rank(x: Value, ranks: Value) -> Value:
+    """Where the element of each row is that sorting would put at its rank."""
+    if x.dtype.itemsize == 8 or 0 in x.shape:
+        return picked(sort_order(x), ranks)
+    words = _words(_keys(x, descending=False)[0])
+    column = reshape(ranks, (words.shape[0], 1))
+    found = Value(Select(streamed(words), streamed(column, 1)), (words, column), column.shape, WORD)
+    return reshape(_positions(found), ranks.shape)
 
 
 def picked(x: Value, positions: Value) -> Value:
@@ -155,8 +217,8 @@ def _top(out: Result, x: Value, count: Index, dim: int, largest: bool, *_: Any) 
 @lowers("kthvalue.default")
 def _kth(out: Result, x: Value, k: Index, dim: int, *_: Any) -> list[Value]:
     def choose(rows: Value) -> Value:
-        order = sort_order(rows, k)
-        return loop((*rows.shape[:-1], 1), POSITION, lambda *i: at(order, *i[:-1], k - 1))
+        ranks = loop((*rows.shape[:-1], 1), POSITION, lambda *_: sc.of_index(k - 1, POSITION))
+        return _with_rank(rows, ranks)
 
     return _along(out, x, dim, choose)
 
@@ -175,7 +237,7 @@ def _median(skips: bool, out: Result, x: Value, dim: int | None = None, *_: Any)
             return middle if skips else where(count < size, count, middle)
 
         counts = reduce("add", numbers, -1)
-        return picked(sort_order(rows), elementwise(Result(counts.shape, POSITION), place, counts))
+        return _with_rank(rows, elementwise(Result(counts.shape, POSITION), place, counts))
 
     return _along(out, reshape(x, [x.size]) if dim is None else x, dim or 0, choose)
 

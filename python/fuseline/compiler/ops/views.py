@@ -50,6 +50,11 @@ def ranked(x: Value) -> Value:
     return x if x.rank else reshape(x, [1])
 
 
+def around(x: Value, dim: int) -> Value:
+    """With three axes: all before `dim`, that one, and all after it."""
+    return reshape(x, (ix.product(x.shape[:dim]), x.shape[dim], ix.product(x.shape[dim + 1 :])))
+
+
 def expand(x: Value, shape: Sequence[Index]) -> Value:
     return loop(shape, x.dtype, lambda *i: broadcast_at(x, i))
 

@@ -2,13 +2,22 @@
 
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
-from fuseline.compiler.ir.build import at, element, loop
+from fuseline.compiler.ir.build import at, element, loop, through_views
 from fuseline.compiler.ir.graph import Graph, Loop, Value
-from fuseline.compiler.ir.index import Index
+from fuseline.compiler.ir.index import Index, Var
 from fuseline.compiler.ir.scalar import Scalar
 
 _LONGEST_ROW = 1 << 16
 _PIECE = 4096
+# Across rows, such as a pool over an image that is channels-last, threads share the results too.
+_LONGEST_COLUMN, _COLUMN_PIECE, _FEW_COLUMNS = 2048, 256, 4096
+
+
+def _is_across(term: Scalar, over: tuple[Var, ...]) -> bool:
+    """Whether what it reads lies side by side along the results, and not along the reduction."""
+    offsets = [x.attr.offset(x.indices) for x in map(through_views, sc.loads([term]))]
+    along = {var for x in offsets for var in ix.variables(x) if ix.stride(x, var) == 1}
+    return bool(along) and along.isdisjoint(over)
 
 
 def _split(value: Value) -> Value | None:
@@ -17,25 +26,30 @@ def _split(value: Value) -> Value | None:
     combiner, over = value.op.body.attr
     extents = [var.extent for var in over]
     length = ix.product(extents)
-    if ix.upper(length) <= _LONGEST_ROW:
+    if ix.upper(length) <= _LONGEST_COLUMN:
         return None
-    body = element(value, value.axes).args[0]
+    whole = element(value, value.axes)
+    body, over = whole.args[0], whole.attr[1]
+    is_across = ix.upper(value.size) <= _FEW_COLUMNS and _is_across(body, over)
+    if ix.upper(length) <= _LONGEST_ROW and not is_across:
+        return None
+    width = _COLUMN_PIECE if is_across else _PIECE
 
     def piece(*i: Index) -> Scalar:
         def term(k: Index) -> Scalar:
-            position = i[-1] * _PIECE + k
+            position = i[-1] * width + k
             (x,) = sc.rewrite([body], ix.bind(over, ix.unflatten(position, extents)))
             return sc.where(sc.below(position, length), x, sc.identity(combiner, x.dtype))
 
-        return sc.combine("reduce", combiner, [_PIECE], term)
+        return sc.combine("reduce", combiner, [width], term)
 
-    count = ix.ceil_div(length, _PIECE)
+    count = ix.ceil_div(length, width)
     pieces = loop((*value.shape, count), value.dtype, piece)
 
-    def whole(*i: Index) -> Scalar:
+    def total(*i: Index) -> Scalar:
         return sc.combine("reduce", combiner, [count], lambda k: at(pieces, *i, k))
 
-    return loop(value.shape, value.dtype, whole)
+    return loop(value.shape, value.dtype, total)
 
 
 def split_long_reductions(graph: Graph) -> None:

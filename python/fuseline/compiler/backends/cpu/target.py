@@ -4,7 +4,7 @@ import os
 from typing import ClassVar
 
 from fuseline.compiler.backends.arguments import Arguments
-from fuseline.compiler.backends.cpu import templates
+from fuseline.compiler.backends.cpu import streaming, templates
 from fuseline.compiler.backends.cpu.loops import write_loops
 from fuseline.compiler.backends.cpu.selectors import CpuAttention, CpuConv, CpuMatmul
 from fuseline.compiler.backends.cpu.tiling import float_lanes
@@ -16,12 +16,22 @@ from fuseline.compiler.backends.sources import module_source, named
 from fuseline.compiler.backends.syntax import c_type
 from fuseline.compiler.backends.target import Frame, Target, kernel_step
 from fuseline.compiler.fusion.group import Group
+from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Shape, product
 from fuseline.compiler.memory.storage import Storage
 from fuseline.compiler.ops.attention import Attention
 from fuseline.compiler.ops.convolution import Conv
 from fuseline.compiler.ops.matmul import Matmul
 from fuseline.format.steps import Kernel, LaunchSizes, Step
+
+OwnTemplate = (
+    templates.PackedGemm
+    | templates.BlockedAttention
+    | Winograd
+    | streaming.RowSort
+    | streaming.LineScan
+    | streaming.DirectAccumulate
+)
 
 _DIALECT = Dialect(unroll="", aligned=False, wide_indices=True, masks=True, jams=True)
 _SIGNATURE = (
@@ -74,9 +84,12 @@ class CpuTarget(Target):
 
         return Frame(source, "math.hpp", LaunchSizes.of((product(grid),)))
 
+    def select_streaming(self, value: Value) -> Value:
+        return streaming.select_streaming(value)
+
     def step(self, group: Group, storage: Storage) -> Step:
         arguments, lanes, op = Arguments(storage), float_lanes(self.arch), group.root.op
-        if not isinstance(op, templates.PackedGemm | templates.BlockedAttention | Winograd):
+        if not isinstance(op, OwnTemplate):
             nest = Nest.of(group, arguments)
             out = Renderer(_DIALECT, arguments)
             tasks = write_loops(out, nest, lanes)
@@ -84,14 +97,14 @@ class CpuTarget(Target):
             kernel = named(group, lambda name: _function(name, head + out.lines), "math.hpp")
             return kernel_step(kernel, arguments, LaunchSizes.of((tasks,)))
         hooks = Hooks(group, arguments, _DIALECT)
-        template, tasks = op.write(hooks, lanes)
-        tiles = ", ".join(map(str, op.tiles.arguments))
+        template, given, tasks, scratch = op.write(hooks, lanes)
+        tiles = ", ".join(map(str, given))
 
         def source(name: str) -> str:
             call = f"fl::{template}<{name}_op, {tiles}>(op, begin, end, scratch);"
             return _hooked(hooks, name, "op", [call])
 
-        sizes = LaunchSizes.of((tasks,), scratch=op.tiles.scratch)
+        sizes = LaunchSizes.of((tasks,), scratch=scratch)
         return kernel_step(named(group, source, f"{template}.hpp"), arguments, sizes)
 
     def bundle(self, kernels: list[Kernel]) -> dict[str, list[Kernel]]:

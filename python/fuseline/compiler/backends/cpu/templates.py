@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from fuseline.compiler.backends.cpu import tiling
+from fuseline.compiler.backends.cpu.launch import Launch
 from fuseline.compiler.backends.cpu.winograd import (
     WINOGRAD,
     has_winograd,
@@ -62,7 +63,7 @@ class PackedGemm(SelectedMatmul):
     step: Index
     tiles: tiling.GemmTiling
 
-    def write(self, hooks: Hooks, lanes: int) -> tuple[str, Index]:
+    def write(self, hooks: Hooks, lanes: int) -> Launch:
         batches, rows, columns = hooks.group.root.shape
         depth = hooks.group.operand("a").value.shape[2]
         hooks.sizes(batches=batches, rows=rows, columns=columns, depth=depth, run=self.run)
@@ -80,25 +81,22 @@ class PackedGemm(SelectedMatmul):
                 hooks.out.emit(hooks.epilogue((b, m, hooks.across(n, width, RESULT, RESULT))))
 
             _by_width(hooks, columns, lanes, store)
-        return "gemm", self.tiles.tasks(batches, rows, columns)
+        tasks = self.tiles.tasks(batches, rows, columns)
+        return Launch("gemm", self.tiles.arguments, tasks, self.tiles.scratch)
 
 
 @dataclass(frozen=True)
 class BlockedAttention(SelectedAttention):
     tiles: tiling.AttentionTiling
 
-    def write(self, hooks: Hooks, lanes: int) -> tuple[str, Index]:
+    def write(self, hooks: Hooks, lanes: int) -> Launch:
         sizes, out = hooks.attention_operands(self.attention), hooks.out
         scores = lanes_type(DType.FLOAT32, "N")
         with hooks.method("auto score", sizes, f"{scores} dot", "int N") as (b, h, i, j):
 
             def score(width: int) -> None:
                 point = (b, h, i, hooks.across(j, width, "dot", "dot"))
-                result = hooks.of_scores(hooks.expressions[0], point)
-                out.hoist([result])
-                with out.each_lane():
-                    out.hoist([result])
-                    out.line(f"{out.in_lane('dot')} = {out.names[result].code};")
+                hooks.give_lanes("dot", hooks.of_scores(hooks.expressions[0], point))
 
             _by_width(hooks, sizes["key"], lanes, score)
             out.line("return dot;")
@@ -110,7 +108,8 @@ class BlockedAttention(SelectedAttention):
                 out.emit(hooks.epilogue((b, i, h, hooks.across(d, width, RESULT, RESULT))))
 
             _by_width(hooks, sizes["column"], lanes, store)
-        return "attention", self.tiles.tasks(sizes["batch"], sizes["head"], sizes["query"])
+        tasks = self.tiles.tasks(sizes["batch"], sizes["head"], sizes["query"])
+        return Launch("attention", self.tiles.arguments, tasks, self.tiles.scratch)
 
 
 def _longest_run(operand: Operand) -> tuple[Index, Index]:

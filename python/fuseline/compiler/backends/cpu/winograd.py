@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fuseline.compiler.backends.cpu.launch import Launch
 from fuseline.compiler.backends.cpu.tiling import (
     WinogradTiling,
     float_lanes,
@@ -47,7 +48,7 @@ class Winograd(SelectedConv):
     def flops(self, value: Value) -> Index:
         return 2 * 16 * _patches(value) * value.shape[3] * value.inputs[0].shape[3]
 
-    def write(self, hooks: Hooks, lanes: int) -> tuple[str, Index]:
+    def write(self, hooks: Hooks, lanes: int) -> Launch:
         root = hooks.group.root
         batches, rows, columns, filters = root.shape
         channels = ix.upper(root.inputs[0].shape[3])
@@ -60,7 +61,8 @@ class Winograd(SelectedConv):
         sums = f"{lanes_type(DType.FLOAT32, lanes)} {RESULT}"
         with hooks.method("void store", sizes, sums) as (*pixel, n):
             hooks.out.emit(hooks.epilogue((*pixel, hooks.across(n, lanes, RESULT, RESULT))))
-        return "winograd", self.tiles.tasks(1, _patches(root), filters)
+        tasks = self.tiles.tasks(1, _patches(root), filters)
+        return Launch("winograd", self.tiles.arguments, tasks, self.tiles.scratch)
 
 
 def has_winograd(value: Value, arch: str) -> bool:

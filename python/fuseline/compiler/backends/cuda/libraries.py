@@ -23,12 +23,15 @@ from fuseline.format.steps import ConvStep, GemmStep, Matrix, Step
 class LibraryGemm(SelectedMatmul):
     """cuBLASLt."""
 
+    is_library = True
+
 
 @dataclass(frozen=True)
 class LibraryConv(SelectedConv):
     """cuDNN."""
 
     conv: Conv
+    is_library = True
 
     def flops(self, value: Value) -> ix.Index:
         return 2 * value.size * ix.product(value.inputs[1].shape[1:])

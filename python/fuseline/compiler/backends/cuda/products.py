@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from fuseline.compiler.backends.cuda import tiling
 from fuseline.compiler.backends.cuda.templates import TiledGemm
-from fuseline.compiler.backends.cuda.tiling import GemmTiling, Problem
+from fuseline.compiler.backends.cuda.tiling import FLOAT_BITS, GemmTiling, Problem
 from fuseline.compiler.backends.cuda.warpgroup_tiling import (
     SLAB,
     WarpgroupTiling,
@@ -79,6 +79,10 @@ class Product:
         return Product((*matmul.shape, b.shape[2]), b, locate(a).is_padded)
 
     @property
+    def bits(self) -> int:
+        return 0 if self.weight.dtype.is_narrow_float else FLOAT_BITS
+
+    @property
     def is_static(self) -> bool:
         return all(isinstance(size, int) for size in self.sizes)
 
@@ -90,8 +94,6 @@ class Product:
 
 @dataclass
 class Products:
-    """For 16-bit floats."""
-
     arch: str
     units: int
     layouts: Layouts
@@ -128,7 +130,7 @@ class Products:
         return lanes if all(fit) else 0
 
     def _plain(self, product: Product) -> list[GemmTiling]:
-        return tiling.ranked_gemm_tilings(self.arch, self.units, product.problem)
+        return tiling.ranked_gemm_tilings(self.arch, self.units, product.problem, product.bits)
 
     def _packed(self, product: Product) -> list[WarpgroupTiling]:
         weight, base = product.weight, locate(product.weight).base
@@ -137,7 +139,7 @@ class Products:
             and base not in self.layouts.shared
             and ix.at_most(weight.size, base.size)
         )
-        if tiling.generation(self.arch) != 90 or not own:
+        if tiling.generation(self.arch) != 90 or not own or product.bits:
             return []
         ranked, lanes = (
             ranked_warpgroup_tilings(self.units, product.problem),
@@ -161,7 +163,8 @@ class Products:
         packed, time = self._packed(product), partial(self._time, product=product)
         own: KernelConfig = packed[0] if packed else self._plain(product)[0]
         rival = own if product.is_static else self._plain(product)[0]
-        return LIBRARY if product.suits_library and time(LIBRARY) < time(rival) else own
+        may_yield = product.suits_library and not product.bits  # its float32 has no tensor cores
+        return LIBRARY if may_yield and time(LIBRARY) < time(rival) else own
 
     def normalising(
         self, product: Product, chosen: KernelConfig | None, bands: int

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from fuseline.compiler.backends.cuda import libraries, tiling
+from fuseline.compiler.backends.cuda.attention_tiling import Tiling, ranked_attention_tilings
 from fuseline.compiler.backends.cuda.decode import select_decode_attention, select_gemv
 from fuseline.compiler.backends.cuda.depthwise import (
     DepthwiseTiling,
@@ -12,7 +13,7 @@ from fuseline.compiler.backends.cuda.depthwise import (
 )
 from fuseline.compiler.backends.cuda.products import Product, Products
 from fuseline.compiler.backends.cuda.templates import FlashAttention, TiledGemm
-from fuseline.compiler.backends.cuda.tiling import AttentionTiling, GemmTiling
+from fuseline.compiler.backends.cuda.tiling import GemmTiling
 from fuseline.compiler.backends.cuda.warpgroup_tiling import WarpgroupTiling
 from fuseline.compiler.backends.cuda.windows import gathered_width, with_gathered_rows
 from fuseline.compiler.backends.gpu_templates import (
@@ -54,7 +55,7 @@ def _product_of(conv: Value) -> Product | None:
     op, weight = conv.op, conv.inputs[1]
     assert isinstance(op, Conv)
     filters, height, width, channels = bounds(*weight.shape)
-    if not conv.dtype.is_narrow_float or (op.groups > 1 and channels % CHUNK):
+    if conv.dtype not in FLOATS or (op.groups > 1 and channels % CHUNK):
         return None
     gathered = gathered_width(conv)
     depth = height * (gathered or width * ix.round_up(channels, CHUNK))
@@ -73,7 +74,7 @@ class CudaMatmul(_WithProducts):
     def configs(self, value: Value) -> list[KernelConfig]:
         if isinstance(value.op, QuantizedMatmul):
             return []
-        if value.dtype.is_narrow_float and is_tiled(value):
+        if is_tiled(value):
             return self.products.configs(Product.of(value))
         return [LIBRARY] if is_one_row(value) else []
 
@@ -86,10 +87,9 @@ class CudaMatmul(_WithProducts):
                 return gemv
             if loops := matmul_as_loops(value, thin=1 in (rows, columns, depth)):
                 return loops
-            config = (
-                self.products.config(Product.of(value)) if value.dtype.is_narrow_float else LIBRARY
-            )
-            if config == LIBRARY and ix.upper(value.size * depth) <= _TINY:
+            config = self.products.config(Product.of(value))
+            is_slow = config == LIBRARY or not value.dtype.is_narrow_float
+            if is_slow and ix.upper(value.size * depth) <= _TINY:
                 return as_loops(value)
         if isinstance(config, GemmTiling | WarpgroupTiling):
             return self.products.select(value, config)
@@ -100,7 +100,7 @@ class CudaMatmul(_WithProducts):
         if gemv := select_gemv(value, self.arch, self.units, self.layouts):
             return gemv
         if not value.dtype.is_narrow_float:
-            return as_loops(value, "in float32, quantised weights are expanded for a library")
+            return as_loops(value, "in float32, quantised weights are expanded before a product")
         a, *others = value.inputs
         problem = Product((*value.shape, a.shape[2]), others[0], padded=False).problem
         tiles = tiling.ranked_gemm_tilings(self.arch, self.units, problem, value.op.format.bits)[0]
@@ -149,14 +149,14 @@ class CudaConv(_WithProducts):
 
 
 class CudaAttention(Selector):
-    def _attention_tilings(self, value: Value) -> list[AttentionTiling]:
+    def _attention_tilings(self, value: Value) -> list[Tiling]:
         assert isinstance(value.op, Attention)
         q, k, v = value.inputs[:3]
         head, width = (ix.round_up(x, CHUNK) for x in bounds(q.shape[3], v.shape[3]))
         counts = bounds(*q.shape[:3], (q if value.op.cached else k).shape[2])
         itemsize = value.dtype.itemsize
-        return tiling.ranked_attention_tilings(
-            self.arch, self.units, itemsize, head, width, *counts
+        return ranked_attention_tilings(
+            self.arch, self.units, itemsize, head, width, *counts, causal=value.op.causal
         )
 
     def configs(self, value: Value) -> list[KernelConfig]:
@@ -171,9 +171,7 @@ class CudaAttention(Selector):
             assert isinstance(value.op, Attention)
             if selected := select_decode_attention(value, self.arch, self.units):
                 return selected
-            tiles = (
-                config if isinstance(config, AttentionTiling) else self._attention_tilings(value)[0]
-            )
+            tiles = config if isinstance(config, Tiling) else self._attention_tilings(value)[0]
             return replace(value, op=FlashAttention(value.op, tiles))
 
         return select_attention(value, self.layouts, aligned)

@@ -8,6 +8,7 @@ import torch
 from fuseline.compiler.backends.cuda.templates import SummedGemm, TiledGemm
 from fuseline.compiler.backends.cuda.warpgroup_tiling import SLAB
 from fuseline.compiler.backends.gpu_templates import CHUNK
+from fuseline.compiler.backends.kernel_selection import FLOATS
 from fuseline.compiler.ir.build import at, element, loop, through_views
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Graph, Loop, Users, Value, originating
@@ -50,7 +51,7 @@ def _joined(value: Value, users: Users, place: Place) -> Value | None:
     if not isinstance(value.op, Loop) or value.op.body.op != "add":
         return None
     found = [x for term in element(value, value.axes).args if (x := _as_product(term, users))]
-    if len(found) < 2 or not value.dtype.is_narrow_float:
+    if len(found) < 2 or value.dtype not in FLOATS:
         return None
     (load, first), (other, second) = found
     alike = (load.indices, load.attr.shape) == (other.indices, other.attr.shape)

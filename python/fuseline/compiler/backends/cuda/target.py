@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
+from fuseline.compiler.backends import gpu_streaming
 from fuseline.compiler.backends.arguments import Arguments, Pointer
 from fuseline.compiler.backends.cuda.decode import DecodeAttention, Gemv
 from fuseline.compiler.backends.cuda.depthwise import Depthwise
 from fuseline.compiler.backends.cuda.folded_norms import absorb_moments, fold_norms
-from fuseline.compiler.backends.cuda.launch import IF_PORTABLE, WAIT, Launch
+from fuseline.compiler.backends.cuda.launch import IF_PORTABLE, WAIT, Forms, Launch
 from fuseline.compiler.backends.cuda.libraries import (
     LibraryConv,
     LibraryGemm,
@@ -20,6 +21,7 @@ from fuseline.compiler.backends.cuda.selectors import CudaAttention, CudaConv, C
 from fuseline.compiler.backends.cuda.summed_products import join_summed_products
 from fuseline.compiler.backends.cuda.templates import FlashAttention, TiledGemm
 from fuseline.compiler.backends.gpu_loops import write_loops
+from fuseline.compiler.backends.gpu_streaming import TileScan, TileSort, select_streaming
 from fuseline.compiler.backends.hooks import Hooks
 from fuseline.compiler.backends.kernel_selection import is_tiled
 from fuseline.compiler.backends.nest import Nest
@@ -36,7 +38,7 @@ from fuseline.compiler.ops.convolution import Conv
 from fuseline.compiler.ops.matmul import Matmul
 from fuseline.format.steps import KernelStep, LaunchSizes, Step
 
-OwnTemplate = TiledGemm | Gemv | Depthwise | FlashAttention | DecodeAttention
+OwnTemplate = TiledGemm | Gemv | Depthwise | FlashAttention | DecodeAttention | TileSort | TileScan
 
 _DIALECT = Dialect(unroll="#pragma unroll", aligned=True, assume="__builtin_assume")
 
@@ -101,6 +103,9 @@ class CudaTarget(Target):
             steps[0].dependent = False
         return steps
 
+    def select_streaming(self, value: Value) -> Value:
+        return select_streaming(value)
+
     def regroup(self, groups: list[Group]) -> list[Group]:
         return absorb_moments(groups)
 
@@ -157,7 +162,10 @@ def _template_kernel(hooks: Hooks, name: str, launch: Launch) -> str:
 
 def _template_step(group: Group, op: OwnTemplate, arguments: Arguments) -> KernelStep:
     hooks = Hooks(group, arguments, _DIALECT)
-    native, portable = forms = op.write(hooks)
+    if isinstance(forms := op.write(hooks), gpu_streaming.Launch):
+        launch = Launch(forms.template, forms.arguments, (forms.blocks,), forms.threads, 0)
+        forms = Forms(launch, launch)
+    native, portable = forms
 
     def source(name: str) -> str:
         own, other = (_template_kernel(hooks, name, x) for x in forms)

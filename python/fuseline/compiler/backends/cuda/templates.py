@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from fuseline.compiler.backends.cuda.attention_tiling import AttentionTiling, Tiling
 from fuseline.compiler.backends.cuda.launch import Forms, Launch, write_fetch
-from fuseline.compiler.backends.cuda.tiling import AttentionTiling, GemmTiling
+from fuseline.compiler.backends.cuda.tiling import GemmTiling
 from fuseline.compiler.backends.cuda.warpgroup_tiling import PackedTiling, WarpgroupTiling
-from fuseline.compiler.backends.gpu_templates import CHUNK, write_attention, write_gemm_operands
+from fuseline.compiler.backends.gpu_templates import write_attention, write_gemm_operands
 from fuseline.compiler.backends.hooks import Hooks
 from fuseline.compiler.backends.syntax import lanes_type, literal
 from fuseline.compiler.backends.target import SelectedAttention, SelectedMatmul
@@ -20,6 +21,11 @@ from fuseline.compiler.ops.weight_formats import PLAIN
 
 _SECTOR = 16  # elements
 BAND_MOMENTS = "band_moments"  # a result of a product: of the rows that its epilogue stores
+
+
+def _run(hooks: Hooks) -> int:
+    """The elements that one copy brings."""
+    return 16 // hooks.group.root.dtype.itemsize
 
 
 def _moments(product: Value) -> tuple[Scalar, Scalar]:
@@ -44,7 +50,7 @@ class TiledGemm(SelectedMatmul):
     tiles: GemmTiling | WarpgroupTiling
 
     def _write_operands(self, hooks: Hooks) -> None:
-        write_gemm_operands(hooks, self.format, CHUNK, CHUNK)
+        write_gemm_operands(hooks, self.format, _run(hooks), _run(hooks))
 
     def _sums_type(self, lanes: int) -> str:
         return lanes_type(DType.FLOAT32, lanes)
@@ -53,7 +59,7 @@ class TiledGemm(SelectedMatmul):
         batches, rows, columns = hooks.group.root.shape
         a, b = map(hooks.group.operand, "ab")
         if isinstance(tiles := self.tiles, GemmTiling):
-            lanes = next(n for n in (8, 4, 2, 1) if columns % n == 0)
+            lanes = next(n for n in (_run(hooks), 4, 2, 1) if columns % n == 0)
         else:
             lanes = tiles.lanes(upper(columns))
         hooks.constants(constant_b=isinstance(b.base.op, Constant), store_lanes=lanes)
@@ -104,13 +110,13 @@ class SummedGemm(TiledGemm):
         first, rest = (hooks.group.operand(name).value.shape[2] for name in ("a", "a_rest"))
         hooks.sizes(batches=batches, rows=rows, columns=columns, depth=first + rest)
         for operand, part in (("a", "first"), ("a_rest", "rest")):
-            hooks.address(f"a_{part}", operand, "batch m k", CHUNK)
-            hooks.presence(f"has_{part}", operand, "batch m k", CHUNK)
+            hooks.address(f"a_{part}", operand, "batch m k", _run(hooks))
+            hooks.presence(f"has_{part}", operand, "batch m k", _run(hooks))
         for kind, name in ((hooks.address_type("a"), "a"), ("bool", "has")):
             with hooks.method(f"{kind} {name}", {"batch": batches, "m": rows, "k": first + rest}):
                 choices = f"{name}_first(batch, m, k) : {name}_rest(batch, m, k - {first})"
                 hooks.out.line(f"return k < {first} ? {choices};")
-        hooks.address("b", "b", "batch n k", CHUNK)
+        hooks.address("b", "b", "batch n k", _run(hooks))
 
 
 @dataclass(frozen=True)
@@ -145,14 +151,30 @@ class NormalisingGemm(TiledGemm):
 
 @dataclass(frozen=True)
 class FlashAttention(SelectedAttention):
-    tiles: AttentionTiling
+    tiles: Tiling
+
+    @property
+    def _scale(self) -> float:
+        """What the dot product is multiplied by, if a score is no more than that, or else 0."""
+        score = self.attention.score
+        if score.op != "mul" or [x.op for x in score.args] != ["hook", "const"]:
+            return float(score.op == "hook")
+        factor: float = score.args[1].attr
+        return factor if 1e-20 < factor < 1e20 else 0
 
     def write(self, hooks: Hooks) -> Forms:
         write_attention(hooks, self.attention, 2)
+        if not isinstance(self.tiles, AttentionTiling):
+            scale = literal(self._scale, DType.FLOAT32).code
+            hooks.out.line(f"static constexpr float scale = {scale};")
 
-        def launch(tiles: AttentionTiling) -> Launch:
+        def launch(tiles: Tiling) -> Launch:
             grid = tiles.grid(*hooks.group.operand("q").value.shape[:3])
             shape = grid, tiles.threads, tiles.scratch
+            if not isinstance(tiles, AttentionTiling):
+                return Launch(
+                    "warpgroup_attention", tiles.arguments, *shape, resident=tiles.resident
+                )
             # Left alone, ptxas starves the main loop of registers to speed up `redo_queries`.
             resident = 65536 // (tiles.threads * tiles.registers)
             return Launch("attention", tiles.arguments, *shape, resident=resident)

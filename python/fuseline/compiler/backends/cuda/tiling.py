@@ -1,4 +1,4 @@
-"""Tilings of the GEMM and attention templates: each is the cheapest under a small cost model.
+"""Tilings of the GEMM template: each is the cheapest under a small cost model.
 
 Costs are microseconds on an H100. On other cards only their order matters.
 """
@@ -44,22 +44,12 @@ class GemmCost(NamedTuple):
     store_rounds: float
     cluster_waves: float
     remote_kilobytes: float
+    split_megaflops: float
 
 
-class AttentionCost(NamedTuple):
-    """What an attention spends, counted on its busiest multiprocessor."""
-
-    waves: float
-    steps: float
-    warp_megaflops: float
-    megaflops: float
-    partial_kilobytes: float
-
-
-GEMM_PRICES = GemmCost(1.06, 0.19, 0.0047, 0.0074, 0.0057, 0.0165, 0.1, 0.73, 0.04)
-ATTENTION_PRICES = AttentionCost(1.9, 0.27, 1.0, 0.44, 0.0098)
+GEMM_PRICES = GemmCost(1.06, 0.19, 0.0047, 0.0074, 0.0057, 0.0165, 0.1, 0.73, 0.04, 1.2)
+FLOAT_BITS = 32  # in place of a quantised weight's, for a product in float32
 RING_BYTES = 200 * 1024  # a deep ring gains more than room for the next kernel would
-FLOAT_SLOWDOWN = 10  # of plain FMAs against the matrix units
 CODE_SLOWDOWN = 2.5  # of making a fragment from codes against loading it, with eight warps
 _CACHED_MEGABYTES = 20
 _RANKED = 64
@@ -90,6 +80,8 @@ def price(cost: tuple[float, ...], prices: tuple[float, ...]) -> float:
 
 def slice_bytes(rows: int, columns: int, depth: int, bits: int) -> int:
     """A stage of the GEMM's ring. Codes have a chunk of padding, and a word for each group."""
+    if bits == FLOAT_BITS:
+        return (rows + columns) * (4 * depth + 16)
     weights = depth * bits // 8 + 16 + 4 * (depth // (8 * bits) | 1) if bits else 2 * depth
     return 2 * rows * depth + columns * weights
 
@@ -150,27 +142,30 @@ class GemmTiling:
         blocks = upper(self.grid(batches, rows, columns)[0])
         load = ceil_div(blocks // self.split, clusters_at_once(units, self.split))
         area = self.rows * self.columns
-        registers = 64 + area * self.depth_warps // self.threads
+        is_float = self.bits == FLOAT_BITS
+        size = 4 if is_float else 2
+        registers = 48 + 8 * size + size // 2 * area * self.depth_warps // self.threads
         resident = resident_blocks(arch, self.scratch, self.threads, registers)
         waves = ceil_div(load, resident)
         part = ceil_div(depth, 64 * self.split) * 64
         slices = ceil_div(part, self.depth)
         padded = slices * self.depth
         weight = self.bits / 8 or 2  # bytes
-        read = (2 * min(self.rows, rows) + weight * min(self.columns, columns)) * part
+        read = (size * min(self.rows, rows) + weight * min(self.columns, columns)) * part
         preloaded = weight * self.columns * min(part, self.stages * self.depth) * (load < resident)
-        slowdown = CODE_SLOWDOWN * (256 / self.threads) ** 0.5 if self.bits else 1
+        slowdown = CODE_SLOWDOWN * (256 / self.threads) ** 0.5 if self.bits in (4, 8) else 1
         fragments = self.rows * self.column_warps + self.columns * self.row_warps * slowdown
         return GemmCost(
             waves=waves,
             slices=waves * slices,
             waited_kilobytes=load * (read - preloaded) / 1024,
             preloaded_kilobytes=load * preloaded / 1024,
-            fragment_kilobytes=load * 2 * fragments * padded / 1024,
+            fragment_kilobytes=load * size * fragments * padded / 1024,
             partial_kilobytes=load * self.partial_bytes / 1024,
             store_rounds=waves * ceil_div(area, 8 * self.split * self.threads),
             cluster_waves=waves * (self.split > 1),
             remote_kilobytes=load * self.partial_bytes * (self.split > 1) / 1024,
+            split_megaflops=is_float * load * 2 * area * padded / 1e6,
         )
 
 
@@ -181,15 +176,16 @@ def gemm_candidates(
     heights = [m for m in (16, 32, 48, 64, 80, 112, 128) if m < max(2 * rows, 32)]
     widths = [n for n in (16, 24, 32, 48, 64, 96, 128) if n < max(2 * columns, 32)]
     splits = [s for s in (1, 2, 4, 8) if s == 1 or (generation(arch) == 90 and depth >= 128 * s)]
+    step = 16 if bits == FLOAT_BITS else 32  # of a warp, along the depth
     warps = [w for w in product((1, 2, 4), repeat=3) if w[0] * w[1] * w[2] in (4, 8)]
     for m, n, (wm, wn, wk) in product(heights, widths, warps):
         if m % (16 * wm) or n % (8 * wn) or m * n > 2048 * wm * wn or (bits and n > 64 * wn):
             continue
-        for k, split in product((64, 128, 256), splits):
+        for k, split in product((2 * step, 4 * step, 8 * step), splits):
             part = ceil_div(depth, 64 * split) * 64
             wanted = ceil_div(part, k) + 1
             stages = min(wanted, ring // slice_bytes(m, n, k, bits))
-            if 32 * wk <= k <= max(part, 64) and stages >= min(wanted, 3):
+            if step * wk <= k <= max(part, 64) and stages >= min(wanted, 3):
                 tiling = GemmTiling(m, n, k, wm, wn, wk, max(stages, 2), split, bits)
                 if tiling.scratch <= ring:
                     yield tiling
@@ -211,102 +207,3 @@ def ranked_gemm_tilings(arch: str, units: int, problem: Problem, bits: int = 0) 
     """The best for a GEMM on `units` multiprocessors, fastest first."""
     found = gemm_candidates(arch, *problem[1:4], min(shared_limit(arch), RING_BYTES), bits)
     return nsmallest(_RANKED, found, key=lambda x: x.time(arch, units, problem))
-
-
-@dataclass(frozen=True)
-class AttentionTiling:
-    """The template arguments of `fl::attention`, and the sizes that set its shared memory."""
-
-    query_warps: int
-    key_warps: int
-    warp_keys: int
-    dtype_bytes: int
-    head_size: int
-    value_size: int
-
-    @property
-    def arguments(self) -> tuple[int, ...]:
-        return self.query_warps, self.key_warps, self.warp_keys
-
-    @property
-    def threads(self) -> int:
-        return 32 * self.query_warps * self.key_warps
-
-    @property
-    def registers(self) -> int:
-        return 64 + (self.value_size + self.warp_keys) // 2
-
-    @property
-    def partial_bytes(self) -> int:
-        columns = ceil_div(self.value_size, 16) * 16
-        return 4 * 16 * self.query_warps * self.key_warps * (columns | 8)
-
-    @property
-    def scratch(self) -> int:
-        def row_bytes(size: int) -> int:
-            columns = ceil_div(size, 16) * 16
-            swizzled = self.dtype_bytes == 2 and columns % 64 == 0
-            return columns * self.dtype_bytes + (0 if swizzled else 16)
-
-        queries, keys = 16 * self.query_warps, self.key_warps * self.warp_keys
-        tiles = (queries + keys) * row_bytes(self.head_size) + keys * row_bytes(self.value_size)
-        return 8 * queries * self.key_warps + max(tiles, self.partial_bytes)
-
-    def grid(self, batches: Index, heads: Index, queries: Index) -> Grid:
-        return batches * heads * ceil_div(queries, 16 * self.query_warps), 1, 1
-
-    def portable(self) -> "AttentionTiling":
-        """Itself if any card has room for it, or else the largest with no more queries."""
-        if self.scratch <= shared_limit(PORTABLE):
-            return self
-        found = attention_candidates(PORTABLE, self.dtype_bytes, self.head_size, self.value_size)
-        fewer = (x for x in found if x.query_warps <= self.query_warps)
-        return max(fewer, key=lambda x: (x.query_warps, x.scratch))
-
-    def cost(
-        self, arch: str, units: int, batches: int, heads: int, queries: int, keys: int
-    ) -> AttentionCost:
-        load = ceil_div(upper(self.grid(batches, heads, queries)[0]), units)
-        waves = ceil_div(load, resident_blocks(arch, self.scratch, self.threads, self.registers))
-        steps = ceil_div(keys, self.key_warps * self.warp_keys)
-        sizes = self.head_size + self.value_size
-        slowdown = FLOAT_SLOWDOWN if self.dtype_bytes == 4 else 1
-        warp_megaflops = slowdown * 2 * 16 * steps * self.warp_keys * sizes / 1e6
-        return AttentionCost(
-            waves=waves,
-            steps=waves * steps,
-            warp_megaflops=waves * warp_megaflops,
-            megaflops=load * warp_megaflops * self.threads / 32,
-            partial_kilobytes=load * self.partial_bytes / 1024,
-        )
-
-
-def attention_candidates(
-    arch: str, dtype_bytes: int, head_size: int, value_size: int
-) -> Iterator[AttentionTiling]:
-    # Wider steps would spill registers or, in FMAs, unroll into too much code.
-    area = 2048 if dtype_bytes == 4 else 8192
-    widths = [keys for keys in (16, 32, 64) if keys == 16 or keys * value_size <= area]
-    for query_warps, key_warps, keys in product((1, 2, 4, 8), (1, 2, 4, 8), widths):
-        tiling = AttentionTiling(query_warps, key_warps, keys, dtype_bytes, head_size, value_size)
-        if 64 <= tiling.threads <= 256 and tiling.scratch <= shared_limit(arch):
-            yield tiling
-
-
-def ranked_attention_tilings(
-    arch: str,
-    units: int,
-    dtype_bytes: int,
-    head_size: int,
-    value_size: int,
-    batches: int,
-    heads: int,
-    queries: int,
-    keys: int,
-) -> list[AttentionTiling]:
-    """Those for an attention on `units` multiprocessors, fastest first."""
-
-    def time(tiling: AttentionTiling) -> float:
-        return price(tiling.cost(arch, units, batches, heads, queries, keys), ATTENTION_PRICES)
-
-    return sorted(attention_candidates(arch, dtype_bytes, head_size, value_size), key=time)

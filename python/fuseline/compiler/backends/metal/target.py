@@ -3,11 +3,19 @@
 from collections.abc import Iterable
 from typing import ClassVar
 
+from fuseline.compiler.backends import gpu_streaming
 from fuseline.compiler.backends.arguments import Arguments, Pointer
 from fuseline.compiler.backends.gpu_loops import write_loops
+from fuseline.compiler.backends.gpu_streaming import TileScan, TileSort, select_streaming
 from fuseline.compiler.backends.hooks import Hooks
 from fuseline.compiler.backends.metal.selectors import MetalAttention, MetalConv, MetalMatmul
-from fuseline.compiler.backends.metal.templates import DecodeAttention, FlashAttention, Gemm, Gemv
+from fuseline.compiler.backends.metal.templates import (
+    DecodeAttention,
+    FlashAttention,
+    Gemm,
+    Gemv,
+    Launch,
+)
 from fuseline.compiler.backends.nest import Nest
 from fuseline.compiler.backends.render import Dialect, Renderer
 from fuseline.compiler.backends.sources import module_source, named
@@ -25,7 +33,7 @@ from fuseline.compiler.ops.matmul import Matmul
 from fuseline.errors import FuselineError
 from fuseline.format.steps import Kernel, LaunchSizes, Step
 
-OwnTemplate = Gemm | Gemv | FlashAttention | DecodeAttention
+OwnTemplate = Gemm | Gemv | FlashAttention | DecodeAttention | TileSort | TileScan
 
 _DIALECT = Dialect(unroll="#pragma unroll", aligned=False, space="device ", static="FL_CONSTANT")
 _SLOTS = 31
@@ -69,6 +77,9 @@ class MetalTarget(Target):
     def select(self, value: Value) -> Value:
         _refuse_float64(value.origin, [value.dtype])
         return super().select(value)
+
+    def select_streaming(self, value: Value) -> Value:
+        return select_streaming(value)
 
     def frame(self, hooks: Hooks, grid: Shape, threads: int) -> Frame:
         _refuse_float64(hooks.group.origin, (x.dtype for x in hooks.out.arguments.pointers))
@@ -116,7 +127,9 @@ def _hooked(hooks: Hooks, name: str, variable: str, lines: list[str]) -> str:
 
 def _template_step(group: Group, op: OwnTemplate, arguments: Arguments) -> Step:
     hooks = Hooks(group, arguments, _DIALECT)
-    launch = op.write(hooks)
+    if isinstance(launch := op.write(hooks), gpu_streaming.Launch):
+        name, given, blocks, threads = launch
+        launch = Launch(name.title(), f"{name}.metal", given, (blocks,), threads)
 
     def source(name: str) -> str:
         parameters = ", ".join([f"{name}_op", *map(str, launch.arguments)])

@@ -1,0 +1,216 @@
+"""Tilings of the two attention templates, and the microseconds that each takes on an H100."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
+
+from fuseline.compiler.backends.cuda.tiling import (
+    PORTABLE,
+    Grid,
+    generation,
+    price,
+    resident_blocks,
+    shared_limit,
+)
+from fuseline.compiler.ir.index import Index, ceil_div, round_up, upper
+
+
+class AttentionCost(NamedTuple):
+    """What an attention spends, counted on its busiest multiprocessor."""
+
+    waves: float
+    steps: float
+    warp_megaflops: float
+    megaflops: float
+    partial_kilobytes: float
+
+
+ATTENTION_PRICES = AttentionCost(1.9, 0.27, 1.0, 0.44, 0.0098)
+FLOAT_SLOWDOWN = 10  # of plain FMAs against the matrix units
+_WIDTHS = (64, 80, 96, 128, 192, 256)  # of the products whose left operand is in registers
+# By warpgroups that multiply, and blocks on a multiprocessor: the loaders' registers, and theirs.
+_REGISTERS = {
+    (1, 1): (0, 0),
+    (1, 2): (56, 200),
+    (2, 1): (56, 224),
+    (2, 2): (32, 104),
+    (3, 1): (32, 160),
+}
+_SPARE_REGISTERS = 22
+
+
+@dataclass(frozen=True)
+class AttentionTiling:
+    """The template arguments of `fl::attention`, and the sizes that set its shared memory."""
+
+    query_warps: int
+    key_warps: int
+    warp_keys: int
+    dtype_bytes: int
+    head_size: int
+    value_size: int
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        return self.query_warps, self.key_warps, self.warp_keys
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.query_warps * self.key_warps
+
+    @property
+    def registers(self) -> int:
+        return 64 + (self.value_size + self.warp_keys) // 2
+
+    @property
+    def partial_bytes(self) -> int:
+        columns = ceil_div(self.value_size, 16) * 16
+        return 4 * 16 * self.query_warps * self.key_warps * (columns | 8)
+
+    @property
+    def scratch(self) -> int:
+        def row_bytes(size: int) -> int:
+            columns = ceil_div(size, 16) * 16
+            swizzled = self.dtype_bytes == 2 and columns % 64 == 0
+            return columns * self.dtype_bytes + (0 if swizzled else 16)
+
+        queries, keys = 16 * self.query_warps, self.key_warps * self.warp_keys
+        tiles = (queries + keys) * row_bytes(self.head_size) + keys * row_bytes(self.value_size)
+        return 8 * queries * self.key_warps + max(tiles, self.partial_bytes)
+
+    def grid(self, batches: Index, heads: Index, queries: Index) -> Grid:
+        return batches * heads * ceil_div(queries, 16 * self.query_warps), 1, 1
+
+    def portable(self) -> "AttentionTiling":
+        """Itself if any card has room for it, or else the largest with no more queries."""
+        if self.scratch <= shared_limit(PORTABLE):
+            return self
+        found = attention_candidates(PORTABLE, self.dtype_bytes, self.head_size, self.value_size)
+        fewer = (x for x in found if x.query_warps <= self.query_warps)
+        return max(fewer, key=lambda x: (x.query_warps, x.scratch))
+
+    def time(self, arch: str, units: int, *sizes: int) -> float:
+        return price(self.cost(arch, units, *sizes), ATTENTION_PRICES)
+
+    def cost(
+        self, arch: str, units: int, batches: int, heads: int, queries: int, keys: int
+    ) -> AttentionCost:
+        load = ceil_div(upper(self.grid(batches, heads, queries)[0]), units)
+        waves = ceil_div(load, resident_blocks(arch, self.scratch, self.threads, self.registers))
+        steps = ceil_div(keys, self.key_warps * self.warp_keys)
+        sizes = self.head_size + self.value_size
+        slowdown = FLOAT_SLOWDOWN if self.dtype_bytes == 4 else 1
+        warp_megaflops = slowdown * 2 * 16 * steps * self.warp_keys * sizes / 1e6
+        return AttentionCost(
+            waves=waves,
+            steps=waves * steps,
+            warp_megaflops=waves * warp_megaflops,
+            megaflops=load * warp_megaflops * self.threads / 32,
+            partial_kilobytes=load * self.partial_bytes / 1024,
+        )
+
+
+def attention_candidates(
+    arch: str, dtype_bytes: int, head_size: int, value_size: int
+) -> Iterator[AttentionTiling]:
+    # Wider steps would spill registers or, in FMAs, unroll into too much code.
+    area = 2048 if dtype_bytes == 4 else 8192
+    widths = [keys for keys in (16, 32, 64) if keys == 16 or keys * value_size <= area]
+    for query_warps, key_warps, keys in product((1, 2, 4, 8), (1, 2, 4, 8), widths):
+        tiling = AttentionTiling(query_warps, key_warps, keys, dtype_bytes, head_size, value_size)
+        if 64 <= tiling.threads <= 256 and tiling.scratch <= shared_limit(arch):
+            yield tiling
+
+
+@dataclass(frozen=True)
+class WarpgroupAttentionTiling:
+    """Of `fl::warpgroup_attention`."""
+
+    groups: int
+    keys: int
+    resident: int
+    overlaps: bool
+    turns: bool
+    holds_queries: bool
+    head_size: int
+    value_size: int
+
+    @property
+    def width(self) -> int:
+        return next(n for n in _WIDTHS if n >= self.value_size)
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.groups + 1)
+
+    @property
+    def _bytes(self) -> tuple[int, int]:
+        """Of the queries and the barriers, and of a stage."""
+        head, value = (2 * round_up(x, 64) for x in (self.head_size, self.width))
+        return 64 * self.groups * head + 256, self.keys * (head + value)
+
+    @property
+    def stages(self) -> int:
+        room = (shared_limit("sm_90") + 1024) // self.resident - 1024
+        return min((room - self._bytes[0]) // self._bytes[1], 4)
+
+    @property
+    def scratch(self) -> int:
+        return self._bytes[0] + self.stages * self._bytes[1]
+
+    @property
+    def fits(self) -> bool:
+        weights = self.keys // 2 + self.keys // 4 * self.overlaps
+        held = self.width // 2 + weights + self.holds_queries * ceil_div(self.head_size, 16) * 4
+        most = _REGISTERS[self.groups, self.resident][1] or 255
+        return self.stages >= 2 and held + _SPARE_REGISTERS <= most
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        ways = map(int, (self.overlaps, self.turns, self.holds_queries))
+        registers = _REGISTERS[self.groups, self.resident]
+        return self.groups, self.keys, self.stages, self.width, *ways, *registers
+
+    def grid(self, batches: Index, heads: Index, queries: Index) -> Grid:
+        return batches * heads * ceil_div(queries, 64 * self.groups), 1, 1
+
+    def portable(self) -> AttentionTiling:
+        found = attention_candidates(PORTABLE, 2, self.head_size, self.value_size)
+        return max(found, key=lambda x: (x.query_warps, x.scratch))
+
+    def time(
+        self, _arch: str, units: int, batches: int, heads: int, queries: int, keys: int
+    ) -> float:
+        load = ceil_div(upper(self.grid(batches, heads, queries)[0]), units)
+        sizes = round_up(self.head_size, 16) + self.width
+        megaflops = 2 * 64 * self.groups * round_up(keys, self.keys) * sizes / 1e6
+        busy = self.groups * min(load, self.resident) > 1
+        slow = 1 + 0.1 * (self.keys < 128) + 0.1 * (not self.overlaps) + 0.5 * (not busy)
+        return 3 * ceil_div(load, self.resident) + load * megaflops * 0.22 * slow
+
+
+def warpgroup_candidates(
+    head: int, value: int, *, causal: bool
+) -> Iterator[WarpgroupAttentionTiling]:
+    """The queries of a causal block must all hide the same keys' NaNs."""
+    for (groups, resident), keys, *ways in product(_REGISTERS, (128, 64), *[(True, False)] * 3):
+        overlaps, turns, holds = ways
+        tiling = WarpgroupAttentionTiling(
+            groups, keys, resident, overlaps, turns, holds, head, value
+        )
+        if tiling.fits and (groups > 1 or not turns) and (groups < 3 or not causal):
+            yield tiling
+
+
+Tiling = AttentionTiling | WarpgroupAttentionTiling
+
+
+def ranked_attention_tilings(
+    arch: str, units: int, dtype_bytes: int, head: int, value: int, *sizes: int, causal: bool
+) -> list[Tiling]:
+    """Fastest first, for these batches, heads, queries and keys on `units` multiprocessors."""
+    found: list[Tiling] = [*attention_candidates(arch, dtype_bytes, head, value)]
+    if generation(arch) == 90 and dtype_bytes == 2 and min(head, value) > 48:
+        found += warpgroup_candidates(head, value, causal=causal)
+    return sorted(found, key=lambda x: x.time(arch, units, *sizes))

@@ -1,0 +1,74 @@
+"""Attention on sm_90's warpgroups, at sizes for which the cost model would not choose it."""
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention as attend
+
+from fuseline.compiler.backends.cuda import attention_tiling, selectors
+from fuseline.native.device import resolve_device
+from tests.cases import CASES
+from tests.cases.attention import math_backend, qkv
+from tests.harness import check_on_device, compiled, convert
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """Takes a function that picks among the warpgroups' tilings."""
+    if resolve_device("cuda").arch.rstrip("a") != "sm_90":
+        pytest.skip("needs sm_90")
+
+    def choose(pick):
+        def ranked(arch, units, itemsize, head, value, *sizes, causal):
+            return [pick([*attention_tiling.warpgroup_candidates(head, value, causal=causal)])]
+
+        monkeypatch.setattr(selectors, "ranked_attention_tilings", ranked)
+
+    return choose
+
+
+def check(function, *args, dtype=torch.float16):
+    args = convert(args, dtype=dtype)
+    compiled(function, args, "cuda")[1](*args)
+
+
+@pytest.mark.parametrize("place", range(8))
+def test_tilings(choose, place):
+    choose(lambda found: found[place * len(found) // 8])
+
+    def forward(q, k, v):
+        return attend(q, k, v), attend(k, k, v, is_causal=True)
+
+    check(forward, *qkv(1, 2, 200, 700, 64))
+
+
+@pytest.mark.parametrize("size", [72, 80, 104, 128, 256])
+def test_head_sizes(choose, size):
+    choose(lambda found: max(found, key=lambda x: (x.groups == 2, x.holds_queries)))
+    check(attend, *qkv(2, 1, 70, 300, size), dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "values_near_the_largest-float16",
+        "values_near_the_largest-bfloat16",
+        "infinite_values-float16",
+        "infinite_queries_and_keys-float16",
+        "causal_mask_over_infinite_values-float16",
+        "scaled_early_to_stay_finite-bfloat16",
+        "masks-float16",
+        "fully_masked_rows-float16",
+        "grouped_heads-float16",
+    ],
+)
+def test_special_values_and_masks(choose, name):
+    choose(lambda found: found[0])
+    check_on_device(next(x for x in CASES if x.name == f"attention.{name}"), "cuda")
+
+
+def test_scores_whose_rounding_is_more_than_one(choose):
+    choose(lambda found: found[0])
+    q, k, v = qkv(1, 1, 20, 150, 64)
+    check(math_backend, q * 9000, k * 9000, v)
