@@ -73,8 +73,17 @@ struct Panels {
   FL_INLINE void fill(Span rows, Address address) {
 #pragma unroll
     for (int first = 0; first < Used; first += 64) {
-      if (first + 64 <= Used || first + threadIdx.x % 8 * 8 < Used) {
-        panel[first / 64].template fill<128>(rows, {first, Size}, address);
+      const int column = threadIdx.x % 8 * 8, row = threadIdx.x % 128 / 8;
+      auto& tile = panel[first / 64];
+      if (first + 64 > Used && first + column >= Used) continue;
+      if (rows.begin + Rows > rows.end) {
+        tile.template fill<128>(rows, {first, Size}, address);
+        continue;
+      }
+#pragma unroll
+      for (int r = 0; r < Rows; r += 16) {  // With no bounds to mind, offsets are constants.
+        const T* from = address(rows.begin + row + r, min(first + column, Size - 8));
+        copy_async(tile.at(row, column) + 64 * r, from, first + column >= Size);
       }
     }
   }
@@ -86,8 +95,8 @@ struct Panels {
 
 // The grid is one-dimensional: batches x heads x query tiles. `Width` is a width of the product
 // that holds value_size. Threads that multiply get `Many` registers and the others `Few`, if not 0.
-template <class Op, int Groups, int BK, int Stages, int Width, bool Overlaps, bool Turns,
-          bool HoldsQueries, int Few, int Many>
+template <class Op, int Groups, int BK, int Stages, int Width, bool Overlaps, bool Turns, int Few,
+          int Many>
 FL_INLINE void warpgroup_attention(const Op& op) {
   using T = typename Op::T;
   constexpr int BQ = 64 * Groups, head = ceil_div(Op::head_size, 16) * 16;
@@ -154,22 +163,20 @@ FL_INLINE void warpgroup_attention(const Op& op) {
   const int ends[2] = {visible(row), visible(row + 8)}, all_see = uniform(visible(top));
   RunningSoftmax<Op> softmax[2] = {{{-infinity<float>(), 0.0f}}, {{-infinity<float>(), 0.0f}}};
   Accumulator sums[Width / 8] = {}, scores[BK / 8] = {};
-  Fragment weights[BK / 16], queries[HoldsQueries ? head / 16 : 1];
+  Fragment weights[BK / 16];
   float decay[2];
 
+  const auto await_keys = [&](uint32_t step) {
+    if (step < steps) shared.k_full[step % Stages].wait(step / Stages);
+  };
   const auto start_scores = [&](uint32_t step) {
     auto& keys = shared.k[step % Stages];
-    shared.k_full[step % Stages].wait(step / Stages);
     if (Turns && step + group > 0) shared.turns[group].wait(step - (group == 0));
     pin(scores);
     begin_products();
 #pragma unroll
     for (int d = 0; d < head; d += 16) {
-      if constexpr (HoldsQueries) {
-        start_product<T>(scores, queries[d / 16], keys.at(d), d);
-      } else {
-        start_product<T>(scores, shared.q[group].at(d), keys.at(d), d);
-      }
+      start_product<T>(scores, shared.q[group].at(d), keys.at(d), d);
     }
     commit_products();
   };
@@ -214,7 +221,7 @@ FL_INLINE void warpgroup_attention(const Op& op) {
     pin(sums), pin(weights);
     begin_products();
 #pragma unroll
-    for (int j = 0; j < BK; j += 16) start_product<T, 1>(sums, weights[j / 16], values.at(0, j));
+    for (int j = 0; j < BK; j += 16) start_product<T>(sums, weights[j / 16], values.at(0, j));
     commit_products();
   };
   const auto finish_sums = [&](uint32_t step) {
@@ -223,23 +230,18 @@ FL_INLINE void warpgroup_attention(const Op& op) {
     if (lane == 0) shared.v_empty[step % Stages].arrive();
   };
 
-  if constexpr (HoldsQueries) {
-    shared.k_full[0].wait(0);
-#pragma unroll
-    for (int d = 0; d < head; d += 16) {
-      auto& tile = shared.q[group].panel[d / 64];
-      queries[d / 16] = load_fragment(tile.at(top % 64 + lane % 16, d % 64 + lane / 16 * 8));
-    }
-  }
+  await_keys(0);
   if constexpr (Overlaps) {
     start_scores(0), pass_turn();
     wait_for_products<0>();
-    weigh(0), hold_weights();
+    weigh(0), hold_weights(), await_keys(1);
 #pragma unroll 1
     for (uint32_t step = 1; step < steps; ++step) {
       start_scores(step), start_sums(step - 1), pass_turn();
       wait_for_products<1>();
-      weigh(step), finish_sums(step - 1), hold_weights(), rescale();
+      // The branch in the wait for keys keeps ptxas from moving the next wait above the softmax.
+      weigh(step), pin(scores), await_keys(step + 1);
+      finish_sums(step - 1), hold_weights(), rescale();
     }
     start_sums(steps - 1), finish_sums(steps - 1);
   } else {
@@ -247,7 +249,8 @@ FL_INLINE void warpgroup_attention(const Op& op) {
     for (uint32_t step = 0; step < steps; ++step) {
       start_scores(step), pass_turn();
       wait_for_products<0>();
-      weigh(step), hold_weights(), rescale(), start_sums(step), finish_sums(step);
+      weigh(step), hold_weights(), rescale(), start_sums(step), await_keys(step + 1);
+      finish_sums(step);
     }
   }
 

@@ -62,7 +62,7 @@ def test_wheel_from_sdist(tmp_path):
         (bare / part.name).symlink_to(part)
     alone = environment | {"PYTHONPATH": os.pathsep.join([str(site), str(bare)])}
     refusal = run_python("-S", "-c", RUN, cwd=ROOT / "tests" / "files", **alone)
-    assert "needs PyTorch to run demo.reverse.default" in refusal
+    assert "needs PyTorch to run demo.scale.default, demo.reverse.default" in refusal
 
     folder = run_python("-S", "-m", "fuseline", "config", "--cmake-dir", **environment).strip()
     assert Path(folder).is_relative_to(site)

@@ -16,6 +16,7 @@ import multiprocessing
 import os
 import queue
 import random
+import sys
 import threading
 import time
 import tracemalloc
@@ -619,6 +620,15 @@ def imported():
     fuseline.compile(nn.ReLU(), (X,), device="cpu")
 
 
+@pytest.fixture(autouse=True)
+def own_threads(monkeypatch):
+    """The thread that talks to xdist's controller can reach every test, and so all of this file."""
+    others, frames = sys._current_frames().keys() - {threading.get_ident()}, sys._current_frames
+    monkeypatch.setattr(
+        sys, "_current_frames", lambda: {n: x for n, x in frames().items() if n not in others}
+    )
+
+
 def everything(model):
     states = random.getstate(), torch.get_rng_state().tolist(), str(np.random.get_state())
     return plain(model), CALLS, MODE.get(), states, os.environ.get("MODEL_CALLS"), time.time
@@ -1005,6 +1015,12 @@ def test_a_model_that_changes_nothing_is_traced_once(monkeypatch):
         config = transformers.AutoConfig.for_model(name, num_hidden_layers=1, vocab_size=9, **sizes)
         captured(transformers.AutoModel.from_config(config).eval(), torch.ones(1, 4).long())
     captured(nn.LSTM(4, 4), X[None])
+
+
+def test_a_clock_that_is_named_and_never_asked_needs_no_dry_run(monkeypatch):
+    module = Model(lambda m, x: x * (time.time() if m.training else 2))
+    monkeypatch.delattr(StateFinder, "find")
+    torch.testing.assert_close(fuseline.compile(module, (X,), device="cpu")(X), X * 2)
 
 
 def test_a_warning_that_is_given_once_is_no_change(monkeypatch):

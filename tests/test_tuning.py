@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error::fuseline.errors.FuselineWarning"
 
 
 @pytest.fixture(autouse=True)
-def races(tmp_path, monkeypatch):
+def races(monkeypatch):
     """The later a candidate comes, the faster it is. Gives the candidates of each contest."""
     held = []
 
@@ -155,11 +155,10 @@ def test_a_saved_program_keeps_its_choices(tmp_path, races):
     assert not races
 
 
-@pytest.mark.parametrize("text", [b"", b"\xff\xfe", b"a way that is no more"])
-def test_a_damaged_choice_is_made_again(text, tmp_path, races):
+@pytest.mark.parametrize("text", [b"", b"\xff\xfe", b"a tiling that is no more"])
+def test_a_damaged_choice_is_made_again(text, monkeypatch, races):
     first = built_variant("cpu", *projection(), tune=True)
-    (entry,) = (tmp_path / "tuning").iterdir()
-    entry.write_bytes(text)
+    monkeypatch.setattr("fuseline._native.find_in_cache", lambda _: text)
     assert built_variant("cpu", *projection(), tune=True)["kernels"] == first["kernels"]
     assert len(races) == 2
 
@@ -173,7 +172,7 @@ def test_the_default_stays_unless_it_is_clearly_beaten(monkeypatch):
     assert tuned["kernels"] == built_variant("cpu", *projection())["kernels"]
 
 
-def test_a_wrong_way_cannot_win(monkeypatch):
+def test_a_wrong_candidate_cannot_win(monkeypatch):
     place = templates.select_matmul
 
     def without_bias(value, arch, layouts, config):
@@ -181,7 +180,7 @@ def test_a_wrong_way_cannot_win(monkeypatch):
             value.inputs = value.inputs[:2]
         return place(value, arch, layouts, config)
 
-    monkeypatch.setattr(templates, "place_matmul", without_bias)
+    monkeypatch.setattr(templates, "select_matmul", without_bias)
     model, args = projection()
     with pytest.warns(FuselineWarning, match=r"'Task\(rows=256.*cannot win for .*linear"):
         _, check = compiled(model, args, "cpu", tune=True)
@@ -245,7 +244,7 @@ def test_the_assembler_takes_the_widest_tiles_for_each_size_of_block(monkeypatch
         widest[x.threads] = x
     model, args = nn.Linear(256, 256).half(), (torch.empty(40_000, 256).half(),)
     for threads, tiles in widest.items():
-        monkeypatch.setattr(Products, "way", lambda *_, config=tiles: config)
+        monkeypatch.setattr(Products, "config", lambda *_, config=tiles: config)
         (step,) = built_variant("cuda:sm_90", model, args)["methods"][0]["steps"]
         assert step["block"][0] == threads
 

@@ -214,6 +214,14 @@ def stems():
     return example
 
 
+def without_onednn(function, *args):
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        return function(*args)
+    finally:
+        torch._C._set_mkldnn_enabled(True)
+
+
 def spoil(example):
     """Gives each input an infinity of each sign and a NaN, far apart."""
     for x in example.args[0]:
@@ -271,6 +279,9 @@ def infinities_beside_padding():
         (1, 8, 3, 4),
     )
     example = spoil(side_by_side(layers, *shapes))
+    # On some processors, oneDNN's bfloat16 spreads a NaN further than the window.
+    plain = type(example.model).forward
+    type(example.model).forward = lambda m, inputs: without_onednn(plain, m, inputs)
     for layer in layers[1]:
         layer.weight.data.abs_()  # so that infinities pass through both
     faint[0].weight.data[2] /= 100

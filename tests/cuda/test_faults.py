@@ -175,7 +175,7 @@ def test_the_limits_of_a_launch(kernel, options, cause):
 
 def test_an_earlier_card_refuses_a_later_ones_module(monkeypatch):
     monkeypatch.setenv(ARCH, "sm_80")
-    with pytest.raises(Fault, match="for a later device"):
+    with pytest.raises(Fault, match="for another device"):
         Module(to_ptx(""))
 
 

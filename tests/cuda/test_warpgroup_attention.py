@@ -20,8 +20,8 @@ def choose(monkeypatch):
         pytest.skip("needs sm_90")
 
     def choose(pick):
-        def ranked(arch, units, itemsize, head, value, *sizes, causal):
-            return [pick([*attention_tiling.warpgroup_candidates(head, value, causal=causal)])]
+        def ranked(arch, units, itemsize, head, value, *sizes):
+            return [pick([*attention_tiling.warpgroup_candidates(head, value)])]
 
         monkeypatch.setattr(selectors, "ranked_attention_tilings", ranked)
 
@@ -33,9 +33,9 @@ def check(function, *args, dtype=torch.float16):
     compiled(function, args, "cuda")[1](*args)
 
 
-@pytest.mark.parametrize("place", range(8))
+@pytest.mark.parametrize("place", range(6))
 def test_tilings(choose, place):
-    choose(lambda found: found[place * len(found) // 8])
+    choose(lambda found: found[place])
 
     def forward(q, k, v):
         return attend(q, k, v), attend(k, k, v, is_causal=True)
@@ -45,7 +45,7 @@ def test_tilings(choose, place):
 
 @pytest.mark.parametrize("size", [72, 80, 104, 128, 256])
 def test_head_sizes(choose, size):
-    choose(lambda found: max(found, key=lambda x: (x.groups == 2, x.holds_queries)))
+    choose(lambda found: max(found, key=lambda x: x.groups))
     check(attend, *qkv(2, 1, 70, 300, size), dtype=torch.bfloat16)
 
 

@@ -296,7 +296,8 @@ def from_c(path, prompt, config):
     c = ctypes.CDLL(next(Path(fuseline._native.__file__).parent.glob("lib/libfuseline.*")))
     c.fuseline_last_error.restype = ctypes.c_char_p
     program, session, reply = ctypes.c_void_p(), ctypes.c_void_p(), []
-    assert c.fuseline_load(bytes(path), b"cpu", None, ctypes.c_size_t(), ctypes.byref(program)) == 0
+    status = c.fuseline_load(bytes(path), b"cpu", None, ctypes.c_size_t(), ctypes.byref(program))
+    assert status == 0, c.fuseline_last_error()
     assert c.fuseline_session_create(program, ctypes.byref(session)) == 0
     callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int64)
     keep = callback(lambda _, token: reply.append(token) or 0)

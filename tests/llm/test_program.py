@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import fuseline
+from fuseline.compiler.frontend.python_state.finder import StateFinder
+from fuseline.llm.export import export_model
 from tests.harness import CUDA_TARGET, assert_same_bits, built_variant, run_python
-from tests.llm.models import BFLOAT16, MAIN, SETUPS, Setup, tokens
+from tests.llm.models import BFLOAT16, MAIN, SETUPS, Setup, causal_model, tokens
 from tests.llm.served import compile_once, on, teacher_forced
 
 RUN_SAVED = """
@@ -79,3 +81,9 @@ def test_builds_without_device(setup):
     assert variant["modules"]
     assert all(module["binary"] is not None for module in variant["modules"])
     assert all(step["kind"] != "host" for method in variant["methods"] for step in method["steps"])
+
+
+def test_an_ordinary_model_is_traced_once(monkeypatch):
+    monkeypatch.delattr(StateFinder, "find")
+    exported = export_model(causal_model("llama", num_hidden_layers=1), 1, 16, 16, None)
+    assert [*exported.methods] == ["forward"]

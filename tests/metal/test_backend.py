@@ -89,7 +89,7 @@ def test_fusion_keeps_to_any_limit_on_buffers(kind, seed, monkeypatch):
 
     def counted(*arguments):
         made = step(*arguments)
-        counts.append(sum(ref.buffer is not None for ref in made["buffers"]))
+        counts.append(sum(ref.buffer is not None for ref in made.buffers))
         return made
 
     monkeypatch.setattr(MetalTarget, "most_buffers", 4)

@@ -63,7 +63,12 @@ def test_reply(numbers, tokenizer, ids):
         ("toy.fuse --prompt 1 --tokenizer plain --max-new-tokens 200", 1, "at most 199"),
         ("toy.fuse --prompt 1 --tokenizer plain --config num_beams=1", 1, "not JSON"),
         ("toy.fuse --prompt 1 --tokenizer plain --config '{\"seed\": 1}'", 1, "Use --seed"),
-        ("toy.fuse --prompt 1 --tokenizer plain --config '{\"num_beams\": 2}'", 1, "num_beams"),
+        (
+            "toy.fuse --prompt 1 --tokenizer plain --max-new-tokens 9 "
+            "--config '{\"num_beams\": 2}'",
+            1,
+            "num_beams",
+        ),
     ],
 )
 def test_mistakes(numbers, arguments, code, message):
@@ -75,7 +80,9 @@ def test_mistakes(numbers, arguments, code, message):
 def test_config_reaches_the_model(numbers):
     reply = toy.reply([4, 5], 3)
     config = json.dumps({"eos_token_id": reply[-1]})
-    result = generate(f"toy.fuse --tokenizer plain --prompt '4 5' --config '{config}'")
+    result = generate(
+        f"toy.fuse --tokenizer plain --prompt '4 5' --config '{config}' --max-new-tokens 9"
+    )
     assert result.stdout == " ".join(map(str, reply)) + "\n"
 
 

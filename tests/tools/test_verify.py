@@ -129,7 +129,7 @@ def test_check_lists_everything_at_once_and_builds_nothing(monkeypatch):
     def forward(m, x, z):
         return m.solve(m.drop(x)).double().exp(), torch.fft.fft(x), z * 2
 
-    monkeypatch.setattr("fuseline.compiler.assemble.build_module", None)
+    monkeypatch.setattr("fuseline.compiler.compiled.build_module", None)
     model = net(forward, drop=nn.Dropout(), solve=net(lambda m, x: torch.linalg.pinv(x))).train()
     args, shapes = (torch.randn(4, 3), torch.ones(2) * 1j), ({0: Dim("rows", min=4)}, None)
     found = fuseline.check(model, args, target="metal", dynamic_shapes=shapes)

@@ -73,7 +73,7 @@ def _leading_to(node: Node, checked: set[Node]) -> set[Node]:
         new = set(pending.pop().all_input_nodes) - found - checked
         found |= new
         pending += new
-    return found
+    return {x for x in found if x.op != "placeholder"}
 
 
 def _makers(node: Node) -> Iterator[str]:

@@ -88,6 +88,8 @@ class StepCache:
             assert isinstance(ref, Ref)
             if ref.buffer is None or ref.buffer.space == "workspace":
                 return ref
+            if ref.buffer not in numbers:  # the kernel's own scratch, of which each step has one
+                return replace(ref, buffer=replace(ref.buffer, value=replace(ref.buffer.value)))
             return Ref(ref.access, buffers[numbers[ref.buffer]], ref.start)
 
         return replace(step, buffers=[*map(moved, step.buffers)])

@@ -33,6 +33,7 @@ from fuseline.compiler.frontend.python_state.finder import (
     snapshot_for_tracing,
 )
 from fuseline.compiler.frontend.python_state.snapshot import Snapshot
+from fuseline.compiler.frontend.python_state.stand_ins import volatile_at
 from fuseline.compiler.frontend.python_state.statements import is_only_indexed
 from fuseline.compiler.frontend.raw_reads import Memory, raw_reads
 from fuseline.compiler.frontend.size_one import at_other_sizes
@@ -239,6 +240,7 @@ class _Root(nn.Module):
 class _Trace:
     arguments: WatchedArguments | None = None
     changes: bool = False  # whether the call changed any Python state
+    clocks: list[str] = field(default_factory=list)  # and sources of noise, that it asked
     kept: list[KeptInput] = field(default_factory=list)
 
 
@@ -307,6 +309,7 @@ class Exporter:
                     patch() if patch else questions.watching(snapshot.names),
                     torch_patches.size_conditions() as asked,
                     raw_reads(snapshot) as read,
+                    volatile_at(snapshot.volatile, root.trace.clocks),
                 ):
                     given = method.args, method.kwargs
                     shapes = method.dynamic_shapes
@@ -329,7 +332,9 @@ class Exporter:
     def _may_keep_state(self, traces: Sequence["_Attempt"], snapshot: Snapshot) -> bool:
         """Whether they do more than export follows, which is to write into a buffer of its own."""
         programs = [x.program for x in traces if isinstance(x.program, ExportedProgram)]
-        hides = programs and (snapshot.volatile or unknown.arbitrary_unknowns)
+        hides = programs and (
+            any(x.root.trace.clocks for x in traces) or unknown.arbitrary_unknowns
+        )
         if hides or any(x.root.trace.changes for x in traces):
             return True
         draws = (is_random(x.target) for program in programs for x in _nodes(program.graph_module))

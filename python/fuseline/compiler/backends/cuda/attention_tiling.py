@@ -30,13 +30,7 @@ ATTENTION_PRICES = AttentionCost(1.9, 0.27, 1.0, 0.44, 0.0098)
 FLOAT_SLOWDOWN = 10  # of plain FMAs against the matrix units
 _WIDTHS = (64, 80, 96, 128, 192, 256)  # of the products whose left operand is in registers
 # By warpgroups that multiply, and blocks on a multiprocessor: the loaders' registers, and theirs.
-_REGISTERS = {
-    (1, 1): (0, 0),
-    (1, 2): (56, 200),
-    (2, 1): (56, 224),
-    (2, 2): (32, 104),
-    (3, 1): (32, 160),
-}
+_REGISTERS = {(1, 1): (0, 0), (1, 2): (56, 200), (2, 1): (56, 224)}
 _SPARE_REGISTERS = 22
 
 
@@ -130,9 +124,6 @@ class WarpgroupAttentionTiling:
     groups: int
     keys: int
     resident: int
-    overlaps: bool
-    turns: bool
-    holds_queries: bool
     head_size: int
     value_size: int
 
@@ -160,17 +151,23 @@ class WarpgroupAttentionTiling:
         return self._bytes[0] + self.stages * self._bytes[1]
 
     @property
+    def overlaps(self) -> bool:
+        """Two blocks on a multiprocessor overlap with each other."""
+        return self.resident == 1
+
+    @property
     def fits(self) -> bool:
-        weights = self.keys // 2 + self.keys // 4 * self.overlaps
-        held = self.width // 2 + weights + self.holds_queries * ceil_div(self.head_size, 16) * 4
+        held = self.width // 2 + self.keys // 2 + self.keys // 4 * self.overlaps
         most = _REGISTERS[self.groups, self.resident][1] or 255
         return self.stages >= 2 and held + _SPARE_REGISTERS <= most
 
     @property
     def arguments(self) -> tuple[int, ...]:
-        ways = map(int, (self.overlaps, self.turns, self.holds_queries))
-        registers = _REGISTERS[self.groups, self.resident]
-        return self.groups, self.keys, self.stages, self.width, *ways, *registers
+        turns, registers = (
+            self.groups > 1 and self.keys > 64,
+            _REGISTERS[self.groups, self.resident],
+        )
+        return self.groups, self.keys, self.stages, self.width, +self.overlaps, +turns, *registers
 
     def grid(self, batches: Index, heads: Index, queries: Index) -> Grid:
         return batches * heads * ceil_div(queries, 64 * self.groups), 1, 1
@@ -183,23 +180,17 @@ class WarpgroupAttentionTiling:
         self, _arch: str, units: int, batches: int, heads: int, queries: int, keys: int
     ) -> float:
         load = ceil_div(upper(self.grid(batches, heads, queries)[0]), units)
-        sizes = round_up(self.head_size, 16) + self.width
+        # The softmax counts as 64 columns more. A warpgroup that is alone leaves gaps.
+        sizes = round_up(self.head_size, 16) + self.width + 64
         megaflops = 2 * 64 * self.groups * round_up(keys, self.keys) * sizes / 1e6
-        busy = self.groups * min(load, self.resident) > 1
-        slow = 1 + 0.1 * (self.keys < 128) + 0.1 * (not self.overlaps) + 0.5 * (not busy)
-        return 3 * ceil_div(load, self.resident) + load * megaflops * 0.22 * slow
+        is_alone = self.groups * min(load, self.resident) == 1
+        slow = 1 + 0.15 * (self.keys < 128) + is_alone * (0.3 if self.overlaps else 0.6)
+        return 3 * ceil_div(load, self.resident) + load * megaflops * 0.168 * slow
 
 
-def warpgroup_candidates(
-    head: int, value: int, *, causal: bool
-) -> Iterator[WarpgroupAttentionTiling]:
-    """The queries of a causal block must all hide the same keys' NaNs."""
-    for (groups, resident), keys, *ways in product(_REGISTERS, (128, 64), *[(True, False)] * 3):
-        overlaps, turns, holds = ways
-        tiling = WarpgroupAttentionTiling(
-            groups, keys, resident, overlaps, turns, holds, head, value
-        )
-        if tiling.fits and (groups > 1 or not turns) and (groups < 3 or not causal):
+def warpgroup_candidates(head: int, value: int) -> Iterator[WarpgroupAttentionTiling]:
+    for (groups, resident), keys in product(_REGISTERS, (128, 64)):
+        if (tiling := WarpgroupAttentionTiling(groups, keys, resident, head, value)).fits:
             yield tiling
 
 
@@ -207,10 +198,10 @@ Tiling = AttentionTiling | WarpgroupAttentionTiling
 
 
 def ranked_attention_tilings(
-    arch: str, units: int, dtype_bytes: int, head: int, value: int, *sizes: int, causal: bool
+    arch: str, units: int, dtype_bytes: int, head: int, value: int, *sizes: int
 ) -> list[Tiling]:
     """Fastest first, for these batches, heads, queries and keys on `units` multiprocessors."""
     found: list[Tiling] = [*attention_candidates(arch, dtype_bytes, head, value)]
     if generation(arch) == 90 and dtype_bytes == 2 and min(head, value) > 48:
-        found += warpgroup_candidates(head, value, causal=causal)
+        found += warpgroup_candidates(head, value)
     return sorted(found, key=lambda x: x.time(arch, units, *sizes))

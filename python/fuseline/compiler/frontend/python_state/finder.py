@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fuseline.compiler.frontend.python_state.dry_run import SEED, DryRun, keeping_seeds, storage_of
 from fuseline.compiler.frontend.python_state.places import ABSENT, Place
 from fuseline.compiler.frontend.python_state.snapshot import Change, Sharing, Snapshot
-from fuseline.compiler.frontend.python_state.stand_ins import Volatile, taking_unknowns
+from fuseline.compiler.frontend.python_state.stand_ins import taking_unknowns, volatile_at
 from fuseline.compiler.frontend.python_state.unknown import (
     Unknown,
     ValueNeeded,
@@ -239,10 +239,7 @@ class StateFinder:
     @contextmanager
     def _stand_ins(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for place in self._start.volatile:
-                if place.is_writable and callable(real := place.get()) and not is_unknown(real):
-                    stack.callback(place.set, real)
-                    place.set(Volatile(place.name, real))
+            stack.enter_context(volatile_at(self._start.volatile))
             for place in self._start.builtins:
                 stack.callback(place.set, ABSENT)
                 place.set(taking_unknowns(str(place.key)))

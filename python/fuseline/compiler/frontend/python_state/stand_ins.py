@@ -9,12 +9,13 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 
-from fuseline.compiler.frontend.python_state.places import is_users
+from fuseline.compiler.frontend.python_state.places import Place, is_users
 from fuseline.compiler.frontend.python_state.unknown import Unknown, is_unknown, require_known
 
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time")
@@ -34,10 +35,16 @@ BUILTINS = ("len", "min", "max", "sum", "sorted", "hasattr")
 
 
 class Volatile:
-    """A clock or a source of noise, whose result is unknown to the model's own code."""
+    """A clock or a source of noise, whose result is unknown to the model's own code.
 
-    def __init__(self, name: str, real: Any, *, always: bool = False) -> None:
+    With a list of `uses`, it only notes there that it was asked.
+    """
+
+    def __init__(
+        self, name: str, real: Any, uses: list[str] | None, *, always: bool = False
+    ) -> None:
         self._name, self._real, self._thread = name, real, threading.get_ident()
+        self._uses = uses
         self._always = always or any(real is x for x in _ALWAYS)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -45,15 +52,27 @@ class Volatile:
         given = [*args[1 if self._real is time.strftime else 0 :], *kwargs.values()]
         varies = self._always or all(x is None or is_unknown(x) for x in given)
         if own and varies and self._thread == threading.get_ident():
-            return Unknown(f"{self._name}()")
+            if self._uses is None:
+                return Unknown(f"{self._name}()")
+            self._uses.append(self._name)
         return self._real(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         x = getattr(self._real, name)
-        return Volatile(f"{self._name}.{name}", x, always=True) if name in _NOW else x
+        return Volatile(f"{self._name}.{name}", x, self._uses, always=True) if name in _NOW else x
 
     def __instancecheck__(self, x: Any) -> bool:
         return isinstance(x, self._real)
+
+
+@contextmanager
+def volatile_at(places: Iterable[Place], uses: list[str] | None = None) -> Iterator[None]:
+    with ExitStack() as stack:
+        for place in places:
+            if place.is_writable and callable(real := place.get()) and not is_unknown(real):
+                stack.callback(place.set, real)
+                place.set(Volatile(place.name, real, uses))
+        yield
 
 
 def taking_unknowns(name: str) -> Callable[..., Any]:

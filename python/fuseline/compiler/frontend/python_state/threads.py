@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
-from fuseline.compiler.frontend.python_state.places import LIBRARIES, package_of
+from fuseline.compiler.frontend.python_state.places import LIBRARIES, is_users, package_of
 
 
 @dataclass(eq=False)
@@ -23,7 +23,7 @@ class OtherThreads:
         self._seen: dict[tuple[int, CodeType], Activation] = {}
         self._waiting: dict[int, tuple[FrameType, int]] = {}  # in one call of a library, all along
         for thread, frame in self._look().items():
-            if package_of(frame.f_globals.get("__name__")) in LIBRARIES:
+            if not is_users(frame.f_globals):
                 self._waiting[thread] = frame, frame.f_lasti
 
     def activations(self, *, waiting_too: bool = False) -> tuple[Activation, ...]:
