@@ -9,6 +9,7 @@
 //   batches, heads, queries, keys  the sizes
 //   q, k, v (batch, head, index)   a contiguous row
 //   visible(batch, i)              keys from here on are hidden from query i; it never decreases
+//   first(batch, i)                `score` hides the keys before it; it never decreases either
 //   score<N>(batch, head, i, j, dots)   scales and masks; N is float_lanes or 1
 //   store<N>(batch, head, i, d, result)
 //   safe                           a query whose scores are all -inf gives zeros, and not NaN
@@ -216,7 +217,7 @@ struct Attention {
     const auto visible = [&](int64_t row) {
       return least(op.visible(b, start + least(row, rows - 1)), op.keys());
     };
-    for (int64_t first = 0, end = visible(rows - 1); first < end; first += Keys) {
+    for (int64_t first = op.first(b, start), end = visible(rows - 1); first < end; first += Keys) {
       const int64_t count = least(Keys, end - first);
       if constexpr (MR > 1) pack_keys(op, b, h, first, count);
       for (int64_t j = 0; j < count; ++j) {

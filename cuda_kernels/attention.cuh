@@ -10,6 +10,7 @@
 //   heads(), queries(), keys()
 //   q(b, h, i), k(b, h, j), v(b, h, j)    the address of a contiguous row, aligned to 16 bytes
 //   visible(b, i)                   the first key hidden from query i; does not decrease with i
+//   first(b, i)                     `score` hides the keys before it; does not decrease either
 //   score(b, h, i, j, dot)          scales and masks
 //   safe                            a query with only -inf gives zeros, and not NaN
 //   causal                          the hidden keys are real, unlike those past the end of a cache
@@ -206,6 +207,7 @@ FL_INLINE void attention(const Op& op) {
   wait_for_producer();
 
   const int end = visible(BQ - 1), ends[2] = {visible(row), visible(row + 8)};
+  const int begin = min(op.first(b, first_query), max(end - 1, 0));
   const auto request_keys = [&](int key) {
     shared.tiles.k.template fill<threads>({key, end}, {0, Op::head_size},
                                           [&](int j, int d) { return op.k(b, h, j) + d; });
@@ -219,8 +221,8 @@ FL_INLINE void attention(const Op& op) {
   if (end > 0) {
     shared.tiles.q.template fill<threads>({first_query, op.queries()}, {0, Op::head_size},
                                           [&](int i, int d) { return op.q(b, h, i) + d; });
-    request_keys(0);
-    request_values(0);
+    request_keys(begin);
+    request_values(begin);
   }
 
   const int reach = Op::causal ? min(ceil_div(end, causal_block) * causal_block, op.keys()) : end;
@@ -230,10 +232,10 @@ FL_INLINE void attention(const Op& op) {
   Accumulator sums[value / 8] = {};
   // Values arrive while the keys are in use, and the next keys while the values are.
 #pragma unroll 1
-  for (int key = 0; key < end; key += BK) {
-    key == 0 ? wait_for_copies<1>() : wait_for_copies<0>();
+  for (int key = begin; key < end; key += BK) {
+    key == begin ? wait_for_copies<1>() : wait_for_copies<0>();
     __syncthreads();
-    key > 0 ? request_values(key) : shrink_queries<threads, Op::shrink>(shared.tiles.q);
+    key > begin ? request_values(key) : shrink_queries<threads, Op::shrink>(shared.tiles.q);
 
     Accumulator scores[WarpKeys / 8] = {};
     add_dots(scores, shared.tiles.q, 16 * warp_q, shared.tiles.k, warp_k * WarpKeys);

@@ -129,7 +129,9 @@ FL_INLINE void warpgroup_attention(const Op& op) {
   const auto visible = [&](int r) { return min(op.visible(b, query(r)), op.keys()); };
   const int last = visible(BQ - 1);
   const int end = Op::causal ? min(ceil_div(last, causal_block) * causal_block, op.keys()) : last;
-  const uint32_t steps = uniform(max(ceil_div(end, BK), 1));
+  const int begin = op.first(b, first_query);
+  const uint32_t steps = uniform(max(ceil_div(end - begin, BK), 1));
+  const auto first_key = [&](uint32_t step) { return begin + int(step * BK); };
 
   if (warp < 4) {
     if constexpr (Few > 0) release_registers<Few>();
@@ -143,12 +145,13 @@ FL_INLINE void warpgroup_attention(const Op& op) {
     for (uint32_t step = 0; step <= steps; ++step) {
       if (const uint32_t slot = step % Stages; step < steps) {
         if (step >= Stages) shared.k_empty[slot].wait(step / Stages - 1);
-        shared.k[slot].fill({int(step * BK), end}, [&](int j, int d) { return op.k(b, h, j) + d; });
+        shared.k[slot].fill({first_key(step), end},
+                            [&](int j, int d) { return op.k(b, h, j) + d; });
         shared.k_full[slot].arrive_after_copies();
       }
       if (const uint32_t own = step - Overlaps, slot = own % Stages; own < steps) {
         if (own >= Stages) shared.v_empty[slot].wait(own / Stages - 1);
-        shared.v[slot].fill({int(own * BK), end}, [&](int j, int d) { return op.v(b, h, j) + d; });
+        shared.v[slot].fill({first_key(own), end}, [&](int j, int d) { return op.v(b, h, j) + d; });
         shared.v_full[slot].arrive_after_copies();
       }
     }
@@ -189,7 +192,7 @@ FL_INLINE void warpgroup_attention(const Op& op) {
     const auto apply_score = [&](bool edge) {
 #pragma unroll
       for (int index = 0; index < BK / 2; ++index) {
-        const int n = index / 4, e = index % 4, j = step * BK + lane % 4 * 2 + 8 * n + e % 2;
+        const int n = index / 4, e = index % 4, j = first_key(step) + lane % 4 * 2 + 8 * n + e % 2;
         float score = scores[n][e];
         if constexpr (Op::scale == 0) {
           score = op.score(b, h, query(row + e / 2 * 8), edge ? min(j, op.keys() - 1) : j,
@@ -198,7 +201,7 @@ FL_INLINE void warpgroup_attention(const Op& op) {
         scores[n][e] = edge && j >= ends[e / 2] ? -infinity<float>() : score;
       }
     };
-    int(step * BK + BK) <= all_see ? apply_score(false) : apply_score(true);
+    first_key(step + 1) <= all_see ? apply_score(false) : apply_score(true);
     decay[0] = softmax[0].advance(0, scores);
     decay[1] = softmax[1].advance(1, scores);
   };

@@ -37,7 +37,10 @@ struct DecodeAttention {
 
     Softmax softmax{-infinity<float>(), 0.0f};
     Chunk sums = splat<8>(0.0f);
-    for (int first = split * rows * teams; first < end; first += Splits * rows * teams) {
+    // Whole rounds before a window are skipped, so that each split keeps its own keys.
+    const int skipped = op.first(b, 0) / (Splits * rows * teams) * Splits;
+    for (int first = (skipped + split) * rows * teams; first < end;
+         first += Splits * rows * teams) {
       Lanes<float, rows> weights;
       FL_UNROLL for (int r = 0; r < rows; ++r) {
         weights[r] = dot(q, keys.chunk(first + r * teams + team, column));

@@ -248,3 +248,19 @@ def rope():
 
     model = net(forward, frequencies=10_000 ** -(torch.arange(16) / 16))
     return Example(model, (*randn((2, 4, 19, 32), (2, 2, 19, 32)), torch.randint(0, 2000, (19,))))
+
+
+@case()
+def known_bands():
+    """The last is no band, for one hole."""
+
+    def forward(m, q, k, v):
+        masks = m.around, m.sliding, m.ahead, m.holed
+        return [attend(q, k, v, attn_mask=mask) for mask in masks]
+
+    distance = torch.arange(330) - torch.arange(300)[:, None]
+    around, sliding = distance.abs() <= 20, (distance <= 0) & (distance > -150)
+    ahead, holed = torch.zeros(300, 330).masked_fill(distance > 3, -INF), around.clone()
+    holed[200, 190] = False
+    model = net(forward, around=around, sliding=sliding, ahead=ahead, holed=holed)
+    return Example(model, qkv(1, 2, 300, 330, 64))

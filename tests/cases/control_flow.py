@@ -118,3 +118,14 @@ def recurrent_layers_of_any_length():
 def long_recurrent_layer_with_a_projection():
     model = net(lambda m, x, h, c: m.lstm(x, (h, c)), lstm=nn.LSTM(4, 12, proj_size=5))
     return Example(model, randn((70, 4), (1, 5), (1, 12)))
+
+
+@case(BOTH)
+def recurrent_layers_of_several_blocks():
+    """Their widths leave a part of the last block idle."""
+
+    def forward(m, x, h, c):
+        return m.lstm(x, (h, c)), m.gru(x)
+
+    lstm, gru = nn.LSTM(8, 72, bidirectional=True), nn.GRU(8, 100, bias=False)
+    return Example(net(forward, lstm=lstm, gru=gru), randn((11, 2, 8), (2, 2, 72), (2, 2, 72)))

@@ -165,3 +165,16 @@ def sizes_that_are_products_of_differences():
     model = trained(net(forward, conv=nn.Conv2d(2, 4, 3), norm=nn.GroupNorm(2, 4)))
     shapes = ({2: Dim.AUTO(min=6, max=20), 3: Dim.AUTO(min=6, max=12)},)
     return sized(model, lambda *size: randn((1, 2, *size)), shapes, (9, 7), (20, 12), (6, 11))
+
+
+@case((torch.float32, torch.float16))
+def tiles_for_each_range_of_rows():
+    def forward(m, x):
+        y = m.fc(x).relu().unflatten(2, (2, 64)).transpose(1, 2)
+        return F.scaled_dot_product_attention(y, y, y)
+
+    sizes = (1, 1), (1, 16), (1, 17), (2, 32), (1, 65), (3, 43), (2, 150)
+    dims = ({0: Dim("batch", max=8), 1: Dim("length", max=300)},)
+    others = tuple(randn((*size, 256)) for size in sizes)
+    model = net(forward, fc=nn.Linear(256, 128))
+    return Example(model, randn((2, 9, 256)), dynamic_shapes=dims, other_args=others)

@@ -17,6 +17,7 @@ pytestmark = [
 SLICE = [
     "attention.nan_stays_with_its_query-float32",
     "attention.one_query_over_many_keys-float16",
+    "control_flow.recurrent_layers_of_several_blocks-float16",
     "conv.residual_blocks-float32",
     "conv.summed_convolutions-float16",
     "matmul.linear-float32",

@@ -59,6 +59,7 @@ def test_head_sizes(choose, size):
         "causal_mask_over_infinite_values-float16",
         "scaled_early_to_stay_finite-bfloat16",
         "masks-float16",
+        "known_bands-float16",
         "fully_masked_rows-float16",
         "grouped_heads-float16",
     ],

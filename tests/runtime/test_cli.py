@@ -64,8 +64,7 @@ def test_reply(numbers, tokenizer, ids):
         ("toy.fuse --prompt 1 --tokenizer plain --config num_beams=1", 1, "not JSON"),
         ("toy.fuse --prompt 1 --tokenizer plain --config '{\"seed\": 1}'", 1, "Use --seed"),
         (
-            "toy.fuse --prompt 1 --tokenizer plain --max-new-tokens 9 "
-            "--config '{\"num_beams\": 2}'",
+            "toy.fuse --prompt 1 --tokenizer plain --max-new-tokens 9 --config '{\"num_beams\":2}'",
             1,
             "num_beams",
         ),

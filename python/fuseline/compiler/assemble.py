@@ -27,7 +27,7 @@ def lower(module: Module, target: Target) -> dict[str, list[Step]]:
     found: dict[str, list[Step]] = {name: [] for name in module.methods}
     for (name, part), steps in zip(parts, target.lower([x.graph for _, x in parts]), strict=True):
         for step in steps:
-            step.guard = part.guard
+            step.guard = part.guard if step.guard == 1 else ix.minimum(part.guard, step.guard)
         found[name] += steps
     return found
 

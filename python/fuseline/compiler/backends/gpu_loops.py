@@ -30,8 +30,9 @@ class Launch:
 
 def _lanes(nest: Nest) -> int:
     axis = nest.lane_axis
-    if axis is None:
-        return 1
+    folds = (x for x in sc.walk(nest.writes) if x.op == "fold")
+    if axis is None or any(axis in count.vars for x in folds for count in x.args[1:]):
+        return 1  # lanes whose loops differ in length would take turns
     sizes = [x.attr.dtype.itemsize for x in nest.accesses() if ix.stride(x.indices[0], axis) == 1]
     lanes = min(_ACCESS_BYTES // min(sizes, default=_ACCESS_BYTES), _MOST_LANES)
     while axis.extent % lanes != 0:

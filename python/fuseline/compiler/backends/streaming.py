@@ -46,7 +46,7 @@ def write_input(hooks: Hooks, name: str, number: int, axes: str) -> None:
 def write_store(hooks: Hooks, axes: str) -> None:
     root = hooks.group.root
     sizes = dict(zip(axes.split(), root.shape, strict=True))
-    with hooks.method("void store", sizes, f"T {RESULT}") as point:
+    with hooks.method("void store", sizes, f"{c_type(root.dtype.compute)} {RESULT}") as point:
         hooks.out.hooks[RESULT] = RESULT
         hooks.out.emit(hooks.epilogue(point))
 

@@ -23,6 +23,7 @@ from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import (
     CallResult,
     ControlFlow,
+    Either,
     Graph,
     HostCall,
     Input,
@@ -152,6 +153,15 @@ class Target:
         kind = Matmul if isinstance(value.op, QuantizedMatmul) else type(value.op)
         return self.selectors[kind](self.arch, self.units, self.layouts)
 
+    def has_kernel(self, value: Value) -> bool:
+        """For a template that has an alternative."""
+        return False
+
+    def _settled(self, value: Value) -> Value | None:
+        if not isinstance(value.op, Either):
+            return None
+        return value.inputs[not self.has_kernel(template_under(value.inputs[0]))]
+
     def select_streaming(self, value: Value) -> Value:
         assert isinstance(value.op, Streaming)
         return value.op.decompose(value)
@@ -185,6 +195,10 @@ class Target:
         """The dispatches, after any fusion that only this target has."""
         return groups
 
+    def by_size(self, group: Group) -> list[tuple[Index, Group]]:
+        """Forms of a dispatch, each with a guard that is positive for the sizes that it serves."""
+        return [(1, group)]
+
     def step(self, group: Group, storage: Storage) -> Step:
         raise NotImplementedError
 
@@ -194,6 +208,8 @@ class Target:
 
     def lower(self, graphs: Sequence[Graph]) -> list[list[Step]]:
         """The steps of each. They are lowered together, so that a weight gets one form for all."""
+        for graph in (x for outer in graphs for x in outer.with_bodies()):
+            graph.transform(self._settled)
         everything = [x for graph in graphs for x in graph.with_bodies()]
         self.find_shared_weights(everything)
         for graph in everything:
@@ -216,7 +232,8 @@ class Target:
             if isinstance(value.op, CallResult):
                 results[value.inputs[0]][value.op.position] = value
         steps: list[Step] = []
-        for group in track(storage.groups, f"Writing kernels for {self.name}"):
+        forms = [form for group in storage.groups for form in self.by_size(group)]
+        for guard, group in track(forms, f"Writing kernels for {self.name}"):
             if isinstance(op := group.root.op, HostCall):
                 step: Step = host_step(group, storage, results[group.root])
             elif isinstance(op, ControlFlow):
@@ -227,6 +244,7 @@ class Target:
                 step = self._cache.step(group, storage, self.step)
             step.label, step.notes = label(group), (step.notes or work(group)) | provenance(group)
             step.module, step.source = group.origin.module, group.origin.source
+            step.guard = guard
             steps.append(step)
         return steps
 

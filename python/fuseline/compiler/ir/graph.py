@@ -145,6 +145,11 @@ class ExtraResult(Op):
     name: str
 
 
+@dataclass(frozen=True)
+class Either(Op):
+    """Its first input, a view of a template, if the target has a kernel for that; or its second."""
+
+
 @dataclass(eq=False)
 class Scratch(Op):
     """Memory that holds nothing until the step that takes it writes there."""

@@ -25,6 +25,7 @@ from fuseline.compiler.ops.registry import Result, UnsupportedError, lowers
 from fuseline.compiler.ops.views import expand, permute, reshape, transpose
 
 LARGEST_HEAD = 256  # that the kernels of every target take
+NO_WINDOW = sc.const(0, DType.INT32)
 
 
 def score_axes(q: Value, k: Value) -> Shape:
@@ -36,7 +37,7 @@ def score_axes(q: Value, k: Value) -> Shape:
 class Attention(Template):
     """q, k and v of `[batch, head, position, size]` give `[batch, query, head, size]`.
 
-    Further inputs serve the two expressions, which are over `score_axes`.
+    Further inputs serve the expressions, which are over `score_axes`.
     """
 
     score: Scalar  # scales and masks the hook "dot"
@@ -44,6 +45,8 @@ class Attention(Template):
     group: int  # heads in a row that share their keys and values
     cached: bool  # whether the keys are a cache, to which the queries' own were just appended
     safe: bool  # whether a query that sees nothing gives zeros, and not NaN
+    # Where the keys of a query start. It does not decrease, and `score` hides those before it too.
+    first: Scalar = NO_WINDOW
     shrink: int = 1  # a power of two that divides the queries, so that their products stay finite
 
     @property
@@ -52,12 +55,12 @@ class Attention(Template):
 
     @property
     def hooks(self) -> tuple[Scalar, ...]:
-        return self.score, self.visible
+        return self.score, self.visible, self.first
 
     @property
     def causal(self) -> bool:
         """Whether keys are hidden that are real, unlike those past the end of a cache."""
-        return not self.cached and bool(self.visible.vars)
+        return not self.cached and bool(self.visible.vars) and self.first is NO_WINDOW
 
     def decompose(self, value: Value) -> Value:
         q, k, v = (convert(x, x.dtype.compute) for x in value.inputs[:3])
@@ -66,7 +69,7 @@ class Attention(Template):
         dots = matmul(Result(shape, q.dtype), q, transpose(k))
 
         def body(*i: Index) -> Scalar:
-            score, visible = attach(self.hooks, value.inputs)
+            score, visible, _ = attach(self.hooks, value.inputs)
             (score,) = sc.rewrite([score], change=lambda x: at(dots, *i) if x.op == "hook" else x)
             return sc.where(sc.of_index(i[3], visible.dtype) < visible, score, -math.inf)
 
@@ -81,11 +84,12 @@ def attention(
     v: Value,
     score: Callable[..., Scalar],
     visible: Callable[..., Scalar],
+    first: Callable[..., Scalar] = lambda *_: NO_WINDOW,
     *,
     cached: bool = False,
     safe: bool = True,
 ) -> Value:
-    """`score(dot, b, h, i, j)` and `visible(b, i)` shape it. Keys may have fewer heads."""
+    """`score(dot, b, h, i, j)`, `visible(b, i)` and `first(b, i)` shape it. Keys may be shared."""
 
     def per_head(x: Value) -> Value:
         group = q.shape[1] // x.shape[1]
@@ -94,22 +98,24 @@ def attention(
 
     b, h, i, j = axes = score_axes(q, k)
     dot = sc.hook("dot", q.dtype.compute, axes)
-    (scored, seen), inputs = detach(
-        [score(dot, b, h, i, j), visible(b, i)], q, per_head(k), per_head(v)
+    (scored, seen, start), inputs = detach(
+        [score(dot, b, h, i, j), visible(b, i), first(b, i)], q, per_head(k), per_head(v)
     )
     shape = (q.shape[0], q.shape[2], q.shape[1], v.shape[3])
-    op = Attention(scored, seen, ix.upper(q.shape[1] // k.shape[1]), cached, safe)
+    op = Attention(scored, seen, ix.upper(q.shape[1] // k.shape[1]), cached, safe, start)
     return permute(Value(op, inputs, shape, q.dtype), 0, 2, 1, 3)
 
 
-def _pattern(data: torch.Tensor) -> str | None:
-    """Whether a constant mask hides "nothing" or "the future". Either spares reading it."""
+def _band(data: torch.Tensor) -> tuple[int, int] | None:
+    """How far back and ahead a constant mask lets each query see, if it does no more than that."""
     shown = data if data.dtype is torch.bool else data == 0
-    if shown.all():
-        return "nothing"
-    causal = torch.ones(data.shape[-2:], dtype=torch.bool, device=data.device).tril()
-    hidden = True if data.dtype is torch.bool else (shown | (data == -math.inf)).all()
-    return "the future" if hidden and (shown == causal).all() else None
+    if data.dtype is not torch.bool and not (shown | (data == -math.inf)).all():
+        return None
+    queries, keys = (torch.arange(n, device=data.device) for n in data.shape[-2:])
+    distance = keys - queries[:, None]
+    seen = distance.where(shown.flatten(0, -3)[0], 0)
+    least, most = int(seen.min()), int(seen.max())
+    return (-least, most) if (shown == ((least <= distance) & (distance <= most))).all() else None
 
 
 @lowers("scaled_dot_product_attention")
@@ -139,10 +145,19 @@ def scaled_dot_product_attention(
     k, v = (four_axes(convert(x, out.dtype), (1, *x.shape)[-3:]) for x in (k, v))
     if mask is not None:
         mask = four_axes(mask, (heads, q.shape[2], k.shape[2]))
-        pattern = is_known(mask) and assume("to be the same mask", _pattern, weight_of(mask))
-        mask, causal = (None if pattern else mask), causal or pattern == "the future"
+    queries, keys = q.shape[2], k.shape[2]
+    band = mask and is_known(mask) and assume("to be the same mask", _band, weight_of(mask))
+    back, ahead = band or (queries, keys)
+    hides_past, hides_future = (
+        not ix.at_most(n - 1, x) for n, x in ((queries, back), (keys, ahead))
+    )
+    if band and not hides_past and (not hides_future or ahead == 0):
+        band, mask, causal = None, None, causal or hides_future
 
     def score(dot: Scalar, *i: Index) -> Scalar:
+        if band:
+            shown = sc.inside([i[3] - i[2] + back], [back + ahead + 1])
+            return dot * factor + sc.where(shown, sc.const(0, dot.dtype), -math.inf)
         if mask is None:
             return dot * factor
         if mask.dtype is DType.BOOL:  # added, as in PyTorch, so that a masked NaN still shows
@@ -150,9 +165,13 @@ def scaled_dot_product_attention(
         return dot * factor + sc.cast(at(mask, *i), dot.dtype)
 
     def visible(_batch: Index, query: Index) -> Scalar:
-        return sc.of_index(ix.minimum(query + 1, k.shape[2]) if causal else k.shape[2])
+        end = query + 1 + (0 if causal else ahead)
+        return sc.of_index(ix.minimum(end, keys) if causal or band else keys)
 
-    return reshape(attention(q, k, v, score, visible), out.shape)
+    def first(_batch: Index, query: Index) -> Scalar:
+        return sc.of_index(query - back) if band and not causal else NO_WINDOW
+
+    return reshape(attention(q, k, v, score, visible, first), out.shape)
 
 
 # What eager chooses among, as a decomposed graph has them. Only the first result has a kernel.

@@ -9,7 +9,7 @@ from fuseline.compiler.ir.build import at, scatter
 from fuseline.compiler.ir.graph import State, Value
 from fuseline.compiler.ir.index import Index
 from fuseline.compiler.ir.scalar import Scalar
-from fuseline.compiler.ops.attention import attention
+from fuseline.compiler.ops.attention import NO_WINDOW, attention
 from fuseline.compiler.ops.pointwise import convert
 from fuseline.compiler.ops.registry import Result, lowers
 from fuseline.compiler.ops.views import narrow
@@ -69,5 +69,11 @@ def cached_attention(
             at(positions, b, i) - window < sc.of_index(j, positions.dtype), scaled, -math.inf
         )
 
+    def visible(b: Index, i: Index) -> Scalar:
+        return at(positions, b, i) + 1
+
+    def first(b: Index, i: Index) -> Scalar:
+        return NO_WINDOW if window is None or window >= capacity[1] else visible(b, i) - window
+
     keys, values = appended(k, "keys"), appended(v, "values")
-    return attention(q, keys, values, score, lambda b, i: at(positions, b, i) + 1, cached=True)
+    return attention(q, keys, values, score, visible, first, cached=True)

@@ -1,53 +1,97 @@
 """Recurrent layers: one product for all the inputs, then a loop with one for each step's state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from fuseline.compiler.ir.build import at, loop
-from fuseline.compiler.ir.graph import Value
+from fuseline.compiler.ir.build import at, loop, streamed
+from fuseline.compiler.ir.graph import Either, Streaming, Value
 from fuseline.compiler.ir.index import Index
 from fuseline.compiler.ir.scalar import Scalar, apply
 from fuseline.compiler.ops.activations import relu, sigmoid
+from fuseline.compiler.ops.constants import filled
 from fuseline.compiler.ops.control_flow import Values, scan
 from fuseline.compiler.ops.joining import cat, stack
 from fuseline.compiler.ops.matmul import linear
 from fuseline.compiler.ops.norms import dropout
-from fuseline.compiler.ops.pointwise import elementwise
 from fuseline.compiler.ops.registry import Result, UnsupportedError, lowers
-from fuseline.compiler.ops.views import narrow, replaced, transpose
+from fuseline.compiler.ops.views import narrow, replaced, reshape, transpose
 
-Cell = Callable[[Value, Value, list[Value]], list[Value]]  # both projections, and the state
 _MOST_UNROLLED = 8  # steps; a loop would cost these a few dispatches more
 _tanh = partial(apply, "tanh")
 
-
-def _gates(x: Value, count: int) -> list[Value]:
-    width = x.shape[-1] // count
-    return [narrow(x, -1, n * width, width) for n in range(count)]
+Scalars = Sequence[Scalar]
 
 
-def _each(formula: Callable[..., Scalar], *parts: Value) -> Value:
-    return elementwise(Result(parts[0].shape, parts[0].dtype), formula, *parts)
+class Cell(NamedTuple):
+    gates: int
+    step: Callable[[Scalars, Scalars, Scalars], Scalars]  # both projections and the state: the next
 
 
-def _lstm(x: Value, h: Value, state: list[Value]) -> list[Value]:
-    i, f, g, o = _gates(_each(lambda a, b: a + b, x, h), 4)
-    c = _each(lambda i, f, g, c: sigmoid(f) * c + sigmoid(i) * _tanh(g), i, f, g, state[1])
-    return [_each(lambda o, c: sigmoid(o) * _tanh(c), o, c), c]
+def _lstm(x: Scalars, h: Scalars, state: Scalars) -> Scalars:
+    i, f, g, o = (a + b for a, b in zip(x, h, strict=True))
+    c = sigmoid(f) * state[1] + sigmoid(i) * _tanh(g)
+    return sigmoid(o) * _tanh(c), c
 
 
-def _gru(x: Value, h: Value, state: list[Value]) -> list[Value]:
-    def formula(old: Scalar, *gates: Scalar) -> Scalar:
-        xr, xz, xn, hr, hz, hn = gates
-        new = _tanh(xn + sigmoid(xr + hr) * hn)
-        return new + sigmoid(xz + hz) * (old - new)
-
-    return [_each(formula, state[0], *_gates(x, 3), *_gates(h, 3))]
+def _gru(x: Scalars, h: Scalars, state: Scalars) -> Scalars:
+    new = _tanh(x[2] + sigmoid(x[0] + h[0]) * h[2])
+    return [new + sigmoid(x[1] + h[1]) * (state[0] - new)]
 
 
-def _plain(activation: Callable[[Scalar], Scalar], x: Value, h: Value, _: Any) -> list[Value]:
-    return [_each(lambda a, b: activation(a + b), x, h)]
+def _tanh_cell(x: Scalars, h: Scalars, _: Scalars) -> Scalars:
+    return [_tanh(x[0] + h[0])]
+
+
+def _relu_cell(x: Scalars, h: Scalars, _: Scalars) -> Scalars:
+    return [relu(x[0] + h[0])]
+
+
+@dataclass(frozen=True)
+class Recurrence(Streaming):
+    """One direction of a layer. Its result has each step's output, and then the last cell state.
+
+    Its inputs are the projected steps `[step, row, gate, unit]`, the weight `[gate, unit, unit]`,
+    the bias `[gate, unit]`, and the first state `[part, row, unit]`.
+    """
+
+    cell: Cell
+    reverse: bool
+    elements: tuple[Scalar, ...]
+
+    @property
+    def hooks(self) -> tuple[Scalar, ...]:
+        return self.elements
+
+
+def _advanced(cell: Cell, x: Value, h: Value, state: Values) -> list[Value]:
+    width = x.shape[-1] // cell.gates
+
+    def part(n: int, row: Index, unit: Index) -> Scalar:
+        xs, hs = ([at(y, row, gate * width + unit) for gate in range(cell.gates)] for y in (x, h))
+        return cell.step(xs, hs, [at(y, row, unit) for y in state])[n]
+
+    return [loop((x.shape[0], width), x.dtype, partial(part, n)) for n in range(len(state))]
+
+
+def _on_chip(
+    cell: Cell, inputs: Value, state: Values, weights: Values, looped: Values, reverse: bool
+) -> list[Value]:
+    """The same results as the loop's, from a kernel that keeps the weights, where there is one."""
+    (steps, rows, _), width = inputs.shape, state[0].shape[1]
+    bias = weights[1] if weights[1:] else filled(Result(weights[0].shape[:1], inputs.dtype), 0)
+    given = (
+        reshape(inputs, (steps, rows, cell.gates, width)),
+        reshape(weights[0], (cell.gates, width, width)),
+        reshape(bias, (cell.gates, width)),
+        _stacked(list(state)),
+    )
+    op = Recurrence(cell, reverse, tuple(streamed(x, n) for n, x in enumerate(given)))
+    whole = Value(op, given, (steps + len(state) - 1, rows, width), inputs.dtype)
+    last = [_row(whole, 0 if reverse else steps - 1), *[_row(whole, steps)] * (len(state) - 1)]
+    pairs = zip((*last, narrow(whole, 0, 0, steps)), looped, strict=True)
+    return [Value(Either(), (a, b), b.shape, b.dtype) for a, b in pairs]
 
 
 def _project(x: Value, weight: Value, bias: Value | None = None) -> Value:
@@ -70,14 +114,16 @@ def _run(
     def step(turn: Index, old: Values, captured: Values) -> list[Value]:
         inputs, weight, *rest = captured
         biases, projections = (rest[:1], rest[1:]) if biased else ([], rest)
-        h, *others = cell(_row(inputs, turn), _project(old[0], weight, *biases), list(old))
+        h, *others = _advanced(cell, _row(inputs, turn), _project(old[0], weight, *biases), old)
         h = _project(h, *projections) if projections else h
         return [h, *others, h]
 
     steps, captured = inputs.shape[0], [inputs, *weights]
     if not isinstance(steps, int) or steps > _MOST_UNROLLED:
         outputs = Result((steps, *state[0].shape), state[0].dtype)
-        return scan(steps, state, [outputs], captured, step, reverse=reverse)
+        looped = scan(steps, state, [outputs], captured, step, reverse=reverse)
+        projects = len(weights) > 1 + biased
+        return looped if projects else _on_chip(cell, inputs, state, weights, looped, reverse)
     seen = {}
     for turn in reversed(range(steps)) if reverse else range(steps):
         *state, seen[turn] = step(turn, state, captured)
@@ -108,7 +154,7 @@ def _layers(
     return [transpose(x, 0, 1) if batch_first else x, *last]
 
 
-lowers("lstm.input")(partial(_layers, _lstm))
-lowers("gru.input")(partial(_layers, _gru))
-lowers("rnn_tanh.input")(partial(_layers, partial(_plain, _tanh)))
-lowers("rnn_relu.input")(partial(_layers, partial(_plain, relu)))
+lowers("lstm.input")(partial(_layers, Cell(4, _lstm)))
+lowers("gru.input")(partial(_layers, Cell(3, _gru)))
+lowers("rnn_tanh.input")(partial(_layers, Cell(1, _tanh_cell)))
+lowers("rnn_relu.input")(partial(_layers, Cell(1, _relu_cell)))

@@ -28,15 +28,21 @@ NO_WORD = (1 << 63) - 2  # pads a run. It is greater than any word, and one more
 _RUN = 8
 
 
-def count_leading(size: Index, holds: Callable[[Index], Scalar]) -> Scalar:
-    """By binary search, how many positions below `size` pass a test that the first ones pass."""
+def count_leading(
+    size: Index, holds: Callable[[Index], Scalar], among: Index | None = None
+) -> Scalar:
+    """By binary search, how many positions below `size` pass a test that the first ones pass.
+
+    Only the first `among` are tried.
+    """
     if ix.upper(size) >= 1 << 30:
         raise UnsupportedError("a row of 2^30 elements is too long to search")
     found = sc.const(0, POSITION)
+    limit = sc.of_index(size if among is None else ix.minimum(size, among), POSITION)
     for bit in reversed(range(ix.upper(size).bit_length())):
-        more = found + (1 << bit)
-        passes = (more <= sc.of_index(size, POSITION)) & holds(sc.clamped(more - 1, size))
-        found = where(passes, more, found)
+        last = found + ((1 << bit) - 1)
+        position = 0 if size == 1 else ix.Lookup(where(last < limit, last, 0), size)
+        found = where((last < limit) & holds(position), found + (1 << bit), found)
     return found
 
 
@@ -84,12 +90,8 @@ def merged(runs: Value, length: int, count: int) -> Value:
 
         def preceding(other: Index) -> Scalar:
             bound = word + sc.cast(sc.below(other, own), WORD)  # only padding is ever equal
-
-            def precedes(k: Index) -> Scalar:
-                place = (first + other) * length + k
-                return sc.below(place, total) & (at(runs, row, place) < bound)
-
-            return count_leading(length, precedes)
+            start = (first + other) * length
+            return count_leading(length, lambda k: at(runs, row, start + k) < bound, total - start)
 
         place = sc.of_index(first * length + j % length, POSITION)
         for step in range(1, count):

@@ -16,6 +16,7 @@ PLAIN_BLOCK = 150 * 1024, 8
 CODE_BLOCK = 104 * 1024, 16
 PIECE_BYTES = 6 * 1024  # the most weights that a warp waits for at once
 PIECE_ROWS = 2
+MANY_ROWS = 256  # for a multiprocessor, from which short ones go in larger pieces
 MOST_COLUMNS = 2048  # of a piece, whose loop is unrolled
 MOST_SUMS = 2048  # that a block holds until its epilogue
 LONGEST_PORTABLE_ROW = 64 * 1024  # bytes that leave a small card room for the weights
@@ -85,6 +86,8 @@ def gemv_tiling(
     x_bytes = dtype_bytes * (8 if spills else depth)
     rows, (budget, most_warps) = PIECE_ROWS, CODE_BLOCK if bits else PLAIN_BLOCK
     budget = min(budget, shared_limit(arch))
+    if not bits and units * span >= MANY_ROWS * units_of_device:  # a copy should not be tiny
+        rows = min(max(1 << (PIECE_BYTES // (dtype_bytes * depth)).bit_length() >> 2, rows), 8)
     room = (budget - x_bytes) // (2 * most_warps)  # for each of two stages
     fitting = 8 * min(PIECE_BYTES, max(room, 2048)) // (rows * (bits or 8 * dtype_bytes))
     most_columns = min(max(fitting // 256, 1) * 256, MOST_COLUMNS)

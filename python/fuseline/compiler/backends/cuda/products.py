@@ -159,12 +159,12 @@ class Products:
         return [*(x for x in own if self._time(x, product) <= most), LIBRARY]
 
     def config(self, product: Product) -> KernelConfig:
-        """Large tiles are slow on few rows, so sizes that vary get ours only if all are small."""
+        """Packed weights whose rows vary keep our tiles, which then go by ranges of size."""
         packed, time = self._packed(product), partial(self._time, product=product)
         own: KernelConfig = packed[0] if packed else self._plain(product)[0]
-        rival = own if product.is_static else self._plain(product)[0]
         may_yield = product.suits_library and not product.bits  # its float32 has no tensor cores
-        return LIBRARY if may_yield and time(LIBRARY) < time(rival) else own
+        may_yield = may_yield and (product.is_static or not packed)
+        return LIBRARY if may_yield and time(LIBRARY) < time(own) else own
 
     def normalising(
         self, product: Product, chosen: KernelConfig | None, bands: int

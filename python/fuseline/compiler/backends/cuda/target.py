@@ -17,7 +17,9 @@ from fuseline.compiler.backends.cuda.libraries import (
     match_epilogue,
 )
 from fuseline.compiler.backends.cuda.products import Product, Products
+from fuseline.compiler.backends.cuda.recurrence import ResidentRecurrence, has_recurrence
 from fuseline.compiler.backends.cuda.selectors import CudaAttention, CudaConv, CudaMatmul
+from fuseline.compiler.backends.cuda.size_ranges import by_size
 from fuseline.compiler.backends.cuda.summed_products import join_summed_products
 from fuseline.compiler.backends.cuda.templates import FlashAttention, TiledGemm
 from fuseline.compiler.backends.gpu_loops import write_loops
@@ -31,14 +33,24 @@ from fuseline.compiler.backends.syntax import c_type
 from fuseline.compiler.backends.target import LIBRARY, Frame, Target, kernel_step
 from fuseline.compiler.fusion.group import Group
 from fuseline.compiler.ir.graph import Graph, Value
-from fuseline.compiler.ir.index import Shape
+from fuseline.compiler.ir.index import Index, Shape
 from fuseline.compiler.memory.storage import Buffer, Storage, buffers_of
 from fuseline.compiler.ops.attention import Attention
 from fuseline.compiler.ops.convolution import Conv
 from fuseline.compiler.ops.matmul import Matmul
+from fuseline.compiler.ops.recurrent import Recurrence
 from fuseline.format.steps import KernelStep, LaunchSizes, Step
 
-OwnTemplate = TiledGemm | Gemv | Depthwise | FlashAttention | DecodeAttention | TileSort | TileScan
+OwnTemplate = (
+    TiledGemm
+    | Gemv
+    | Depthwise
+    | FlashAttention
+    | DecodeAttention
+    | TileSort
+    | TileScan
+    | ResidentRecurrence
+)
 
 _DIALECT = Dialect(unroll="#pragma unroll", aligned=True, assume="__builtin_assume")
 
@@ -99,15 +111,26 @@ class CudaTarget(Target):
         # State may be read before a wait, so the call or the turn that wrote it must be over.
         steps = super().steps(graph, given)
         has_state = any(x.space == "state" for step in steps for x, _ in buffers_of(step))
-        if steps and isinstance(steps[0], KernelStep) and (has_state or not given):
-            steps[0].dependent = False
+        for step in steps if has_state or not given else ():
+            if isinstance(step, KernelStep):
+                step.dependent = False
+            if step.guard == 1:  # or the next may be the first that runs
+                break
         return steps
 
     def select_streaming(self, value: Value) -> Value:
+        if isinstance(value.op, Recurrence):
+            return replace(value, op=ResidentRecurrence(value.op))
         return select_streaming(value)
+
+    def has_kernel(self, value: Value) -> bool:
+        return has_recurrence(value, self.arch, self.units)
 
     def regroup(self, groups: list[Group]) -> list[Group]:
         return absorb_moments(groups)
+
+    def by_size(self, group: Group) -> list[tuple[Index, Group]]:
+        return by_size(group, self.arch, self.units)
 
     def step(self, group: Group, storage: Storage) -> Step:
         op, arguments = group.root.op, Arguments(storage)
