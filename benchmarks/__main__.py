@@ -18,8 +18,9 @@ from typing import Any
 import torch
 
 from .bench import DTYPES, Bench
-from .contenders import Figures
+from .contenders import CONTENDERS, Figures
 from .table import line, machine, table
+from .variety import VARIETY
 from .worker import Worker
 from .workloads import DEFAULT, WORKLOADS
 
@@ -27,9 +28,8 @@ from .workloads import DEFAULT, WORKLOADS
 class Run:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
         self.device, self.json, self.scratch = options.device, options.json, scratch
-        self.peers = ["torch.compile", "bare graph"] if self.device == "cuda" else ["torch.compile"]
-        if options.no_torch_compile:
-            self.peers = []
+        usual = ["torch.compile", *["bare graph"] * (self.device == "cuda")]
+        self.peers = options.peer or ([] if options.no_torch_compile else usual)
         self.peers += ["ONNX Runtime"] * options.onnx
         self.contenders = ["fuseline", *["tuned"] * options.tune, "eager", *self.peers]
         self.results: dict[str, dict[str, Figures]] = {
@@ -96,16 +96,19 @@ class Run:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", help=f"'variety', or {', '.join(WORKLOADS)}")
     best = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=["cuda", "cpu"], default=best)
     parser.add_argument("--no-torch-compile", action="store_true", help="saves minutes a model")
+    parser.add_argument("--peer", action="append", choices=CONTENDERS, help="in place of the usual")
     parser.add_argument("--tune", action="store_true", help="time Fuseline with tune=True too")
     parser.add_argument("--onnx", action="store_true", help="needs onnxruntime and onnxscript")
     parser.add_argument("--json", type=Path, help="write every figure to this file")
     options = parser.parse_args()
     usual = [name for name in DEFAULT if options.device == "cuda" or not name.endswith("-b32")]
-    options.workloads = options.workloads or usual
+    options.workloads = (
+        [*VARIETY] if options.workloads == ["variety"] else options.workloads or usual
+    )
     if unknown := [name for name in options.workloads if name not in WORKLOADS]:
         parser.error(f"no workload named {unknown[0]}; choose from {', '.join(WORKLOADS)}")
     if options.device == "cuda" and best != "cuda":

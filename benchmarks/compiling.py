@@ -17,8 +17,9 @@ from torch import nn
 
 import fuseline
 
+from .architectures import architecture, perturbed
 from .table import line, machine, markdown
-from .workloads import architecture, bert, perturbed
+from .workloads import bert
 
 QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
 QWEN3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}

@@ -13,34 +13,37 @@ import fuseline
 
 Call = Callable[[], Any]
 Figures = dict[str, Any]
+Inputs = tuple[torch.Tensor, ...]
 
 
-def with_fuseline(model: nn.Module, x: torch.Tensor, tune: bool = False) -> tuple[Call, Figures]:
-    program = fuseline.compile(model, (x,), device=x.device.type, fallback="error", tune=tune)
+def with_fuseline(model: nn.Module, inputs: Inputs, tune: bool = False) -> tuple[Call, Figures]:
+    device = inputs[0].device.type
+    program = fuseline.compile(model, inputs, device=device, fallback="error", tune=tune)
     names = "dispatches", "arena_bytes", "weight_bytes"
-    return partial(program, x), {name: getattr(program.report, name) for name in names}
+    return partial(program, *inputs), {name: getattr(program.report, name) for name in names}
 
 
-def eager(model: nn.Module, x: torch.Tensor) -> tuple[Call, Figures]:
-    return partial(model, x), {}
+def eager(model: nn.Module, inputs: Inputs) -> tuple[Call, Figures]:
+    return partial(model, *inputs), {}
 
 
 def torch_compile(
-    model: nn.Module, x: torch.Tensor, mode: str = "max-autotune"
+    model: nn.Module, inputs: Inputs, mode: str = "max-autotune"
 ) -> tuple[Call, Figures]:
     import torch._inductor.config
 
     torch._inductor.config.freezing = True
+    torch.backends.cudnn.benchmark = True
     model = copy.deepcopy(model)
+    x, *others = inputs
     if x.ndim == 4:
         model.to(memory_format=torch.channels_last)
         x = x.contiguous(memory_format=torch.channels_last)
-    return partial(torch.compile(model, mode=mode), x), {}
+    return partial(torch.compile(model, mode=mode), x, *others), {}
 
 
-def bare_graph(model: nn.Module, x: torch.Tensor) -> tuple[Call, Figures]:
-    """torch.compile's kernels with no guards, no copy of the input and no fresh outputs."""
-    call, _ = torch_compile(model, x, mode="max-autotune-no-cudagraphs")
+def replayed(call: Call) -> Call:
+    """Its kernels as a CUDA graph: no guards, no copy of the input and no fresh outputs."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
@@ -53,18 +56,24 @@ def bare_graph(model: nn.Module, x: torch.Tensor) -> tuple[Call, Figures]:
         graph.replay()
         return output
 
-    return replay, {}
+    return replay
 
 
-def onnx_runtime(model: nn.Module, x: torch.Tensor) -> tuple[Call, Figures]:
+def bare_graph(
+    model: nn.Module, inputs: Inputs, mode: str = "max-autotune-no-cudagraphs"
+) -> tuple[Call, Figures]:
+    return replayed(torch_compile(model, inputs, mode)[0]), {}
+
+
+def onnx_runtime(model: nn.Module, inputs: Inputs) -> tuple[Call, Figures]:
     """With all its graph optimisations, on as many threads as PyTorch has."""
     import onnxruntime
 
-    exported = torch.onnx.export(_Leaves(model).eval(), (x,), dynamo=True, verbose=False)
+    exported = torch.onnx.export(_Leaves(model).eval(), inputs, dynamo=True, verbose=False)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(exported.model_proto.SerializeToString(), options)
-    feed = {session.get_inputs()[0].name: x.numpy()}
+    feed = {port.name: x.numpy() for port, x in zip(session.get_inputs(), inputs, strict=True)}
     return lambda: [*map(torch.from_numpy, session.run(None, feed))], {}
 
 
@@ -73,15 +82,17 @@ class _Leaves(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, x: torch.Tensor) -> Any:
-        return tree_leaves(self.model(x))
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return tree_leaves(self.model(*inputs))
 
 
-CONTENDERS: dict[str, Callable[[nn.Module, torch.Tensor], tuple[Call, Figures]]] = {
+CONTENDERS: dict[str, Callable[[nn.Module, Inputs], tuple[Call, Figures]]] = {
     "fuseline": with_fuseline,
     "tuned": partial(with_fuseline, tune=True),
     "eager": eager,
     "torch.compile": torch_compile,
     "bare graph": bare_graph,
+    "default graph": partial(bare_graph, mode="default"),
+    "eager graph": lambda model, inputs: (replayed(partial(model, *inputs)), {}),
     "ONNX Runtime": onnx_runtime,
 }

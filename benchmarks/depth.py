@@ -9,8 +9,8 @@ import torch
 
 import fuseline
 
+from .architectures import architecture
 from .table import line, machine, markdown
-from .workloads import architecture
 
 
 def build(layers: int) -> float:

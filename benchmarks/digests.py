@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 import fuseline
-from benchmarks.workloads import WORKLOADS, architecture
+from benchmarks.architectures import architecture
+from benchmarks.workloads import WORKLOADS
 from fuseline import _native
 
 TARGETS = ["cuda:sm_90", "metal", "cpu"]
@@ -25,11 +26,11 @@ DECODER |= {"num_attention_heads": 12, "num_key_value_heads": 2, "vocab_size": 4
 
 def programs() -> Iterator[tuple[str, Any]]:
     for name in MODELS:
-        model, x = WORKLOADS[name]()
+        model, *inputs = WORKLOADS[name]()
         for dtype in (torch.float16, None) if name in MODELS[:2] else (torch.float16,):
             yield (
                 f"{name} {dtype}",
-                fuseline.build(model.eval(), (x,), targets=TARGETS, dtype=dtype),
+                fuseline.build(model.eval(), inputs, targets=TARGETS, dtype=dtype),
             )
     model = architecture("Qwen2ForCausalLM", **DECODER).eval().bfloat16()
     for quantize in (None, "int4"):

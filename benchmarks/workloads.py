@@ -1,4 +1,4 @@
-"""The models that are timed, with random weights, each with its one input."""
+"""The models that are timed, with random weights, each with its inputs."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,22 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-Workload = tuple[nn.Module, torch.Tensor]
-
-
-def architecture(name: str, **config: Any) -> nn.Module:
-    import transformers
-
-    model_class = getattr(transformers, name)
-    return perturbed(model_class(model_class.config_class(**config)))
-
-
-def perturbed(model: nn.Module) -> nn.Module:
-    """Biases and norms start as zeros and ones, which a compiler could drop or share."""
-    for tensor in model.state_dict().values():
-        if tensor.ndim == 1 and tensor.is_floating_point():
-            tensor.add_(torch.randn_like(tensor), alpha=0.05)
-    return model
+from .architectures import Workload, architecture
+from .variety import VARIETY
 
 
 def classifier(name: str, batch: int) -> Workload:
@@ -89,3 +75,4 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "call-model-output": lambda: (ReluInModelOutput(), torch.randn(1, 64)),
 }
 DEFAULT = [name for name in WORKLOADS if name not in ("vit-b32", "resnet50-tensor")]
+WORKLOADS |= VARIETY

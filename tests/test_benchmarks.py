@@ -33,7 +33,7 @@ def test_command_prints_a_table_and_writes_json(tmp_path):
 
 
 def test_wrong_output_is_not_timed(monkeypatch):
-    monkeypatch.setitem(CONTENDERS, "wrong", lambda model, x: (lambda: model(x) * 1.001, {}))
+    monkeypatch.setitem(CONTENDERS, "wrong", lambda model, x: (lambda: model(*x) * 1.001, {}))
     bench = Bench("call-tensor", "cpu")
     with pytest.raises(ValueError, match="wrong output"), torch.no_grad():
         bench.add("wrong")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..workloads import perturbed
+from ..architectures import perturbed
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN2_5 = {  # 1.5B

@@ -20,6 +20,8 @@ from torch import Tensor
 from torch._ops import OperatorBase, OpOverload
 from torch.fx import GraphModule, Node
 
+from fuseline.compiler.backends.sources import home_of
+from fuseline.compiler.backends.targets import TARGET_TYPES
 from fuseline.compiler.compiled import Compiled
 from fuseline.compiler.frontend.arguments import origin_of
 from fuseline.compiler.frontend.capture import ExportedModel
@@ -63,9 +65,9 @@ def key_of(model: ExportedModel, options: object) -> str | None:
 @cache
 def _package() -> list[tuple[str, int, int]]:
     """It changes with any edit of the compiler or of a hand-written kernel."""
-    root = Path(__file__).parents[1]
-    files = (x for x in sorted(root.rglob("*")) if x.suffix != ".pyc" and x.is_file())
-    return [(str(x), x.stat().st_size, x.stat().st_mtime_ns) for x in files]
+    files = [*Path(__file__).parents[1].rglob("*.py")]
+    files += (x for target in TARGET_TYPES for x in home_of(target.folder).iterdir())
+    return sorted((str(x), (found := x.stat()).st_size, found.st_mtime_ns) for x in files)
 
 
 class _Describer:

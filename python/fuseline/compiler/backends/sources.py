@@ -14,11 +14,14 @@ _PACKAGE = Path(__file__).parents[2]
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 
 
+def home_of(folder: str) -> Path:
+    """A wheel has the kernels inside the package, and a checkout at its top."""
+    return (_PACKAGE if (_PACKAGE / folder).is_dir() else _PACKAGE.parents[1]) / folder
+
+
 @cache
 def _read(folder: str, name: str) -> str:
-    # A wheel has them inside the package, and a checkout at its top.
-    root = _PACKAGE if (_PACKAGE / folder).is_dir() else _PACKAGE.parents[1]
-    return (root / folder / name).read_text(encoding="utf-8").replace("#pragma once\n", "")
+    return (home_of(folder) / name).read_text(encoding="utf-8").replace("#pragma once\n", "")
 
 
 def module_source(folder: str, kernels: Iterable[Kernel]) -> str:

@@ -45,7 +45,8 @@ def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
 def saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
     """The same, and quicker for values that are at hand."""
     cast = x.to(dtype)
-    return cast if x.is_meta or cast.isfinite().all() else saturate(x, dtype)
+    fits = x.is_meta or not x.numel() or torch.stack(cast.aminmax()).isfinite().all()
+    return cast if fits else saturate(x, dtype)
 
 
 def saturated_weight(weight: Weight, dtype: torch.dtype) -> Weight:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.build import at, loop, streamed
 from fuseline.compiler.ir.graph import Either, Streaming, Value
 from fuseline.compiler.ir.index import Index
@@ -68,11 +69,20 @@ class Recurrence(Streaming):
 def _advanced(cell: Cell, x: Value, h: Value, state: Values) -> list[Value]:
     width = x.shape[-1] // cell.gates
 
-    def part(n: int, row: Index, unit: Index) -> Scalar:
+    def formulas(row: Index, unit: Index) -> Scalars:
         xs, hs = ([at(y, row, gate * width + unit) for gate in range(cell.gates)] for y in (x, h))
-        return cell.step(xs, hs, [at(y, row, unit) for y in state])[n]
+        return cell.step(xs, hs, [at(y, row, unit) for y in state])
 
-    return [loop((x.shape[0], width), x.dtype, partial(part, n)) for n in range(len(state))]
+    def output(*i: Index) -> Scalar:
+        """It reads the other parts, and so joins their dispatch."""
+        first, *rest = formulas(*i)
+        return sc.rewrite([first], known={y: at(z, *i) for y, z in zip(rest, others, strict=True)})[
+            0
+        ]
+
+    shape = x.shape[0], width
+    others = [loop(shape, x.dtype, lambda *i: formulas(*i)[1]) for _ in state[1:]]
+    return [loop(shape, x.dtype, output), *others]
 
 
 def _on_chip(
