@@ -22,6 +22,7 @@ FL_INLINE void accumulate(const Op& op, int64_t begin, int64_t end, void* scratc
     const int64_t o = line / bands, first = line % bands * Columns;
     const int64_t width = Columns == 1 ? 1 : minimum<int64_t>(Columns, op.inner() - first);
     for (int64_t n = 0; n < op.bins() * Columns; ++n) totals[n] = op.identity();
+#pragma GCC unroll 4
     for (int64_t k = 0; k < op.sources(); ++k) {
       int64_t c = 0, bin = op.key(o, k, first);
       if constexpr (N > 1) {
@@ -34,7 +35,8 @@ FL_INLINE void accumulate(const Op& op, int64_t begin, int64_t end, void* scratc
       }
       for (; c < width; ++c) {
         if (!Op::shares_keys) bin = op.key(o, k, first + c);
-        if (bin >= op.bins()) continue;
+        if (bin >= op.bins()) [[unlikely]]
+          continue;
         Total& total = totals[bin * Columns + c];
         total = op.combine(total, op.template terms<1>(o, k, first + c)[0]);
       }

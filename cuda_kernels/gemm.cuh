@@ -118,12 +118,17 @@ template <int M, int N>
 struct WarpSums<float, M, N> {
   Accumulator leading[M][N] = {}, corrections[M][N] = {};
 
-  static FL_INLINE Fragment rest_of(Fragment x) {
+  // Leaves the leading parts in `x`. The factor makes cutting them off round to about the nearest,
+  // so that the errors have no bias, and keeps the largest floats finite.
+  static FL_INLINE Fragment split(Fragment& x) {
+    Fragment rest;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      x[i] = __float_as_uint(__uint_as_float(x[i]) - __uint_as_float(x[i] & 0xffffe000));
+      const float whole = __uint_as_float(x[i]);
+      x[i] = __float_as_uint(__fmul_rz(whole, 1 + 0x1.6p-12f)) & 0xffffe000;
+      rest[i] = __float_as_uint(whole - __uint_as_float(x[i]));
     }
-    return x;
+    return rest;
   }
 
   template <class A, class B>
@@ -131,15 +136,15 @@ struct WarpSums<float, M, N> {
     const uint32_t lane = threadIdx.x % 32;
     Fragment right[N], right_rest[N];
 #pragma unroll
-    for (int n = 0; n < N; ++n) right_rest[n] = rest_of(right[n] = b(n, k));
+    for (int n = 0; n < N; ++n) right_rest[n] = split(right[n] = b(n, k));
 #pragma unroll
     for (int m = 0; m < M; ++m) {
       Accumulator part[N] = {};
 #pragma unroll
       for (int h = 0; h < 4; h += 2) {
-        const Fragment left =
+        Fragment left =
             load_fragment(a.at(row + lane % 16, k + 4 * h + lane / 16 * 4) + 16 * m * a.pitch);
-        const Fragment left_rest = rest_of(left);
+        const Fragment left_rest = split(left);
 #pragma unroll
         for (int n = 0; n < N; ++n) {
           mma_tf32(corrections[m][n], left_rest, right[n][h], right[n][h + 1]);

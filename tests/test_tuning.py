@@ -229,7 +229,7 @@ def test_each_kind_of_warpgroup_tiling_is_right(
         pytest.skip("warpgroups need sm_90")
     tilings = warpgroup_tilings(units, Problem(1, rows, columns, depth))
     monkeypatch.setattr(
-        "fuseline.compiler.backends.cuda.kernel_selection.Chooser.matmul_configs",
+        "fuseline.compiler.backends.cuda.selectors.CudaMatmul.configs",
         lambda *_: tilings,
     )
     model = net(lambda m, x, y: m.linear(x) * y, linear=nn.Linear(depth, columns))

@@ -275,5 +275,6 @@ def float32_keeps_its_accuracy_and_its_infinities():
     x, w = torch.rand(24, 8192) + 1, torch.rand(40, 8192) + 1
     special, whole = torch.randn(40, 256), torch.randint(1, 4, (48, 256)).float()
     special[0, 3], special[1, 9], special[2, 0] = torch.inf, -torch.inf, torch.nan
+    special[4], whole[:, 7] = torch.eye(256)[7] * torch.finfo().max, 1
     special[3, :2] = torch.tensor([torch.inf, -torch.inf])
     return Example(lambda x, w, a, b: (x @ w.T, a @ b.T), (x, w, special, whole))

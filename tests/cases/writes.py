@@ -66,3 +66,17 @@ def two_futures_of_one_tensor():
         return left - right, left.sum(0) + right.sum(0)
 
     return Example(forward, (*randn((100, 64), (1, 64)), torch.tensor([3])))
+
+
+@case(FLOAT32)
+def results_that_are_written_to():
+    """One is returned twice, one is also the next state, and one is written to again."""
+
+    def forward(m, x, row, i):
+        first = x.index_copy(0, i, row)
+        m.table.index_copy_(0, i, row * 2)
+        again, fork = first.index_copy(0, i + 1, row), m.table.index_copy(0, i + 2, row)
+        return first, again, again.clone(), m.table.clone(), fork
+
+    args = (*randn((100, 64), (1, 64)), torch.tensor([3]))
+    return Example(net(forward, table=torch.randn(100, 64)), args, other_args=(args,))

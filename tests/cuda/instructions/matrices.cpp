@@ -72,19 +72,25 @@ void run_product(Warp& w, const Instruction& i, Mask mask) {
   multiply(w, a, b, &i.operands[10], &i.operands[0]);
 }
 
-// The same with a depth of 8. A register has one number, whose last 13 bits are ignored.
+// The same with a depth of 8. A register has one number, whose last 13 bits are ignored. As on the
+// card, the sum is rounded toward zero, which float32's accuracy has to withstand.
 void run_tf32_product(Warp& w, const Instruction& i, Mask mask) {
   if (!whole_warp(w, mask)) return;
-  Left a{};
-  Right b{};
-  for (int lane = 0; lane < 32; ++lane) {
-    const auto number = [&](int n) {
-      return std::bit_cast<float>(w.lanes<uint32_t>(i.operands[n])[lane] & 0xffffe000);
-    };
-    for (int n = 0; n < 4; ++n) a[n % 2 * 8 + lane / 4][n / 2 * 4 + lane % 4] = number(4 + n);
-    for (int n = 0; n < 2; ++n) b[4 * n + lane % 4][lane / 4] = number(8 + n);
+  const auto number = [&](int operand, int lane) -> double {
+    return std::bit_cast<float>(w.lanes<uint32_t>(i.operands[operand])[lane] & 0xffffe000);
+  };
+  float results[4][32];
+  for (int n = 0; n < 4; ++n) {
+    for (int lane = 0; lane < 32; ++lane) {
+      double sum = w.lanes<float>(i.operands[10 + n])[lane];
+      for (int k = 0; k < 8; ++k) {
+        sum += number(4 + k / 4 * 2 + n / 2, lane / 4 * 4 + k % 4) *
+               number(8 + k / 4, (lane % 4 * 2 + n % 2) * 4 + k % 4);
+      }
+      results[n][lane] = std::bit_cast<double>(std::bit_cast<uint64_t>(sum) >> 29 << 29);
+    }
   }
-  multiply(w, a, b, &i.operands[10], &i.operands[0]);
+  for (int n = 0; n < 4; ++n) w.write(i.operands[n], results[n], kAllLanes);
 }
 
 void product(Decoder& d) {

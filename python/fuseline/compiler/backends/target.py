@@ -220,9 +220,10 @@ class Target:
 
     def steps(self, graph: Graph, given: Mapping[Value, Buffer]) -> list[Step]:
         def accepts(group: Group) -> bool:
-            callers = {*graph.outputs, *(x for x in graph.inputs if isinstance(x.op, Input))}
-            for new in (new for old, new in graph.updates.items() if isinstance(old.op, Input)):
-                callers |= {new, *(y for x in scatters_under(new) for y in (x, x.inputs[0]))}
+            inputs = [x for x in graph.inputs if isinstance(x.op, Input)]
+            handed = [*graph.outputs, *(graph.updates[x] for x in inputs if x in graph.updates)]
+            chains = (y for new in handed for x in scatters_under(new) for y in (x, x.inputs[0]))
+            callers = {*inputs, *handed, *chains}
             return self.accepts(group, callers)
 
         groups = self.regroup(fuse(graph, accepts, Limits(self.most_buffers)))

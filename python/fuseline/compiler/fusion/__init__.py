@@ -46,8 +46,7 @@ def _need_own_memory(graph: Graph) -> set[Value]:
 
 def _isolate(graph: Graph) -> None:
     """Give memory of its own to all that is handed out or overwritten. Most copies fuse away."""
-    own = _need_own_memory(graph) if graph.updates else set()
-    users = graph.users()
+    own, users = _need_own_memory(graph), graph.users()
     for value in users:
         if isinstance(value.op, Scatter):
             base = value.inputs[0]
@@ -59,7 +58,13 @@ def _isolate(graph: Graph) -> None:
                 *(x if isinstance(x.op, Scratch) else copy(x) for x in carried),
                 *(x if _lies_whole(x) else copy(x) for x in others),
             )
-    graph.outputs = [copy(value) for value in graph.outputs]
+
+    def can_be_callers(x: Value) -> bool:
+        return isinstance(x.op, Scatter) and own.isdisjoint(scatters_under(x))
+
+    graph.outputs = [
+        x if can_be_callers(x) and users[x].count(None) == 1 else copy(x) for x in graph.outputs
+    ]
     taken: set[Value] = set()
     for target, new in list(graph.updates.items()):
         if new is target:
@@ -67,7 +72,7 @@ def _isolate(graph: Graph) -> None:
         elif (
             isinstance(new.op, Scatter)
             and new not in taken
-            and (not isinstance(target.op, Input) or own.isdisjoint(scatters_under(new)))
+            and (not isinstance(target.op, Input) or can_be_callers(new))
         ):
             taken.add(new)
         else:

@@ -84,9 +84,6 @@ class Storage:
     def __init__(self, graph: Graph, groups: list[Group], given: Mapping[Value, Buffer]) -> None:
         """`given` has the memory of a body's parameters."""
         self._callers = {value: Buffer("input", value, n) for n, value in enumerate(graph.inputs)}
-        self._callers |= {
-            value: Buffer("output", value, n) for n, value in enumerate(graph.outputs)
-        }
         self._callers |= given
         self._shares: dict[Value, Value] = {}
         for value in graph.nodes():
@@ -97,7 +94,7 @@ class Storage:
         for time, group in enumerate(groups):
             for value in group.reads():
                 reads[value].append(time)
-        for value in graph.updates.values():
+        for value in (*graph.updates.values(), *graph.outputs):
             reads[value].append(len(groups))
         scattered = {x.over: written[x.target] for group in groups for x in group.stores if x.over}
         taken: set[Value] = set()
@@ -126,6 +123,8 @@ class Storage:
             else:
                 store = Store.whole(old, at(new, *old.axes))
                 write_backs.append(Group(new, ix.only_vars(old.axes), [store], members=[new]))
+        for n, value in enumerate(graph.outputs):
+            self._callers[self._owner(value)] = Buffer("output", value, n)
         self.groups = [group for group in groups + write_backs if not self._is_idle(group)]
 
     def _owner(self, value: Value) -> Value:

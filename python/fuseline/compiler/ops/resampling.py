@@ -94,17 +94,20 @@ def _antialiased(
         distance = (sc.cast(first, real) + sc.of_index(k, real) - centre + 0.5) / stretch
         return _triangle(distance) if linear else _cubic(distance, -0.5)
 
-    def share(j: Index, k: Index) -> Scalar:
-        return weight(j, k) / sc.fold_first("add", span(j)[2], taps, partial(weight, j))
+    def entry(j: Index, k: Index) -> Scalar:
+        """A row has its first position and its count, and then the weights."""
+        _, first, count = span(j)
+        share = weight(j, k - 2) / sc.fold_first("add", count, taps, partial(weight, j))
+        return where(sc.below(k, 2), sc.cast(where(sc.below(k, 1), first, count), real), share)
 
-    table = copy(loop((size, taps), real, share))
+    table = copy(loop((size, taps + 2), real, entry))
 
     def body(*i: Index) -> Scalar:
-        _, first, count = span(i[dim])
+        first, count = (sc.cast(at(table, i[dim], k), DType.INT32) for k in (0, 1))
 
         def term(k: Index) -> Scalar:
             position = sc.clamped(first + sc.of_index(k, DType.INT32), old)
-            return at(x, *replaced(i, dim, position)) * at(table, i[dim], k)
+            return at(x, *replaced(i, dim, position)) * at(table, i[dim], k + 2)
 
         return sc.fold_first("add", count, taps, term)
 
