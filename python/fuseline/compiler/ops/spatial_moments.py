@@ -16,6 +16,7 @@ from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Index, Shape
 from fuseline.compiler.ir.scalar import Scalar, apply, where
 from fuseline.compiler.ops.constants import torch_dtype
+from fuseline.compiler.ops.reductions import reduce
 from fuseline.compiler.ops.views import reshape
 
 _PIECE = 128  # pixels
@@ -55,18 +56,14 @@ def centres_and_factors(x: Value, groups: int, eps: float) -> tuple[Value, Value
     def over_group(term: Callable[..., Scalar]) -> Value:
         """`term` gets a result's indices, and a piece's count, distance from the pivot and sums."""
 
-        def body(n: Index, which: Index, own: Index) -> Scalar:
+        def each(n: Index, which: Index, own: Index, piece: Index, k: Index) -> Scalar:
             first = own * shared // width * width
+            count = sc.of_index(ix.minimum(pixels - piece * _PIECE, _PIECE), real)
+            shift = at(x, n, first + k, piece * _PIECE) - at(x, n, first, 0)
+            plain, squares = (at(sums, n, piece, m, first + k) for m in (0, 1))
+            return term((n, which, own), count, shift, plain, squares)
 
-            def each(piece: Index, k: Index) -> Scalar:
-                count = sc.of_index(ix.minimum(pixels - piece * _PIECE, _PIECE), real)
-                shift = at(x, n, first + k, piece * _PIECE) - at(x, n, first, 0)
-                plain, squares = (at(sums, n, piece, m, first + k) for m in (0, 1))
-                return term((n, which, own), count, shift, plain, squares)
-
-            return sc.combine("reduce", "add", [pieces, width], each)
-
-        return loop(shape, real, body)
+        return reshape(reduce("add", loop((*shape, pieces, width), real, each), (3, 4)), shape)
 
     distances = over_group(lambda _, count, shift, plain, __: count * shift + plain)
 

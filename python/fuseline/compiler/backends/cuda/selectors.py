@@ -47,6 +47,7 @@ from fuseline.compiler.ops.convolution import Conv
 from fuseline.compiler.ops.quantized import QuantizedMatmul
 
 _TINY = 1 << 18  # multiplications; a loop does fewer than this before a library has started
+_DEEPEST_FOR_LIBRARY = 4608  # of a convolution; beyond it, cuDNN has taken twice the time of ours
 _TRIED = 12  # tilings of an attention, in tuning
 
 
@@ -61,7 +62,8 @@ def _product_of(conv: Value) -> Product | None:
     depth = height * (gathered or width * ix.round_up(channels, CHUNK))
     columns = filters // op.groups if op.groups > 1 else ix.round_up(filters, CHUNK)
     sizes = op.groups, ix.product(conv.shape[:3]), columns, depth
-    return Product(sizes, weight, any(op.padding) and not gathered, suits_library=not gathered)
+    suits = not gathered and depth <= _DEEPEST_FOR_LIBRARY
+    return Product(sizes, weight, any(op.padding) and not gathered, suits_library=suits)
 
 
 class _WithProducts(Selector):
