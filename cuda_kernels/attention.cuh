@@ -3,7 +3,8 @@
 // A block has QueryWarps x KeyWarps warps. Each takes 16 queries, and `WarpKeys` of the keys in
 // every step, and keeps a running softmax of its own; those of one query are merged at the end.
 // Large problems stack warps along the queries, to reuse K and V. Small ones spread them along the
-// keys, which fills more multiprocessors and leaves each warp one short step.
+// keys, which fills more multiprocessors and leaves each warp one short step. Where queries are
+// few and keys many, a cluster of `Split` blocks shares the keys too.
 //
 // Op provides:
 //   T, head_size, value_size        sizes are multiples of 8, up to 256
@@ -148,6 +149,21 @@ FL_INLINE bool has_finite_values(const Op& op, int b, int h, int begin, int end)
   return finite;
 }
 
+// With NaN weights or none, sums are right as they are.
+template <int Parts>
+FL_INLINE bool has_weights(const Softmax (&parts)[Parts]) {
+  float total = 0.0f;
+  for (const Softmax& part : parts) total += part.total;
+  return total > 0;
+}
+
+template <class Op>
+__device__ __noinline__ Lanes<float, 2> redo_pair(Op op, int b, int h, int i, int d, int end) {
+  return attend_directly<Op, 2>(
+      op.q(b, h, i), [&](int j) { return op.k(b, h, j); }, [&](int j) { return op.v(b, h, j) + d; },
+      [&](int j, float dot) { return op.score(b, h, i, j, dot); }, min(op.visible(b, i), end), end);
+}
+
 // Replaces the partial sums of a block's queries. Inlined, it would change how the registers of the
 // main loop are allocated.
 template <class Op, int Queries, int Parts, class Sums>
@@ -157,9 +173,7 @@ __device__ __noinline__ void redo_queries(Op op, const Softmax (&softmaxes)[Quer
 #pragma unroll 1
   for (int index = threadIdx.x; index < Queries * chunks; index += 2 * Queries * Parts) {
     const int r = index / chunks, d = index % chunks * 8, i = first + r;
-    float total = 0.0f;
-    for (const Softmax& part : softmaxes[r]) total += part.total;
-    if (i >= op.queries() || !(total > 0)) continue;  // With NaN weights or none, sums are right.
+    if (i >= op.queries() || !has_weights(softmaxes[r])) continue;
     const int visible = min(op.visible(b, i), op.keys());
     const Lanes<float, 8> result = attend_directly<Op, 8>(
         op.q(b, h, i), [&](int j) { return op.k(b, h, j); },
@@ -172,13 +186,14 @@ __device__ __noinline__ void redo_queries(Op op, const Softmax (&softmaxes)[Quer
   }
 }
 
-// The grid is one-dimensional: batches x heads x query tiles, the last the fastest.
-template <class Op, int QueryWarps, int KeyWarps, int WarpKeys>
+// The grid is one-dimensional: batches x heads x query tiles x Split, the last the fastest.
+template <class Op, int QueryWarps, int KeyWarps, int WarpKeys, int Split>
 FL_INLINE void attention(const Op& op) {
   using T = typename Op::T;
   constexpr int threads = 32 * QueryWarps * KeyWarps, BQ = 16 * QueryWarps,
                 BK = KeyWarps * WarpKeys;
   constexpr int head = ceil_div(Op::head_size, 16) * 16, value = ceil_div(Op::value_size, 16) * 16;
+  static_assert(Split == 1 || !Op::causal);
   static_assert(WarpKeys % 16 == 0 && Op::head_size % 8 == 0 && Op::value_size % 8 == 0);
 
   struct Shared {
@@ -197,8 +212,9 @@ FL_INLINE void attention(const Op& op) {
   launch_dependents();
   // Later queries go first: under a causal mask they take longest.
   const uint32_t tiles = ceil_div(op.queries(), BQ), heads = op.heads();
-  const int b = blockIdx.x / tiles / heads, h = blockIdx.x / tiles % heads;
-  const int first_query = (tiles - 1 - blockIdx.x % tiles) * BQ;
+  const uint32_t tile = blockIdx.x / Split;
+  const int b = tile / tiles / heads, h = tile / tiles % heads, rank = blockIdx.x % Split;
+  const int first_query = (tiles - 1 - tile % tiles) * BQ;
   const int warp_q = threadIdx.x / 32 % QueryWarps,
             warp_k = threadIdx.x / 32 / QueryWarps % KeyWarps;
   const int row = 16 * warp_q + threadIdx.x % 32 / 4;
@@ -207,7 +223,7 @@ FL_INLINE void attention(const Op& op) {
   wait_for_producer();
 
   const int end = visible(BQ - 1), ends[2] = {visible(row), visible(row + 8)};
-  const int begin = min(op.first(b, first_query), max(end - 1, 0));
+  const int begin = min(op.first(b, first_query), max(end - 1, 0)) + rank * BK;
   const auto request_keys = [&](int key) {
     shared.tiles.k.template fill<threads>({key, end}, {0, Op::head_size},
                                           [&](int j, int d) { return op.k(b, h, j) + d; });
@@ -218,7 +234,7 @@ FL_INLINE void attention(const Op& op) {
                                           [&](int j, int d) { return op.v(b, h, j) + d; });
     commit_copies();
   };
-  if (end > 0) {
+  if (begin < end) {
     shared.tiles.q.template fill<threads>({first_query, op.queries()}, {0, Op::head_size},
                                           [&](int i, int d) { return op.q(b, h, i) + d; });
     request_keys(begin);
@@ -232,7 +248,7 @@ FL_INLINE void attention(const Op& op) {
   Accumulator sums[value / 8] = {};
   // Values arrive while the keys are in use, and the next keys while the values are.
 #pragma unroll 1
-  for (int key = begin; key < end; key += BK) {
+  for (int key = begin; key < end; key += Split * BK) {
     key == begin ? wait_for_copies<1>() : wait_for_copies<0>();
     __syncthreads();
     key > begin ? request_values(key) : shrink_queries<threads, Op::shrink>(shared.tiles.q);
@@ -253,7 +269,7 @@ FL_INLINE void attention(const Op& op) {
 
     wait_for_copies<0>();
     __syncthreads();
-    if (key + BK < end) request_keys(key + BK);
+    if (key + Split * BK < end) request_keys(key + Split * BK);
     advance_softmax(softmax[0], 0, scores, sums);
     advance_softmax(softmax[1], 1, scores, sums);
     add_values(sums, scores, shared.tiles.v, warp_k * WarpKeys);
@@ -264,9 +280,19 @@ FL_INLINE void attention(const Op& op) {
     softmax[r].total = team_reduce<4>(softmax[r].total, Sum{});
     if (threadIdx.x % 4 == 0) shared.softmaxes[row + 8 * r][warp_k] = softmax[r];
   }
-  __syncthreads();  // Also frees the tiles, which the partial sums overwrite.
-  const float upper = merge_softmax<Op::safe>(softmax[0].peak, shared.softmaxes[row]);
-  const float lower = merge_softmax<Op::safe>(softmax[1].peak, shared.softmaxes[row + 8]);
+  sync_blocks<Split>();  // Also frees the tiles, which the partial sums overwrite.
+  const auto parts_of = [&](int r) {
+    Lanes<Softmax, Split * KeyWarps> parts;
+#pragma unroll
+    for (int n = 0; n < Split * KeyWarps; ++n) {
+      const Softmax* part = &shared.softmaxes[r][n % KeyWarps];
+      if constexpr (Split > 1) part = in_block(part, n / KeyWarps);
+      parts[n] = *part;
+    }
+    return parts;
+  };
+  const float upper = merge_softmax<Op::safe>(softmax[0].peak, parts_of(row).lane);
+  const float lower = merge_softmax<Op::safe>(softmax[1].peak, parts_of(row + 8).lane);
   Accumulator all = {};
 #pragma unroll
   for (int d = 0; d < Op::value_size / 8; ++d) {
@@ -276,7 +302,9 @@ FL_INLINE void attention(const Op& op) {
     shared.partials.put(warp_k, 16 * warp_q, 8 * d,
                         {c[0] * upper, c[1] * upper, c[2] * lower, c[3] * lower});
   }
-  if (__syncthreads_or(!hides_finite || !is_finite(all))) {
+  if constexpr (Split > 1) {
+    sync_cluster();
+  } else if (__syncthreads_or(!hides_finite || !is_finite(all))) {
     redo_queries(op, shared.softmaxes, shared.partials, b, h, first_query, reach);
     __syncthreads();
   }
@@ -284,15 +312,21 @@ FL_INLINE void attention(const Op& op) {
   // A team of threads stores one query, at least a 32-byte sector at a time.
   constexpr int team = KeyWarps < 4 ? 8 : 2 * KeyWarps;
 #pragma unroll 1
-  for (int r = threadIdx.x / team; r < min(BQ, op.queries() - first_query); r += threads / team) {
+  for (int r = threadIdx.x / team * Split + rank; r < min(BQ, op.queries() - first_query);
+       r += threads / team * Split) {
 #pragma unroll
     for (int first = 0; first < Op::value_size; first += 2 * team) {
       const int d = first + threadIdx.x % team * 2;
       if (first + 2 * team <= Op::value_size || d < Op::value_size) {
-        op.store(b, h, first_query + r, d, shared.partials.template sum<2>(r, d));
+        Lanes<float, 2> pair = shared.partials.template sum<2, Split>(r, d);
+        if (Split > 1 && !is_finite(pair) && has_weights(parts_of(r).lane)) {
+          pair = redo_pair(op, b, h, first_query + r, d, visible(r));
+        }
+        op.store(b, h, first_query + r, d, pair);
       }
     }
   }
+  if constexpr (Split > 1) leave_cluster();
 }
 
 }  // namespace fl

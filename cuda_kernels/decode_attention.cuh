@@ -10,6 +10,7 @@
 //   T, head_size, value_size        sizes are multiples of 8, up to 256
 //   kv_heads, group                 up to 16 query heads for each KV head
 //   keys(), visible(b)              the cache's capacity, and how much of it is filled
+//   first(b)                        `score` hides the keys before it
 //   q(b, h), k(b, kv, j), v(b, kv, j)    the address of a contiguous row, aligned to 16 bytes
 //   early                           whether the producer writes only q and the last visible row
 //   score(b, h, j, dot)             scales and masks; a query with only -inf gives zeros
@@ -93,7 +94,7 @@ FL_INLINE void request_row(Tile<T, Rows, Columns>& tile, int row, const T* from)
 }
 
 template <class Op>
-__device__ __noinline__ Lanes<float, 2> redo_pair(Op op, int b, int h, int d, int length) {
+__device__ __noinline__ Lanes<float, 2> redo_decoded_pair(Op op, int b, int h, int d, int length) {
   const int kv = h / Op::group;
   return attend_directly<Op, 2>(
       op.q(b, h), [&](int j) { return op.k(b, kv, j); }, [&](int j) { return op.v(b, kv, j) + d; },
@@ -132,9 +133,10 @@ FL_INLINE void decode_attention(const Op& op) {
   const int b = problem / Op::kv_heads, kv = problem % Op::kv_heads, query = threadIdx.x % 32 / 4;
   if constexpr (!Op::early) wait_for_producer();
   const int length = min(int(op.visible(b)), int(op.keys()));
-  const int clusters = min(ceil_div(length, Blocks * Stages * BK), Clusters);
+  const int begin = op.first(b) / BK * BK;
+  const int clusters = min(ceil_div(length - begin, Blocks * Stages * BK), Clusters);
   if (cluster > 0 && cluster >= clusters) return;
-  const int first_key = (cluster * Blocks + rank) * BK,
+  const int first_key = begin + (cluster * Blocks + rank) * BK,
             stride = (clusters > 1 ? clusters : 1) * Blocks * BK;
 
   // Copies a step's keys and values, but for one row.
@@ -223,7 +225,8 @@ FL_INLINE void decode_attention(const Op& op) {
     const float scale = __fdividef(1.0f, maximum(all.softmax.total, 1.0f));
     const int h = kv * group + pair / row_pairs, d = pair % row_pairs * 2;
     Lanes<float, 2> result{all.sums[0] * scale, all.sums[1] * scale};
-    if (!is_finite(result) && all.softmax.total > 0) result = redo_pair(op, b, h, d, length);
+    if (!is_finite(result) && all.softmax.total > 0)
+      result = redo_decoded_pair(op, b, h, d, length);
     op.store(b, h, d, result);
   };
   Workspace* workspace = reinterpret_cast<Workspace*>(op.workspace());

@@ -248,11 +248,7 @@ FL_INLINE void gemm(const Op& op) {
     for (int n = 0; n < WN / 8; ++n)
       partials.put(warp_k, row + 16 * m, column + 8 * n, sums.total(m, n));
   }
-  if constexpr (Split > 1) {
-    sync_cluster();
-  } else {
-    __syncthreads();
-  }
+  sync_blocks<Split>();
   epilogue.store(partials, fetched);
   if constexpr (Split > 1) leave_cluster();
 }

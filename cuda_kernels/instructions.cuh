@@ -135,6 +135,15 @@ FL_INLINE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
+template <int Blocks>
+FL_INLINE void sync_blocks() {
+  if constexpr (Blocks > 1) {
+    sync_cluster();
+  } else {
+    __syncthreads();
+  }
+}
+
 // Keeps this block's shared memory alive for the others, without waiting for its stores to land.
 FL_INLINE void leave_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");

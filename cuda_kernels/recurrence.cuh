@@ -66,11 +66,7 @@ FL_INLINE void recurrence(const Op& op) {
 
 #pragma unroll 1
   for (int turn = 0; turn < op.steps(); ++turn) {
-    if constexpr (Blocks > 1) {
-      sync_cluster();
-    } else {
-      __syncthreads();
-    }
+    sync_blocks<Blocks>();
 #pragma unroll 1
     for (int round = 0; round < Rounds; ++round) {
       const Gates x = next;

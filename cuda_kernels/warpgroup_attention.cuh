@@ -49,21 +49,6 @@ struct RunningSoftmax : Softmax {
   }
 };
 
-// Stores a lane's columns of one query by the definition.
-template <class Op>
-__device__ __noinline__ void redo_query(Op op, int b, int h, int i, int reach) {
-  const int visible = min(op.visible(b, i), op.keys());
-#pragma unroll 1
-  for (int d = threadIdx.x % 4 * 2; d < Op::value_size; d += 8) {
-    op.store(b, h, i, d,
-             attend_directly<Op, 2>(
-                 op.q(b, h, i), [&](int j) { return op.k(b, h, j); },
-                 [&](int j) { return op.v(b, h, j) + d; },
-                 [&](int j, float dot) { return op.score(b, h, i, j, dot); }, visible,
-                 Op::causal ? reach : visible));
-  }
-}
-
 // Tiles of 64 columns side by side, which a warpgroup fills with zeros up to `Used` columns.
 template <class T, int Rows, int Size, int Used>
 struct Panels {
@@ -277,7 +262,11 @@ FL_INLINE void warpgroup_attention(const Op& op) {
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const int i = first_query + row + 8 * r;
-    if (redoes[r] && i < op.queries()) redo_query(op, b, h, i, end);
+    if (!redoes[r] || i >= op.queries()) continue;
+#pragma unroll 1
+    for (int d = lane % 4 * 2; d < Op::value_size; d += 8) {
+      op.store(b, h, i, d, redo_pair(op, b, h, i, d, Op::causal ? end : ends[r]));
+    }
   }
 }
 

@@ -264,3 +264,18 @@ def known_bands():
     holed[200, 190] = False
     model = net(forward, around=around, sliding=sliding, ahead=ahead, holed=holed)
     return Example(model, qkv(1, 2, 300, 330, 64))
+
+
+@case()
+def few_queries_over_many_keys():
+    """Blocks share out the keys. With fewer than were compiled for, some get none."""
+
+    def forward(q, k, v, keep):
+        return attend(q, k, v), attend(q, k, v, attn_mask=keep)
+
+    def given(keys):
+        return *qkv(1, 2, 20, keys, 64), torch.arange(keys).expand(1, -1) % 700 < 90
+
+    keys = torch.export.Dim("keys", max=4000)
+    dims = None, {2: keys}, {2: keys}, {1: keys}
+    return Example(forward, given(2100), dynamic_shapes=dims, other_args=(given(5), given(300)))

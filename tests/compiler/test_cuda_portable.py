@@ -31,8 +31,10 @@ def test_packed_products(rows):
 @pytest.mark.parametrize("itemsize", [2, 4])
 def test_attention(itemsize):
     for sizes in product((8, 64, 72, 128, 200, 256), repeat=2):
-        for x in ranked_attention_tilings("sm_90", 132, itemsize, *sizes, 1, 1, 9, 9):
-            assert x.portable().scratch <= SMALLEST
+        for x in ranked_attention_tilings(
+            "sm_90", 132, itemsize, *sizes, 1, 1, 9, 9000, causal=False
+        ):
+            assert x.portable().scratch <= SMALLEST and x.portable().split == 1
         shape = (*sizes, 1, 2, 16, 4096)
         x = decode_tiling.decode_attention_tiling(tiling.PORTABLE, 132, itemsize, *shape)
         assert x.scratch <= SMALLEST and x.cluster is None

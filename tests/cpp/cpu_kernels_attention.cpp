@@ -29,6 +29,7 @@ struct Problem {
   int64_t queries() const { return shape.queries; }
   int64_t keys() const { return shape.keys; }
   int64_t visible(int64_t b, int64_t i) const { return i + shape.past + 2 * b; }
+  int64_t first(int64_t, int64_t) const { return 0; }
 
   int64_t key_row(int64_t b, int64_t h, int64_t j) const {
     REQUIRE(j < keys() && j < visible(b, queries() - 1), "a hidden key was read");

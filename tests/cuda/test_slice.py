@@ -30,7 +30,7 @@ SLICE = [
 LANGUAGE_MODEL = "tests/llm/test_logits.py::test_prefill_and_32_steps[qwen2-bfloat16-b1-cuda]"
 OTHERS = [
     LANGUAGE_MODEL,
-    "tests/cuda/test_warpgroup_attention.py::test_head_sizes[80]",
+    "tests/cuda/test_attention_tilings.py::test_head_sizes[80]",
     "tests/test_tuning.py::test_every_candidate_is_right[cuda-depthwise]",
     "tests/test_tuning.py::test_one_choice_serves_all_sizes[cuda]",
 ]

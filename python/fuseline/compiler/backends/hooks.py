@@ -136,8 +136,7 @@ class Hooks:
         kind = c_type(self.out.index_type) if self.out.dialect.wide_indices else "int"
         for name, edge in zip(("visible", "first"), self.expressions[1:], strict=True):
             with self.method(f"{kind} {name}", {"batch": batches, "query": queries}) as (b, i):
-                key = self.of_scores(edge, (b, 0, i, 0))
-                self.give(sc.apply("maximum", key, 0) if name == "first" else key)
+                self.give(self.of_scores(edge, (b, 0, i, 0)))
         return {"batch": batches, "head": heads, "query": queries, "key": k.shape[2]}
 
     def of_scores(self, expression: Scalar, point: Shape) -> Scalar:

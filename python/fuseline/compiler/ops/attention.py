@@ -169,7 +169,7 @@ def scaled_dot_product_attention(
         return sc.of_index(ix.minimum(end, keys) if causal or band else keys)
 
     def first(_batch: Index, query: Index) -> Scalar:
-        return sc.of_index(query - back) if band and not causal else NO_WINDOW
+        return sc.of_index(ix.maximum(query - back, 0)) if band and not causal else NO_WINDOW
 
     return reshape(attention(q, k, v, score, visible, first), out.shape)
 

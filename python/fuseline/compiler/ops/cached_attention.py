@@ -73,7 +73,9 @@ def cached_attention(
         return at(positions, b, i) + 1
 
     def first(b: Index, i: Index) -> Scalar:
-        return NO_WINDOW if window is None or window >= capacity[1] else visible(b, i) - window
+        if window is None or window >= capacity[1]:
+            return NO_WINDOW
+        return sc.apply("maximum", visible(b, i) - window, 0)
 
     keys, values = appended(k, "keys"), appended(v, "values")
     return attention(q, keys, values, score, visible, first, cached=True)

@@ -1,7 +1,7 @@
 """Tilings of the two attention templates, and the microseconds that each takes on an H100."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
@@ -27,6 +27,8 @@ class AttentionCost(NamedTuple):
 
 
 ATTENTION_PRICES = AttentionCost(1.9, 0.27, 1.0, 0.44, 0.0098)
+_MEETING = 1.5  # of a cluster
+_LEAST_SHARE = 256  # of the keys, for a block of a cluster
 FLOAT_SLOWDOWN = 10  # of plain FMAs against the matrix units
 _WIDTHS = (64, 80, 96, 128, 192, 256)  # of the products whose left operand is in registers
 # By warpgroups that multiply, and blocks on a multiprocessor: the loaders' registers, and theirs.
@@ -44,10 +46,11 @@ class AttentionTiling:
     dtype_bytes: int
     head_size: int
     value_size: int
+    split: int = 1
 
     @property
     def arguments(self) -> tuple[int, ...]:
-        return self.query_warps, self.key_warps, self.warp_keys
+        return self.query_warps, self.key_warps, self.warp_keys, self.split
 
     @property
     def threads(self) -> int:
@@ -74,25 +77,25 @@ class AttentionTiling:
         return 8 * queries * self.key_warps + max(tiles, self.partial_bytes)
 
     def grid(self, batches: Index, heads: Index, queries: Index) -> Grid:
-        return batches * heads * ceil_div(queries, 16 * self.query_warps), 1, 1
+        return batches * heads * ceil_div(queries, 16 * self.query_warps) * self.split, 1, 1
 
     def portable(self) -> "AttentionTiling":
         """Itself if any card has room for it, or else the largest with no more queries."""
         if self.scratch <= shared_limit(PORTABLE):
-            return self
+            return replace(self, split=1)
         found = attention_candidates(PORTABLE, self.dtype_bytes, self.head_size, self.value_size)
         fewer = (x for x in found if x.query_warps <= self.query_warps)
         return max(fewer, key=lambda x: (x.query_warps, x.scratch))
 
     def time(self, arch: str, units: int, *sizes: int) -> float:
-        return price(self.cost(arch, units, *sizes), ATTENTION_PRICES)
+        return price(self.cost(arch, units, *sizes), ATTENTION_PRICES) + _MEETING * (self.split > 1)
 
     def cost(
         self, arch: str, units: int, batches: int, heads: int, queries: int, keys: int
     ) -> AttentionCost:
         load = ceil_div(upper(self.grid(batches, heads, queries)[0]), units)
         waves = ceil_div(load, resident_blocks(arch, self.scratch, self.threads, self.registers))
-        steps = ceil_div(keys, self.key_warps * self.warp_keys)
+        steps = ceil_div(keys, self.split * self.key_warps * self.warp_keys)
         sizes = self.head_size + self.value_size
         slowdown = FLOAT_SLOWDOWN if self.dtype_bytes == 4 else 1
         warp_megaflops = slowdown * 2 * 16 * steps * self.warp_keys * sizes / 1e6
@@ -198,10 +201,15 @@ Tiling = AttentionTiling | WarpgroupAttentionTiling
 
 
 def ranked_attention_tilings(
-    arch: str, units: int, dtype_bytes: int, head: int, value: int, *sizes: int
+    arch: str, units: int, dtype_bytes: int, head: int, value: int, *sizes: int, causal: bool
 ) -> list[Tiling]:
     """Fastest first, for these batches, heads, queries and keys on `units` multiprocessors."""
-    found: list[Tiling] = [*attention_candidates(arch, dtype_bytes, head, value)]
+    whole = [*attention_candidates(arch, dtype_bytes, head, value)]
+    found: list[Tiling] = [*whole]
+    if generation(arch) == 90 and not causal:
+        splits = [n for n in (2, 4, 8) if sizes[3] >= n * _LEAST_SHARE]
+        shared = (replace(x, split=n) for x in whole for n in splits if n * x.key_warps <= 16)
+        found += (x for x in shared if upper(x.grid(*sizes[:3])[0]) <= 0.9 * units)
     if generation(arch) == 90 and dtype_bytes == 2 and min(head, value) > 48:
         found += warpgroup_candidates(head, value)
     return sorted(found, key=lambda x: x.time(arch, units, *sizes))

@@ -119,8 +119,9 @@ class DecodeAttention(SelectedAttention):
             sizes = {"batch": batches, "head": heads // shared, "position": keys}
             with hooks.method(f"const T* {name}", sizes) as (b, h, j):
                 hooks.give_address(name, (b, h * shared, j))
-        with hooks.method("int visible", {"batch": batches}) as (b,):
-            hooks.give(hooks.of_scores(hooks.expressions[1], (b, 0, 0, 0)))
+        for name, edge in zip(("visible", "first"), hooks.expressions[1:], strict=True):
+            with hooks.method(f"int {name}", {"batch": batches}) as (b,):
+                hooks.give(hooks.of_scores(edge, (b, 0, 0, 0)))
         sizes = {"batch": batches, "head": heads}
         with hooks.method("float score", {**sizes, "key": keys}, "float dot") as (b, h, j):
             out.hooks["dot"] = "dot"

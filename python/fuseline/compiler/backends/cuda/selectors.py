@@ -157,7 +157,9 @@ class CudaAttention(Selector):
         head, width = (ix.round_up(x, CHUNK) for x in bounds(q.shape[3], v.shape[3]))
         counts = bounds(*q.shape[:3], (q if value.op.cached else k).shape[2])
         itemsize = value.dtype.itemsize
-        return ranked_attention_tilings(self.arch, self.units, itemsize, head, width, *counts)
+        return ranked_attention_tilings(
+            self.arch, self.units, itemsize, head, width, *counts, causal=value.op.causal
+        )
 
     def configs(self, value: Value) -> list[KernelConfig]:
         """Attention over a cache has none: its work depends on how much of that is filled."""

@@ -33,7 +33,7 @@ def _of_product(group: Group, op: TiledGemm, arch: str, units: int) -> Choose:
     return choose
 
 
-def _of_attention(group: Group, arch: str, units: int) -> Choose:
+def _of_attention(group: Group, causal: bool, arch: str, units: int) -> Choose:
     q, k, v = (group.operand(name).value for name in "qkv")
     _, heads, longest, head, value = bounds(*q.shape, v.shape[3])
 
@@ -41,7 +41,8 @@ def _of_attention(group: Group, arch: str, units: int) -> Choose:
         queries = min(rows, longest)
         keys = queries if k.shape[2] == q.shape[2] else ix.upper(k.shape[2])
         sizes = rows // queries, heads, queries, keys
-        return ranked_attention_tilings(arch, units, q.dtype.itemsize, head, value, *sizes)[0]
+        kind = q.dtype.itemsize, head, value
+        return ranked_attention_tilings(arch, units, *kind, *sizes, causal=causal)[0]
 
     return choose
 
@@ -53,7 +54,10 @@ def by_size(group: Group, arch: str, units: int) -> list[tuple[Index, Group]]:
     if isinstance(op, TiledGemm) and not folds:
         rows, choose = root.shape[1], _of_product(group, op, arch, units)
     elif isinstance(op, FlashAttention) and not op.attention.cached:
-        rows, choose = root.shape[0] * root.shape[1], _of_attention(group, arch, units)
+        rows, choose = (
+            root.shape[0] * root.shape[1],
+            _of_attention(group, op.attention.causal, arch, units),
+        )
     else:
         return [(1, group)]
     ends = [n for n in _ENDS if ix.lower(rows) <= n <= ix.upper(rows) // 2]

@@ -177,6 +177,7 @@ class FlashAttention(SelectedAttention):
                 )
             # Left alone, ptxas starves the main loop of registers to speed up `redo_queries`.
             resident = 65536 // (tiles.threads * tiles.registers)
-            return Launch("attention", tiles.arguments, *shape, resident=resident)
+            cluster = (tiles.split, 1, 1) if tiles.split > 1 else None
+            return Launch("attention", tiles.arguments, *shape, cluster, resident)
 
         return Forms(launch(self.tiles), launch(self.tiles.portable()))

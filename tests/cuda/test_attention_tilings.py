@@ -1,4 +1,4 @@
-"""Attention on sm_90's warpgroups, at sizes for which the cost model would not choose it."""
+"""Attention on sm_90's warpgroups and clusters, at sizes where the cost model takes neither."""
 
 import pytest
 import torch
@@ -20,7 +20,7 @@ def choose(monkeypatch):
         pytest.skip("needs sm_90")
 
     def choose(pick):
-        def ranked(arch, units, itemsize, head, value, *sizes):
+        def ranked(arch, units, itemsize, head, value, *sizes, causal):
             return [pick([*attention_tiling.warpgroup_candidates(head, value)])]
 
         monkeypatch.setattr(selectors, "ranked_attention_tilings", ranked)
@@ -73,3 +73,15 @@ def test_scores_whose_rounding_is_more_than_one(choose):
     choose(lambda found: found[0])
     q, k, v = qkv(1, 1, 20, 150, 64)
     check(math_backend, q * 9000, k * 9000, v)
+
+
+@pytest.mark.parametrize(
+    "name", ["values_near_the_largest", "infinite_values", "fully_masked_rows"]
+)
+def test_a_cluster_that_shares_the_keys(choose, name):
+    def shared(found):
+        sizes = 2, found[0].head_size, found[0].value_size
+        return attention_tiling.AttentionTiling(1, 2, 16, *sizes, split=4)
+
+    choose(shared)
+    check_on_device(next(x for x in CASES if x.name == f"attention.{name}-bfloat16"), "cuda")
