@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -56,7 +57,12 @@ def qwen3(device: str) -> Figures:
     with torch.device(device):
         config = transformers.Qwen3Config(**QWEN3_8B)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    return compiled(partial(fuseline.llm.compile, perturbed(model).eval(), device=device))[1]
+    lm, figures = compiled(partial(fuseline.llm.compile, perturbed(model).eval(), device=device))
+    prompt, seconds = torch.randint(1000, 100_000, (1, 4095)), []
+    for _ in range(5):
+        lm.reset()
+        seconds.append(timed(partial(lm.generate, prompt, 1))[1])
+    return figures | {"first token of 4,095, ms": statistics.median(seconds) * 1e3}
 
 
 def by_name(device: str) -> Figures:

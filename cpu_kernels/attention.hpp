@@ -217,7 +217,8 @@ struct Attention {
     const auto visible = [&](int64_t row) {
       return least(op.visible(b, start + least(row, rows - 1)), op.keys());
     };
-    for (int64_t first = op.first(b, start), end = visible(rows - 1); first < end; first += Keys) {
+    const int64_t begin = op.first(b, start) / lanes * lanes;  // where `score` takes a vector
+    for (int64_t first = begin, end = visible(rows - 1); first < end; first += Keys) {
       const int64_t count = least(Keys, end - first);
       if constexpr (MR > 1) pack_keys(op, b, h, first, count);
       for (int64_t j = 0; j < count; ++j) {

@@ -35,10 +35,13 @@ SharedLibrary open_library(std::string_view binary) {
   const File file(memfd_create("fuseline", MFD_CLOEXEC));
   if (file && file.write(binary) && access("/proc/self/fd", X_OK) == 0) {
     // The loader returns the library that it has if it has seen the path before, and descriptors
-    // are reused. So each path spells a serial number, in parts that lead nowhere.
+    // are reused. So each path spells a serial number, in parts that lead nowhere. It starts
+    // with the counter's address, since a process may have Python's runtime beside the C library.
     static std::atomic<uint64_t> serial = 1;
     std::string path = "/proc/self/fd/";
-    for (uint64_t bits = serial++; bits != 0; bits >>= 1) path += bits & 1 ? "./" : "/";
+    for (const uint64_t number : {uint64_t{reinterpret_cast<uintptr_t>(&serial)}, serial++}) {
+      for (int bit = 0; bit < 64; ++bit) path += number >> bit & 1 ? "./" : "/";
+    }
     return SharedLibrary(concat(path, file.descriptor()));
   }
 #endif

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fuseline
+from fuseline.format.sizes import evaluate
 from tests.cases.case import net, randn
 
 
@@ -92,13 +93,18 @@ def test_a_sum_of_products_is_one_dispatch():
     assert dispatches(built(forward, (1, 8, 12, 12), **convolutions)) == 3
 
 
-@pytest.mark.parametrize(("most", "kind"), [(64, "kernel"), (4096, "gemm")])
-def test_rows_that_vary_widely_go_to_the_library(most, kind):
+def test_rows_that_vary_widely_get_tiles_for_each_range_on_one_weight():
     """A tile for the most rows would leave the card nearly empty for a few."""
     model, args = nn.Sequential(nn.ReLU(), nn.Linear(3072, 768)), (torch.empty(8, 3072).half(),)
-    shapes = ({0: torch.export.Dim("rows", max=most)},)
+    shapes = ({0: torch.export.Dim("rows", max=4096)},)
     built = fuseline.build(model.half(), args, targets=["cuda:sm_90"], dynamic_shapes=shapes)
-    assert built._flat.header["variants"][0]["methods"][0]["steps"][1]["kind"] == kind
+    (variant,) = built._flat.header["variants"]
+    steps = variant["methods"][0]["steps"][1:]
+    assert len(steps) > 3 and len(variant["weights"]) == 2
+    for rows in (1, 16, 17, 128, 129, 4096):
+        sizes = {variant["methods"][0]["symbols"][0]["name"]: rows}
+        (step,) = (x for x in steps if evaluate(x["guard"], sizes) > 0)
+        assert evaluate(step["grid"][0], sizes) > 64
 
 
 def test_a_stem_s_weights_have_no_channel_of_zeros():
