@@ -72,3 +72,13 @@ def test_dtype_narrows_the_products_in_a_body():
     with torch.no_grad():
         for given in (x, -x):
             torch.testing.assert_close(program(given), model(given), atol=0.01, rtol=0.01)
+
+
+def test_keep_float32_reaches_into_a_branch():
+    model = net(lambda m, x: torch.cond(x.sum() > 0, m.fc, lambda x: -x, (x,)), fc=nn.Linear(8, 8))
+    model.fc.weight.data *= 1e7
+    x, options = torch.rand(2, 8), {"dtype": torch.float16, "keep_float32": ["fc"]}
+    with torch.no_grad():
+        torch.testing.assert_close(
+            fuseline.compile(model, (x,), device="cpu", **options)(x), model(x)
+        )

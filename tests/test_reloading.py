@@ -255,3 +255,18 @@ def test_the_names_and_the_extra_state_of_the_model_s_own_state_dict():
     model.factor = 3.0
     with pytest.raises(FuselineError, match="'_extra_state' is no weight"):
         program.load_state_dict(model.state_dict())
+
+
+def test_a_weight_that_a_hook_saves_in_another_form_is_refused():
+    def transpose(_module, state, _prefix, _metadata):
+        state["weight"], state["bias"] = state["weight"].T.contiguous(), state["bias"].clone()
+
+    model = nn.Linear(4, 4)
+    model.register_state_dict_post_hook(transpose)
+    program = fuseline.compile(model, (X,), device="cpu")
+    model.bias.add_(1)
+    program.load_state_dict(model.state_dict())
+    assert_close(program(X), model(X))
+    model.weight.mul_(2)
+    with pytest.raises(FuselineError, match="'weight' is no weight as the model uses it"):
+        program.load_state_dict(model.state_dict())

@@ -80,3 +80,15 @@ def results_that_are_written_to():
 
     args = (*randn((100, 64), (1, 64)), torch.tensor([3]))
     return Example(net(forward, table=torch.randn(100, 64)), args, other_args=(args,))
+
+
+@case(FLOAT32)
+def result_that_a_branch_has_read():
+    """A body cannot read the caller's memory, which the copy that changes nothing leads to."""
+
+    def forward(x, row, i):
+        y = x.index_copy(0, i, row)
+        read = torch.cond(i.sum() > 0, lambda y: y[:4] * 2, lambda y: y[:4] * 3, (y,))
+        return torch.cat([y[:48], y[48:]]).index_copy(0, i + 1, read[:1])
+
+    return Example(forward, (*randn((100, 64), (1, 64)), torch.tensor([3])))

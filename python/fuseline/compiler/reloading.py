@@ -1,16 +1,14 @@
 """`load_state_dict`: new values go through the recipes that the compiler left."""
 
-import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from fuseline.compiler.compiled import Compiled, write_blobs
 from fuseline.compiler.frontend.example_tensors import tensor_of
-from fuseline.compiler.frontend.parameters import Parameters
+from fuseline.compiler.frontend.parameters import Parameters, is_same
 from fuseline.compiler.ir.weight import (
     Derived,
     Literal,
@@ -19,7 +17,6 @@ from fuseline.compiler.ir.weight import (
     Transform,
     Weight,
     Weights,
-    digest,
 )
 from fuseline.errors import FuselineError, suggestion
 from fuseline.native import _native
@@ -42,13 +39,6 @@ def _listed(names: Iterable[str]) -> str:
 
 def _copied(x: Tensor) -> Tensor:
     return x.detach().to("cpu", copy=True)
-
-
-def _same(a: Any, b: Any) -> bool:
-    def plain(x: Any) -> Any:
-        return (x.shape, x.dtype, digest(x)) if isinstance(x, Tensor) else x
-
-    return pickle.dumps(tree_map(plain, a)) == pickle.dumps(tree_map(plain, b))
 
 
 class Reloader:
@@ -103,9 +93,9 @@ class Reloader:
         known = {*self._bindings, *self._extras}
         unexpected = [name for name in given if name not in known]
         for name in self._extras.keys() & given.keys():
-            if not _same(given[name], self._extras[name]):
+            if not is_same(given[name], self._extras[name]):
                 raise FuselineError(
-                    f"'{name}' is no weight, and differs from what was compiled.\n"
+                    f"'{name}' is no weight as the model uses it, and has changed.\n"
                     "Compile the model again with it."
                 )
         if strict and (missing or unexpected):

@@ -309,6 +309,7 @@ class FxImporter:
 
     def _narrows(self, call: Call, out: Result, origin: Origin) -> bool:
         kept = any(f"{origin.module}.".startswith(f"{path}.") for path in self.keep_float32)
+        kept |= bool(self.keep_float32 and open_body())  # whose nodes lack their modules' paths
         product = call.target.overloadpacket.__name__ in PRODUCTS
         return self.narrow_to is not None and product and out.dtype.is_float and not kept
 

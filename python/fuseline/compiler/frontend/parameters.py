@@ -1,17 +1,18 @@
 """A model's parameters and persistent buffers, as the sources of a module's weights."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map, tree_map_only
 
 from fuseline.compiler.frontend.raw_reads import Memory
 from fuseline.compiler.frontend.type_promotion import saturated_weight
-from fuseline.compiler.ir.weight import Source, Weight, fixed_value
+from fuseline.compiler.ir.weight import Source, Weight, digest, fixed_value
 from fuseline.compiler.ops.constants import strided_view
 
 View = tuple[tuple[int, ...], tuple[int, ...], int]  # the arguments of `as_strided`
@@ -50,6 +51,16 @@ def _memory(x: Tensor) -> tuple[torch.device, int] | None:
 
 def _span(x: Tensor) -> range:
     return Memory.of(x).span
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Of two entries of a `state_dict`."""
+
+    def plain(x: Any) -> Any:
+        is_array = isinstance(x, Tensor | np.ndarray)
+        return (x.shape, x.dtype, digest(torch.as_tensor(x))) if is_array else x
+
+    return bool(tree_map(plain, a) == tree_map(plain, b))
 
 
 class Parameters:
@@ -98,13 +109,20 @@ class Parameters:
             not x._state_dict_hooks and type(x).get_extra_state is plain for x in module.modules()
         ):
             return
-        given, self.saved_as = module.state_dict(keep_vars=True), {}
+        try:
+            given = module.state_dict(keep_vars=True)
+        except Exception:  # a model that cannot be saved still compiles
+            return
+        self.saved_as = {}
         for name, x in given.items():
             found = self._find(x.detach()) if isinstance(x, Tensor) else None
-            if binding := found or self.bindings.get(name):
-                self.saved_as[name] = binding
+            own = self.bindings.get(name)
+            if not found and own and not own.view and is_same(x, self.values[own.source]):
+                found = own  # a plain copy
+            if found:
+                self.saved_as[name] = found
             else:
-                self.extras[name] = copy.deepcopy(x)
+                self.extras[name] = tree_map_only(Tensor, lambda y: y.detach().clone(), x)
 
     def add_casts(self, narrow: nn.Module) -> None:
         """`narrow` is the model with some of its tensors in another type."""

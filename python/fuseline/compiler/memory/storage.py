@@ -9,11 +9,12 @@ from fuseline.compiler.fusion.group import Group, Store
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir.build import at
 from fuseline.compiler.ir.graph import (
+    Call,
     CallResult,
     Constant,
     ControlFlow,
     Graph,
-    Scatter,
+    Input,
     State,
     Value,
     Workspace,
@@ -105,13 +106,20 @@ class Storage:
                 return False
             return all(n == written[copy] or n < scattered[copy] for n in reads[old])
 
-        for store in (store for group in groups for store in group.stores if store.over):
-            assert store.over is not None
-            self._shares[store.target] = store.over
-            source = _copied(groups[written[store.over]]) if store.over in written else None
-            if source and isinstance(source.op, Scatter) and is_done_with(source, store.over):
-                self._shares[store.over] = source  # one scatter after another
+        overs = {x.target: x.over for group in groups for x in group.stores if x.over}
+        foreign = (x for x in groups if isinstance(x.root.op, Call) or x.root.op.is_library)
+        own = {value for group in foreign for value in (*group.reads(), *group.writes())}
+        for value, over in overs.items():  # neither can be pointed at the caller's memory
+            own |= {value} if over in own else set()
+        handed = {*graph.outputs, *(y for x, y in graph.updates.items() if isinstance(x.op, Input))}
+        for value, over in reversed(overs.items()):
+            self._shares[value] = over
+            source = _copied(groups[written[over]]) if over in written else None
+            follows = source in overs and not (value in handed and source in own)
+            if source and follows and is_done_with(source, over):
+                self._shares[over] = source  # one scatter after another
                 taken.add(source)
+            handed |= {over, self._shares.get(over, over)} if value in handed else set()
 
         write_backs = []
         for old, new in graph.updates.items():

@@ -142,8 +142,10 @@ def _instance_norm(out: Result, x: Value, weight: Any, bias: Any, *args: Any) ->
     centre, variance, uses_input, momentum, eps = args[:5]
     if not uses_input:
         return _frozen_batch_norm(out, x, weight, bias, centre, variance, momentum, eps)
-    if centre is not None or not isinstance(x.shape[1], int):
-        raise UnsupportedError("it keeps running statistics, or its channels are dynamic")
+    if centre is not None:
+        raise _training("instance norm changes its statistics")
+    if not isinstance(x.shape[1], int):
+        raise UnsupportedError("its channels are dynamic")
     return group_norm(out, x, x.shape[1], weight, bias, eps)[:1]
 
 

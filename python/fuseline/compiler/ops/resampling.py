@@ -52,6 +52,7 @@ def _resized(x: Value, dim: int, size: Index, mode: str, corners: bool, factor: 
     if mode.endswith("aa"):
         by_sizes = ix.ceil_div(old, ix.maximum(size - corners, 1))
         most = math.ceil(1 / factor) if factor and not corners else by_sizes
+        scale = where(apply("eq", before, after), 1, scale)  # whatever the factor
         return _antialiased(x, dim, size, mode == "linear_aa", scale, most)
     times = size // old
     repeats = times in (1, 2, 4, 8) and size == times * old and factor in (None, times)
