@@ -279,3 +279,26 @@ def few_queries_over_many_keys():
     keys = torch.export.Dim("keys", max=4000)
     dims = None, {2: keys}, {2: keys}, {1: keys}
     return Example(forward, given(2100), dynamic_shapes=dims, other_args=(given(5), given(300)))
+
+
+@case(dispatches=2)
+def joined_cache():
+    """The new keys lie otherwise than the old, and heads share both."""
+
+    def forward(q, old_k, old_v, new):
+        k, v = (torch.cat([x, new[n].transpose(1, 2)], 2) for n, x in enumerate((old_k, old_v)))
+        return attend(q, k, v, enable_gqa=True), attend(q[:, :2, :1], k, v)
+
+    return Example(forward, randn((2, 4, 70, 64), *[(2, 2, 150, 64)] * 2, (2, 2, 70, 2, 64)))
+
+
+@case([torch.float32, torch.float16])
+def joined_cache_that_is_state():
+    def forward(m, q, k, v):
+        k, v = torch.cat([m.k, k], 2), torch.cat([m.v, v], 2)
+        m.k, m.v = k[:, :, -40:], v[:, :, -40:]
+        return attend(q, k, v)
+
+    (k, v), length = randn(*[(1, 2, 40, 16)] * 2), {2: torch.export.Dim("length", max=60)}
+    model, others = net(forward, k=k, v=v), (qkv(1, 2, 50, 50, 16), qkv(1, 2, 1, 1, 16))
+    return Example(model, qkv(1, 2, 9, 9, 16), dynamic_shapes=(length,) * 3, other_args=others)

@@ -58,6 +58,7 @@ def test_head_sizes(choose, size):
         "infinite_queries_and_keys-float16",
         "causal_mask_over_infinite_values-float16",
         "scaled_early_to_stay_finite-bfloat16",
+        "joined_cache-float16",
         "masks-float16",
         "known_bands-float16",
         "fully_masked_rows-float16",

@@ -10,6 +10,7 @@ from fuseline.compiler.fusion.group import RESULT, Group
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.index import Index, Shape, Var
+from fuseline.compiler.ir.operand import JOINED
 from fuseline.compiler.ir.scalar import Scalar
 from fuseline.compiler.ops.attention import Attention, score_axes
 
@@ -111,6 +112,9 @@ class Hooks:
         """Axes after those of `point` are 0."""
         operand = self.group.operand(of)
         mapping = ix.bind(operand.value.axes, (*point, *[0] * (operand.value.rank - len(point))))
+        if self.group.has_operand(of + JOINED):
+            with self.out.only_if(~sc.rewrite([operand.valid], mapping)[0]):
+                self.give_address(of + JOINED, point)
         offset = ix.substitute(operand.offset, mapping)
         self.out.line(f"return {self.out.address(self.pointers[of], offset)};")
 

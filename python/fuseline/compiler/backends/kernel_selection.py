@@ -8,7 +8,8 @@ from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Index, Shape
-from fuseline.compiler.ir.operand import Operand
+from fuseline.compiler.ir.operand import Operand, joined_parts, locate
+from fuseline.compiler.ops.attention import Attention
 from fuseline.compiler.ops.convolution import Conv
 
 FLOATS = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)  # the types that have templates
@@ -65,10 +66,19 @@ def conv_as_matmul(value: Value, image: Value) -> Value:
 
 
 def with_rows(value: Value, layouts: Layouts, alignment: int = 1) -> Value:
-    """An attention whose queries, keys and values are contiguous rows."""
+    """An attention whose queries, keys and values are contiguous rows, in one tensor or in two."""
 
     def has_rows(x: Operand) -> bool:
         return not x.is_padded and x.has_runs(x.value.shape[3], alignment)
 
-    rows = (layouts.ensure(x, has_rows) for x in value.inputs[:3])
-    return replace(value, inputs=(*rows, *value.inputs[3:]))
+    def is_joined(x: Value) -> bool:
+        parts = joined_parts(x) or ()
+        return bool(parts) and all(part.has_runs(x.shape[3], alignment) for part in parts)
+
+    assert isinstance(value.op, Attention)
+    given = value.op.operands(value)
+    joined = () if value.op.cached else tuple(name for name in "kv" if is_joined(given[name]))
+    for name in joined:
+        layouts.leave(locate(given[name]).base)
+    rows = (x if name in joined else layouts.ensure(x, has_rows) for name, x in given.items())
+    return replace(value, op=replace(value.op, joined=joined), inputs=(*rows, *value.inputs[3:]))

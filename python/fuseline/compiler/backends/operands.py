@@ -67,6 +67,10 @@ class Layouts:
             view = loop(base.shape, base.dtype, lambda *_: at(restored, *point))
             self._moved.setdefault(base, view)
 
+    def leave(self, value: Value) -> None:
+        """A template relies on where this loop reads."""
+        self._movers.add(value)
+
     def share(self, graph: Graph) -> None:
         """Let loops read a value where it has moved to, so that it is stored only there.
 

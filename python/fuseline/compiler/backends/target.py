@@ -92,6 +92,9 @@ class SelectedAttention(Selected):
     def operand_names(self) -> tuple[str, ...]:
         return self.attention.operand_names
 
+    def is_joined(self, name: str) -> bool:
+        return name in self.attention.joined
+
     def flops(self, value: Value) -> Index:
         q, k, v = value.inputs[:3]
         return 2 * ix.product(q.shape[:3]) * k.shape[2] * (q.shape[3] + v.shape[3])

@@ -4,6 +4,7 @@ Values are visited last to first, so that every access to one is known when its 
 instantiated a bounded number of times, and the pass takes linear time.
 """
 
+import itertools
 from collections import defaultdict
 from dataclasses import replace
 
@@ -22,7 +23,7 @@ from fuseline.compiler.ir.graph import (
     Template,
     Value,
 )
-from fuseline.compiler.ir.operand import Operand, is_zero_padding, locate
+from fuseline.compiler.ir.operand import Operand, is_zero_padding, joined_parts, locate
 from fuseline.compiler.ir.scalar import Scalar
 
 _MOST_ACCESSES = 4  # each is computed anew; a rotary embedding makes three
@@ -106,10 +107,14 @@ class _Inliner:
         elif isinstance(op, Template):
             store = Store.whole(value, sc.hook(RESULT, value.dtype.compute, value.axes))
             stores = [store, *(Store(*op.extra_store(value, x)) for x in self.extras[value])]
-            operands = tuple(locate(x, name) for name, x in op.operands(value).items())
+            named = op.operands(value)
+            found = (
+                (op.is_joined(x) and joined_parts(y, x)) or [locate(y, x)] for x, y in named.items()
+            )
+            operands = tuple(itertools.chain(*found))
             self._start(value, stores, operands, attach(op.hooks, value.inputs))
             if not isinstance(op, Streaming):
-                self.reused.update(value.inputs[len(operands) :])
+                self.reused.update(value.inputs[len(named) :])
         elif isinstance(op, Call):
             self._start(value, [], tuple(map(locate, value.inputs)))
 

@@ -116,6 +116,10 @@ class Template(Op):
     def operands(self, value: Value) -> dict[str, Value]:
         return dict(zip(self.operand_names, value.inputs, strict=False))
 
+    def is_joined(self, name: str) -> bool:
+        """Whether that operand is a concatenation, whose two parts are read where they lie."""
+        return False
+
     @property
     def hooks(self) -> tuple[Scalar, ...]:
         """Expressions over the inputs that the kernel calls."""

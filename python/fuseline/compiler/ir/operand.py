@@ -10,6 +10,8 @@ from fuseline.compiler.ir.graph import Loop, Value
 from fuseline.compiler.ir.index import Index, Shape, Var
 from fuseline.compiler.ir.scalar import Scalar
 
+JOINED = "_joined"  # ends the name of the second part of an operand
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -87,3 +89,19 @@ def locate(value: Value, name: str = "") -> Operand:
             valid, body = valid & body.args[0], body.args[1]
         load = through_views(body)
     return Operand(value, load, valid, name)
+
+
+def joined_parts(value: Value, name: str = "") -> tuple[Operand, Operand] | None:
+    """The two tensors that it is a concatenation of, each valid where it has the elements."""
+    load = through_views(at(value, *value.axes))
+    whole: Value = load.attr
+    if not isinstance(whole.op, Loop) or whole.op.stored or load.children:
+        return None
+    body = element(whole, load.indices)
+    if body.op != "where" or body.args[0].op != "nonnegative":
+        return None
+    side, *parts = body.args
+    if any(x.op != "load" or x.children or x.attr.dtype is not value.dtype for x in parts):
+        return None
+    first, second = map(through_views, parts)
+    return Operand(value, first, side, name), Operand(value, second, ~side, name + JOINED)

@@ -48,6 +48,7 @@ class Attention(Template):
     # Where the keys of a query start. It does not decrease, and `score` hides those before it too.
     first: Scalar = NO_WINDOW
     shrink: int = 1  # a power of two that divides the queries, so that their products stay finite
+    joined: tuple[str, ...] = ()
 
     @property
     def operand_names(self) -> tuple[str, ...]:

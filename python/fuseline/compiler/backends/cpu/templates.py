@@ -190,5 +190,6 @@ def select_attention(value: Value, arch: str, layouts: Layouts) -> Value:
     if value.dtype not in FLOATS or not isinstance(q.shape[3] + v.shape[3], int):
         return as_loops(value, "attention needs a static head size and at most 32 bits")
     sizes = tiling.typical(q.shape[3], v.shape[3], *q.shape[:3], k.shape[2])
-    op = BlockedAttention(value.op, tiling.attention_tiling(arch, *sizes))
-    return replace(with_rows(value, layouts), op=op)
+    value = with_rows(value, layouts)
+    assert isinstance(value.op, Attention)
+    return replace(value, op=BlockedAttention(value.op, tiling.attention_tiling(arch, *sizes)))
