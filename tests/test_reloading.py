@@ -6,6 +6,7 @@ import pickle
 import threading
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -235,13 +236,13 @@ def test_state_has_its_registered_name_whatever_else_reaches_it():
 
 def test_the_names_and_the_extra_state_of_the_model_s_own_state_dict():
     class Scaled(nn.Linear):
-        factor = 2.0
+        factor = np.array([2.0])
 
         def get_extra_state(self):
             return {"factor": self.factor}
 
         def forward(self, x):
-            return super().forward(x) * self.factor
+            return super().forward(x) * float(self.factor[0])
 
     def rename(_module, state, prefix, _metadata):
         state[f"{prefix}kernel"] = state.pop(f"{prefix}weight")
@@ -252,21 +253,25 @@ def test_the_names_and_the_extra_state_of_the_model_s_own_state_dict():
     model.weight.mul_(3)
     program.load_state_dict(model.state_dict())
     assert_close(program(X), model(X))
-    model.factor = 3.0
+    model.factor[0] = 3
     with pytest.raises(FuselineError, match="'_extra_state' is no weight"):
         program.load_state_dict(model.state_dict())
 
 
-def test_a_weight_that_a_hook_saves_in_another_form_is_refused():
-    def transpose(_module, state, _prefix, _metadata):
-        state["weight"], state["bias"] = state["weight"].T.contiguous(), state["bias"].clone()
+@pytest.mark.parametrize("hook", ["state_dict_post_hook", "load_state_dict_pre_hook"])
+def test_a_weight_that_a_hook_transforms_must_stay(hook):
+    """Its first values look the same either way."""
+
+    def transpose(_module, state, *_):
+        state["weight"] = state["weight"].T.contiguous()
 
     model = nn.Linear(4, 4)
-    model.register_state_dict_post_hook(transpose)
+    model.weight.zero_()
+    getattr(model, f"register_{hook}")(transpose)
     program = fuseline.compile(model, (X,), device="cpu")
     model.bias.add_(1)
     program.load_state_dict(model.state_dict())
     assert_close(program(X), model(X))
-    model.weight.mul_(2)
+    model.weight.normal_()
     with pytest.raises(FuselineError, match="'weight' is no weight as the model uses it"):
         program.load_state_dict(model.state_dict())

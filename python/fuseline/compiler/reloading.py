@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fuseline.compiler.compiled import Compiled, write_blobs
 from fuseline.compiler.frontend.example_tensors import tensor_of
-from fuseline.compiler.frontend.parameters import Parameters, is_same
+from fuseline.compiler.frontend.parameters import Parameters
+from fuseline.compiler.frontend.state_dict_hooks import fingerprint
 from fuseline.compiler.ir.weight import (
     Derived,
     Literal,
@@ -93,7 +94,7 @@ class Reloader:
         known = {*self._bindings, *self._extras}
         unexpected = [name for name in given if name not in known]
         for name in self._extras.keys() & given.keys():
-            if not is_same(given[name], self._extras[name]):
+            if self._extras[name] != (fingerprint(given[name]) or b""):
                 raise FuselineError(
                     f"'{name}' is no weight as the model uses it, and has changed.\n"
                     "Compile the model again with it."

@@ -3,16 +3,18 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map, tree_map_only
 
 from fuseline.compiler.frontend.raw_reads import Memory
+from fuseline.compiler.frontend.state_dict_hooks import (
+    fingerprint,
+    hooked_state_dict,
+    untouched_by_loading,
+)
 from fuseline.compiler.frontend.type_promotion import saturated_weight
-from fuseline.compiler.ir.weight import Source, Weight, digest, fixed_value
+from fuseline.compiler.ir.weight import Source, Weight, fixed_value
 from fuseline.compiler.ops.constants import strided_view
 
 View = tuple[tuple[int, ...], tuple[int, ...], int]  # the arguments of `as_strided`
@@ -53,16 +55,6 @@ def _span(x: Tensor) -> range:
     return Memory.of(x).span
 
 
-def is_same(a: Any, b: Any) -> bool:
-    """Of two entries of a `state_dict`."""
-
-    def plain(x: Any) -> Any:
-        is_array = isinstance(x, Tensor | np.ndarray)
-        return (x.shape, x.dtype, digest(torch.as_tensor(x))) if is_array else x
-
-    return bool(tree_map(plain, a) == tree_map(plain, b))
-
-
 class Parameters:
     """It knows a tensor by its memory, so a tie is one source, whatever names export gives it."""
 
@@ -76,7 +68,7 @@ class Parameters:
         for name in sorted(tensors, key=lambda name: -tensors[name].numel()):
             found[name] = self._find(tensors[name]) or self._add(name, tensors[name])
         self.bindings = self.saved_as = {name: found[name] for name in tensors}
-        self.extras: dict[str, Any] = {}  # in `state_dict`, and no weight
+        self.extras: dict[str, bytes | None] = {}  # the other entries, by their fingerprints
 
     def _add(self, name: str, x: Tensor) -> Binding:
         source = Source(name, x)
@@ -103,26 +95,15 @@ class Parameters:
         return None
 
     def name_as(self, module: nn.Module) -> None:
-        """Takes the names that `state_dict` gives, where its hooks or extra state make others."""
-        plain = nn.Module.get_extra_state
-        if all(
-            not x._state_dict_hooks and type(x).get_extra_state is plain for x in module.modules()
-        ):
-            return
-        try:
-            given = module.state_dict(keep_vars=True)
-        except Exception:  # a model that cannot be saved still compiles
-            return
-        self.saved_as = {}
-        for name, x in given.items():
-            found = self._find(x.detach()) if isinstance(x, Tensor) else None
-            own = self.bindings.get(name)
-            if not found and own and not own.view and is_same(x, self.values[own.source]):
-                found = own  # a plain copy
-            if found:
-                self.saved_as[name] = found
-            else:
-                self.extras[name] = tree_map_only(Tensor, lambda y: y.detach().clone(), x)
+        """Takes the names that `state_dict` gives, where hooks or extra state make others.
+
+        An entry is a weight if hooks do no more than rename it. Any other must stay as it is.
+        """
+        if given := hooked_state_dict(module):
+            kept = untouched_by_loading(module, given)
+            found = {name: self._find(given[name].detach()) for name in kept}
+            self.saved_as = {name: x for name, x in found.items() if x}
+            self.extras = {x: fingerprint(y) for x, y in given.items() if x not in self.saved_as}
 
     def add_casts(self, narrow: nn.Module) -> None:
         """`narrow` is the model with some of its tensors in another type."""
