@@ -152,3 +152,11 @@ def test_a_norm_whose_variance_overflows_gives_zeros():
     """As eager does on the CPU."""
     x = torch.randn(4, 100) * 1e30
     assert not fuseline.compile(torch.nn.LayerNorm(100), (x,), device="cpu")(x).any()
+
+
+def test_nans_of_either_sign_sort_last(device):
+    """As in eager on the CPU. On CUDA, it puts the negative ones first."""
+    x = torch.randn(2, 90)
+    x[0, 2], x[1, 5], x[1, 7] = -torch.nan, torch.nan, -torch.nan
+    program = fuseline.compile(lambda x: x.argsort(stable=True), (x,), device=device)
+    assert torch.equal(program(x), x.argsort(stable=True))

@@ -214,12 +214,19 @@ def stems():
     return example
 
 
-def without_onednn(function, *args):
-    torch._C._set_mkldnn_enabled(False)
-    try:
-        return function(*args)
-    finally:
-        torch._C._set_mkldnn_enabled(True)
+def by_definition(example):
+    """cuDNN, and oneDNN's bfloat16 on some processors, spread a NaN further than the window."""
+    plain = type(example.model).forward
+
+    def forward(m, *args):
+        torch._C._set_mkldnn_enabled(False), torch._C._set_cudnn_enabled(False)
+        try:
+            return plain(m, *args)
+        finally:
+            torch._C._set_mkldnn_enabled(True), torch._C._set_cudnn_enabled(True)
+
+    type(example.model).forward = forward
+    return example
 
 
 def spoil(example):
@@ -255,7 +262,7 @@ def transposed_with_infinite_weights():
     up, (x, w, b) = nn.ConvTranspose2d(8, 4, 4, 2), randn((2, 8, 5, 6), (8, 3, 3, 5), (6,))
     spoilt = w.clone()
     up.weight.data[1, 2, 0, 3], spoilt[5, 1, 0, 0], spoilt[0, 2, 2, 4] = INF, -INF, NAN
-    return Example(net(forward, up=up), (x, w, b), other_args=((x, spoilt, b),))
+    return by_definition(Example(net(forward, up=up), (x, w, b), other_args=((x, spoilt, b),)))
 
 
 @case()
@@ -278,10 +285,7 @@ def infinities_beside_padding():
         (1, 3, 4, 4, 4),
         (1, 8, 3, 4),
     )
-    example = spoil(side_by_side(layers, *shapes))
-    # On some processors, oneDNN's bfloat16 spreads a NaN further than the window.
-    plain = type(example.model).forward
-    type(example.model).forward = lambda m, inputs: without_onednn(plain, m, inputs)
+    example = by_definition(spoil(side_by_side(layers, *shapes)))
     for layer in layers[1]:
         layer.weight.data.abs_()  # so that infinities pass through both
     faint[0].weight.data[2] /= 100

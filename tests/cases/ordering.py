@@ -11,7 +11,7 @@ FLOAT32 = (torch.float32,)
 
 def with_specials(*shape):
     x = torch.randn(shape).mul(40).round()
-    for value in (NAN, -NAN, INF, -INF, 0.0, -0.0):
+    for value in (NAN, INF, -INF, 0.0, -0.0):
         x.view(-1)[torch.randint(x.numel(), (3,))] = value
     return x
 
