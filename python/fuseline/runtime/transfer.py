@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 
@@ -35,6 +34,8 @@ def as_result(value: Any, inputs: tuple[Any, ...]) -> Any:
     if homes:
         return value.to(next((place for place in homes if place.type != "cpu"), homes[0]))
     if value.dtype is torch.bfloat16:
+        import ml_dtypes  # which takes half a second
+
         return value.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return np.asarray(value.to_dense().numpy(force=True))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
 from fuseline.compiler.ir.weight import digest
@@ -25,7 +26,7 @@ def hooked_state_dict(module: nn.Module) -> dict[str, Any] | None:
 
 def untouched_by_loading(module: nn.Module, given: dict[str, Any]) -> list[str]:
     """The tensors that the hooks for loading at most rename. They are tried on stand-ins."""
-    tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
+    tensors = {name: x for name, x in given.items() if isinstance(x, Tensor) and not is_lazy(x)}
     with torch.inference_mode(False):
         probes = {x: torch.empty(y.shape, dtype=y.dtype, device="meta") for x, y in tensors.items()}
     state, versions = given | probes, getattr(given, "_metadata", {})

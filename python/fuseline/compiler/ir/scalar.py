@@ -25,8 +25,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
-import ml_dtypes
-import numpy as np
+import torch
 
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir.dtype import DType
@@ -34,7 +33,7 @@ from fuseline.compiler.ir.index import Index, Lookup, Shape, Symbolic, Var
 
 Operand: TypeAlias = "Scalar | float"
 COMPARISONS = ("lt", "le", "eq", "ne")
-_NARROW: dict[str, Any] = {"round_half": np.float16, "round_bfloat": ml_dtypes.bfloat16}
+_NARROW = {"round_half": torch.float16, "round_bfloat": torch.bfloat16}
 
 _interned: WeakValueDictionary[Any, Scalar] = WeakValueDictionary()
 
@@ -143,8 +142,8 @@ def _simplify(op: str, dtype: DType, args: tuple[Scalar, ...], indices: Shape) -
     if (op == "check" and known[0]) or (op in _NARROW and args[0].op == op):
         return args[0]
     if op in _NARROW and known[0] is not None:
-        with np.errstate(over="ignore"):
-            return const(float(_NARROW[op](known[0])), dtype)
+        number = torch.tensor(known[0], dtype=torch.float32, device="cpu")
+        return const(number.to(_NARROW[op]).item(), dtype)
     if op in COMPARISONS and None not in known:
         return const(getattr(operator, op)(*known), dtype)
     if op == "read" and known[0] is False:
