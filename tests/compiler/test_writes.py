@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
 
 from tests.cases import CASES
-from tests.harness import built_variant, prepare
+from tests.harness import built_variant, compiled, prepare
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
@@ -40,3 +43,35 @@ def test_rows_in_a_loop():
 
     x = torch.ones(40, 256)
     assert moved_bytes(forward, x) < 12 * x.nbytes
+
+
+class Tracking(nn.Module):
+    """Instance norms in training mode, as image translation runs them."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.plain = nn.Conv1d(3, 3, 1), nn.InstanceNorm1d(3)
+        self.tracked = nn.InstanceNorm1d(3, affine=True, track_running_stats=True, momentum=0.3)
+        self.frozen = nn.InstanceNorm1d(3, track_running_stats=True).eval()
+
+    def forward(self, x):
+        y = self.tracked(self.conv(x)) + self.plain(x) + self.frozen(x)
+        return y, self.tracked.running_mean + 0, self.tracked.running_var + 0
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+@pytest.mark.parametrize("shapes", [None, ({2: Dim("length", min=2, max=64)},)])
+def test_instance_norm_updates_its_buffers(shapes, dtype):
+    model, x = Tracking(), torch.randn(2, 3, 20) + 1
+    _, check = compiled(model, (x,), "cpu", dynamic_shapes=shapes, dtype=dtype, fallback="error")
+    for n in range(3):
+        check(x[..., : 20 - n if shapes else 20] * (n + 1))
+
+
+def test_instance_norm_updates_its_arguments():
+    def forward(x, mean, variance):
+        return F.instance_norm(x, mean, variance), mean + variance
+
+    args = torch.randn(2, 3, 4, 5) + 1, torch.randn(3), torch.rand(3)
+    _, check = compiled(forward, args, "cpu", fallback="error")
+    check(*args)

@@ -21,7 +21,11 @@ from torch.utils._pytree import tree_leaves
 from fuseline.compiler.frontend import aliasing, key_order, torch_patches
 from fuseline.compiler.frontend.containers import Path, WatchedArguments, WriteBack
 from fuseline.compiler.frontend.key_order import KEYWORDS, KeyOrders
-from fuseline.compiler.frontend.mutation import mutates_shared_memory
+from fuseline.compiler.frontend.mutation import (
+    explicit_instance_norm,
+    mutates_shared_memory,
+    updates_statistics,
+)
 from fuseline.compiler.frontend.python_state import unknown
 from fuseline.compiler.frontend.python_state.dry_run import is_random, storage_of
 from fuseline.compiler.frontend.python_state.finder import (
@@ -152,10 +156,13 @@ def _nodes(module: GraphModule) -> Iterator[Any]:
 
 def functional(program: ExportedProgram) -> ExportedProgram:
     """Make mutation and autocast explicit. That costs more than the export, so only if need be."""
-    if not (mutates_shared_memory(program.graph_module) or _autocasts(program.graph_module)):
+    graph, table = program.graph_module, dict[Any, Any]()
+    if any(map(updates_statistics, _nodes(graph))):
+        table[torch.ops.aten.instance_norm.default] = explicit_instance_norm
+    if not (table or mutates_shared_memory(graph) or _autocasts(graph)):
         return program
     with torch_patches.compile_lock, _tracing():
-        explicit: ExportedProgram = program.run_decompositions({})
+        explicit: ExportedProgram = program.run_decompositions(table)
     return explicit
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
@@ -67,3 +68,22 @@ def mutates_shared_memory(module: GraphModule) -> bool:
         for graph in graphs
         for node in graph.nodes
     )
+
+
+def updates_statistics(node: Node) -> bool:
+    """Whether it is an instance norm that writes running statistics, which its schema hides."""
+    is_norm = node.target is torch.ops.aten.instance_norm.default
+    return is_norm and bool(node.args[5]) and any(x is not None for x in node.args[3:5])
+
+
+def explicit_instance_norm(x: Tensor, weight: Any, bias: Any, *args: Any) -> Any:
+    """A decomposition that shows those writes."""
+    *statistics, uses_input, momentum, eps = args[:5]
+    if not uses_input or all(running is None for running in statistics):
+        return NotImplemented
+    wide = x.to(torch.promote_types(x.dtype, torch.float32)).flatten(2)
+    for running, moment in zip(statistics, (wide.mean(2), wide.var(2)), strict=True):
+        if running is not None:
+            running.copy_(running * (1 - momentum) + moment.mean(0) * momentum)
+    weight, bias = (y if y is None else y.to(x.dtype) for y in (weight, bias))
+    return torch.group_norm(x, x.shape[1], weight, bias, eps)

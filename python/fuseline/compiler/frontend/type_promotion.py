@@ -109,7 +109,9 @@ class TypePromotion(TorchFunctionMode):
         return result
 
     def _harmonise(self, name: str, args: Any, kwargs: Any, *, in_place: bool) -> Any:
-        if name == "batch_norm" or (in_place and _is_wide(args[0])):
+        statistics = (*args[3:5], kwargs.get("running_mean"), kwargs.get("running_var"))
+        tracks = name == "instance_norm" and any(map(_is_wide, statistics))
+        if name == "batch_norm" or tracks or (in_place and _is_wide(args[0])):
             # Statistics and state keep their type, so the other operands join them.
             wide = args[0].dtype if in_place else torch.float32
             rest = tree_map_only(
