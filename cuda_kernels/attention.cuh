@@ -71,12 +71,6 @@ FL_INLINE float merge_softmax(float own_peak, const Softmax (&parts)[Parts]) {
   return __fdividef(all.weight(own_peak), Safe ? maximum(all.total, 1.0f) : all.total);
 }
 
-// Also false if they are so large that their sum overflows.
-template <int N>
-FL_INLINE bool is_finite(const Lanes<float, N>& x) {
-  return abs(across(x, Sum{})) < infinity<float>();
-}
-
 // Divides the queries that have just arrived.
 template <int Threads, int Shrink, class T, int Rows, int Columns>
 FL_INLINE void shrink_queries(Tile<T, Rows, Columns>& q) {

@@ -27,6 +27,30 @@
 
 namespace fl {
 
+// For a run of a float product whose split operands gave no finite sums: one was not finite, or
+// too large to be scaled. Inlined, it would take registers from the main loop.
+template <int N, class Op>
+__device__ __noinline__ Lanes<float, N> sums_by_definition(Op op, int batch, int m, int n) {
+  Lanes<float, N> sums = {};
+#pragma unroll 1
+  for (int first = 0; first < op.depth(); first += 64) {
+    Lanes<float, N> part = {};
+#pragma unroll 2
+    for (int k = first; k < min(first + 64, op.depth()); k += 4) {
+      const Lanes<float, 4> a = load_lanes_if<4>(op.has(batch, m, k), op.a(batch, m, k));
+#pragma unroll
+      for (int l = 0; l < N; ++l) {
+        const Lanes<float, 4> b = load_lanes<4>(op.b(batch, n + l, k));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) part[l] = fmaf(a[i], b[i], part[l]);
+      }
+    }
+#pragma unroll
+    for (int l = 0; l < N; ++l) sums[l] += part[l];
+  }
+  return sums;
+}
+
 // Hands a block's share of a finished tile to Op, in runs of store_lanes columns.
 template <class Op, int BM, int BN, int Threads, int Split>
 struct GemmEpilogue {
@@ -74,7 +98,10 @@ struct GemmEpilogue {
     for (int round = 0; round < rounds; ++round) {
       const Run r = run(round);
       if (!r.stored) continue;
-      const auto sums = partials.template sum<lanes, Split>(r.row, r.column);
+      auto sums = partials.template sum<lanes, Split>(r.row, r.column);
+      if constexpr (same<typename Op::T, float>) {
+        if (!is_finite(sums)) sums = sums_by_definition<lanes>(op, batch, r.m, r.n);
+      }
       if constexpr (fetches) {
         op.store(batch, r.m, r.n, sums, early ? fetched[round] : fetch(r));
       } else {
@@ -113,20 +140,23 @@ struct WarpSums {
 
 // A float is the 11 bits that the matrix units read, plus a rest. Of the four products of these,
 // that of the rests is below float's precision. The units round toward zero, so the leading
-// products are added up outside them. The corrections stay apart, as an infinity makes them NaN.
+// products are added up outside them, and apart from the small corrections.
 template <int M, int N>
 struct WarpSums<float, M, N> {
+  // Lifts the last bit of a subnormal into those that the units read. See `sums_by_definition`.
+  static constexpr float scale = 0x1p13f;
+
   Accumulator leading[M][N] = {}, corrections[M][N] = {};
 
   // Leaves the leading parts in `x`. The factor makes cutting them off round to about the nearest,
-  // so that the errors have no bias, and keeps the largest floats finite.
+  // so that the errors have no bias.
   static FL_INLINE Fragment split(Fragment& x) {
     Fragment rest;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float whole = __uint_as_float(x[i]);
-      x[i] = __float_as_uint(__fmul_rz(whole, 1 + 0x1.6p-12f)) & 0xffffe000;
-      rest[i] = __float_as_uint(whole - __uint_as_float(x[i]));
+      x[i] = __float_as_uint(whole * (scale * (1 + 0x1.6p-12f))) & 0xffffe000;
+      rest[i] = __float_as_uint(fmaf(whole, scale, -__uint_as_float(x[i])));
     }
     return rest;
   }
@@ -160,7 +190,7 @@ struct WarpSums<float, M, N> {
   FL_INLINE Accumulator total(int m, int n) const {
     Accumulator x = leading[m][n];
 #pragma unroll
-    for (int e = 0; e < 4; ++e) x[e] += abs(x[e]) < infinity<float>() ? corrections[m][n][e] : 0.0f;
+    for (int e = 0; e < 4; ++e) x[e] = (x[e] + corrections[m][n][e]) * (1 / scale / scale);
     return x;
   }
 };

@@ -181,4 +181,10 @@ FL_INLINE void wait_for_producer() {
 #endif
 }
 
+// Also false if they are so large that their sum overflows.
+template <int N>
+FL_INLINE bool is_finite(const Lanes<float, N>& x) {
+  return abs(across(x, Sum{})) < infinity<float>();
+}
+
 }  // namespace fl

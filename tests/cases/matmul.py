@@ -239,6 +239,22 @@ def float32_is_not_tf32():
     return Example(model, (1 + torch.rand(256, 256) / 4096,))
 
 
+@case(AS_WRITTEN)
+def float32_at_the_ends_of_its_range():
+    """Subnormals keep every bit, and the largest floats stay finite."""
+
+    def forward(m, tiny, huge):
+        image = huge.view(1, 64, 16, 8)
+        return m.large(tiny), m.small(huge), m.conv(image), (tiny * 2.0**20) @ huge.T
+
+    conv = nn.Conv2d(64, 32, 3, padding=1, bias=False)
+    large, small = (nn.Linear(128, 64, bias=False) for _ in range(2))
+    for layer, factor in ((large, 1e37), (small, 1e-38), (conv, 1e-38)):
+        layer.weight.data *= factor
+    model = net(forward, large=large, small=small, conv=conv)
+    return Example(model, (torch.randn(64, 128) * 1e-42, torch.randn(64, 128) * 5e37))
+
+
 @case()
 def one_row_with_its_neighbours():
     """On a GPU these are the prologues and the paired outputs of one kernel each."""
