@@ -26,6 +26,13 @@ FL_INLINE void prefetch_bulk(const void* from, int bytes) {
                : "memory");
 }
 
+// A kernel's parameter that describes matrices to the copy engine. docs/format.md has its fields.
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+
+  FL_INLINE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
+};
+
 // A phase is over when all the arrivals have come, and all the bytes that it expects.
 struct Barrier {
   uint64_t state;
@@ -87,6 +94,16 @@ struct Barrier {
         ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
         :
         : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(address()), "l"(cache_policy<Once>())
+        : "memory");
+  }
+
+  // A box of the matrix that begins at `start`, swizzled, with zeros outside the matrix.
+  FL_INLINE void copy_box(void* to, const TensorMap& map, int start, int row, int column) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3, %4}], [%5];"
+        :
+        : "r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(start), "r"(address())
         : "memory");
   }
 

@@ -1,6 +1,7 @@
 // attention.cuh's product for half and bfloat on sm_90's warpgroups.
 //
-// One warpgroup fills rings of `Stages` tiles of keys and of values. Each of `Groups` others takes
+// One warpgroup fills rings of `Stages` tiles of keys and of values: by the copy engine if it is
+// given tensor maps of q, k and v, and otherwise by their addresses. Each of `Groups` others takes
 // 64 queries through all of them, with its weights in registers. The exponentials take about as
 // long as the products, so the two must run side by side: a group that `Overlaps` finds one tile's
 // weights while the last one's multiply the values, and groups that take `Turns` issue their
@@ -8,10 +9,11 @@
 //
 // Op provides what attention.cuh asks of it, and:
 //   scale    positive if a score is only the dot product times that, and otherwise 0
+//   q_start(b, h), k_start(b, h), v_start(b, h)    with maps: where a head's matrix begins
 #pragma once
 
 #include "attention.cuh"
-#include "warpgroups.cuh"
+#include "panels.cuh"
 
 namespace fl {
 
@@ -49,121 +51,118 @@ struct RunningSoftmax : Softmax {
   }
 };
 
-// Tiles of 64 columns side by side, which a warpgroup fills with zeros up to `Used` columns.
-template <class T, int Rows, int Size, int Used>
-struct Panels {
-  Tile<T, Rows, 64> panel[ceil_div(Used, 64)];
+// The queries that a block takes at one time, and their keys.
+template <class Op, int BQ, int BK>
+struct QueryTile {
+  const Op& op;
+  int b, h, first_query, begin, end;
+  uint32_t steps;
 
-  template <class Address>
-  FL_INLINE void fill(Span rows, Address address) {
-#pragma unroll
-    for (int first = 0; first < Used; first += 64) {
-      const int column = threadIdx.x % 8 * 8, row = threadIdx.x % 128 / 8;
-      auto& tile = panel[first / 64];
-      if (first + 64 > Used && first + column >= Used) continue;
-      if (rows.begin + Rows > rows.end) {
-        tile.template fill<128>(rows, {first, Size}, address);
-        continue;
-      }
-#pragma unroll
-      for (int r = 0; r < Rows; r += 16) {  // With no bounds to mind, offsets are constants.
-        const T* from = address(rows.begin + row + r, min(first + column, Size - 8));
-        copy_async(tile.at(row, column) + 64 * r, from, first + column >= Size);
-      }
-    }
+  static FL_INLINE uint32_t count(const Op& op) {
+    return op.batches() * op.heads() * ceil_div(op.queries(), BQ);
   }
 
-  FL_INLINE uint64_t at(int column) {
-    return Descriptor::swizzled(panel).at(column / 64 * Rows, column % 64);
+  // Later queries go first, of several heads, if they take longer.
+  FL_INLINE QueryTile(const Op& op, uint32_t number) : op(op) {
+    const uint32_t tiles = ceil_div(op.queries(), BQ), heads = op.heads();
+    const uint32_t lines = op.batches() * heads, share = Op::causal ? 16 : 1;
+    const uint32_t start = number / (share * tiles) * share, within = number - start * tiles;
+    const uint32_t abreast = min(share, lines - start), line = start + within % abreast;
+    b = line / heads, h = line % heads, first_query = (tiles - 1 - within / abreast) * BQ;
+    const int last = visible(BQ - 1);
+    end = Op::causal ? min(ceil_div(last, causal_block) * causal_block, op.keys()) : last;
+    begin = op.first(b, first_query);
+    steps = max(ceil_div(end - begin, BK), 1);
   }
+
+  FL_INLINE int query(int r) const { return min(first_query + r, op.queries() - 1); }
+  FL_INLINE int visible(int r) const { return min(op.visible(b, query(r)), op.keys()); }
+  FL_INLINE int first_key(uint32_t step) const { return begin + int(step * BK); }
 };
 
-// The grid is one-dimensional: batches x heads x query tiles. `Width` is a width of the product
-// that holds value_size. Threads that multiply get `Many` registers and the others `Few`, if not 0.
-template <class Op, int Groups, int BK, int Stages, int Width, bool Overlaps, bool Turns, int Few,
-          int Many>
-FL_INLINE void warpgroup_attention(const Op& op) {
-  using T = typename Op::T;
-  constexpr int BQ = 64 * Groups, head = ceil_div(Op::head_size, 16) * 16;
-  static_assert(!Op::causal || causal_block % BQ == 0);
+// backends/cuda/attention_tiling.py adds up the same sizes. `Width` is a width of the product that
+// holds value_size.
+template <class Op, int Groups, int BK, int Stages, int Width>
+struct AttentionRings {
+  static constexpr int head = ceil_div(Op::head_size, 16) * 16;
 
-  // backends/cuda/attention_tiling.py adds up the same sizes.
-  struct Shared {
-    Panels<T, 64, Op::head_size, head> q[Groups];
-    Panels<T, BK, Op::head_size, head> k[Stages];
-    Panels<T, BK, Op::value_size, Width> v[Stages];
-    Barrier k_full[Stages], v_full[Stages], k_empty[Stages], v_empty[Stages], turns[Groups];
-  };
-  Shared& shared = *static_cast<Shared*>(swizzle_aligned_shared());
+  Panels<typename Op::T, 64, Op::head_size, head> q[Groups];
+  Panels<typename Op::T, BK, Op::head_size, head> k[Stages];
+  Panels<typename Op::T, BK, Op::value_size, Width> v[Stages];
+  Barrier q_full[Groups], k_full[Stages], v_full[Stages];
+  Barrier q_empty[Groups], k_empty[Stages], v_empty[Stages], turns[Groups];
+};
 
-  launch_dependents();
-  // Later queries go first, of all heads, if they take longer.
-  const uint32_t tiles = ceil_div(op.queries(), BQ), heads = op.heads();
-  const uint32_t lines = op.batches() * heads, share = Op::causal ? 16 : 1;
-  const uint32_t start = blockIdx.x / (share * tiles) * share, within = blockIdx.x - start * tiles;
-  const uint32_t abreast = min(share, lines - start), line = start + within % abreast;
-  const int b = line / heads, h = line % heads, first_query = (tiles - 1 - within / abreast) * BQ;
-  const uint32_t warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
-  if (threadIdx.x == 0) open_all(shared.k_full, 128), open_all(shared.v_full, 128);
-  if (threadIdx.x == 32) open_all(shared.k_empty, 4 * Groups), open_all(shared.v_empty, 4 * Groups);
-  if (threadIdx.x == 64 && Turns) open_all(shared.turns, 4);
-  __syncthreads();
-  wait_for_producer();
-
-  const auto query = [&](int r) { return min(first_query + r, op.queries() - 1); };
-  const auto visible = [&](int r) { return min(op.visible(b, query(r)), op.keys()); };
-  const int last = visible(BQ - 1);
-  const int end = Op::causal ? min(ceil_div(last, causal_block) * causal_block, op.keys()) : last;
-  const int begin = op.first(b, first_query);
-  const uint32_t steps = uniform(max(ceil_div(end - begin, BK), 1));
-  const auto first_key = [&](uint32_t step) { return begin + int(step * BK); };
-
-  if (warp < 4) {
-    if constexpr (Few > 0) release_registers<Few>();
-#pragma unroll 1
-    for (int group = 0; group < Groups; ++group) {
-      shared.q[group].fill({first_query + 64 * group, op.queries()},
-                           [&](int i, int d) { return op.q(b, h, i) + d; });
-    }
-    // Keys are one step ahead of values, as they are needed.
-#pragma unroll 1
-    for (uint32_t step = 0; step <= steps; ++step) {
-      if (const uint32_t slot = step % Stages; step < steps) {
-        if (step >= Stages) shared.k_empty[slot].wait(step / Stages - 1);
-        shared.k[slot].fill({first_key(step), end},
-                            [&](int j, int d) { return op.k(b, h, j) + d; });
-        shared.k_full[slot].arrive_after_copies();
-      }
-      if (const uint32_t own = step - Overlaps, slot = own % Stages; own < steps) {
-        if (own >= Stages) shared.v_empty[slot].wait(own / Stages - 1);
-        shared.v[slot].fill({first_key(own), end}, [&](int j, int d) { return op.v(b, h, j) + d; });
-        shared.v_full[slot].arrive_after_copies();
-      }
-    }
-    commit_copies();
-    wait_for_copies<0>();
-    return;
+// From q, k or v, by its number.
+template <int Which, class Tile, class Target, class... Maps>
+FL_INLINE void load_rows(const Tile& tile, Target& panels, Barrier& full, Span rows,
+                         const Maps&... maps) {
+  const auto& op = tile.op;
+  const int b = tile.b, h = tile.h;
+  if constexpr (sizeof...(maps) > 0) {
+    const TensorMap* each[] = {&maps...};
+    const int starts[] = {op.q_start(b, h), op.k_start(b, h), op.v_start(b, h)};
+    panels.fill(full, rows, *each[Which], starts[Which]);
+  } else {
+    panels.fill(full, rows, [&](int j, int d) {
+      return (Which == 0 ? op.q(b, h, j) : Which == 1 ? op.k(b, h, j) : op.v(b, h, j)) + d;
+    });
   }
+}
 
-  if constexpr (Many > 0) acquire_registers<Many>();
-  const uint32_t group = warp / 4 - 1;
-  const int top = 16 * (warp - 4), row = top + lane / 4;
-  const int ends[2] = {visible(row), visible(row + 8)}, all_see = uniform(visible(top));
+// A block's `round` counts its tiles, and `past` their steps so far.
+template <bool Overlaps, class Op, int BQ, int BK, int Groups, int Stages, int Width, class... Maps>
+FL_INLINE void load_tile(AttentionRings<Op, Groups, BK, Stages, Width>& shared,
+                         const QueryTile<Op, BQ, BK>& tile, uint32_t round, uint32_t past,
+                         const Maps&... maps) {
+  // Keys are one step ahead of values, if they are needed so.
+#pragma unroll 1
+  for (uint32_t step = 0; step <= tile.steps; ++step) {
+    if (const uint32_t n = past + step, slot = n % Stages; step < tile.steps) {
+      if (n >= Stages) shared.k_empty[slot].wait(n / Stages - 1);
+      load_rows<1>(tile, shared.k[slot], shared.k_full[slot], {tile.first_key(step), tile.end},
+                   maps...);
+    }
+#pragma unroll 1
+    for (int group = 0; group < Groups && step == 0; ++group) {
+      if (round > 0) shared.q_empty[group].wait(round - 1);
+      load_rows<0>(tile, shared.q[group], shared.q_full[group],
+                   {tile.first_query + 64 * group, tile.op.queries()}, maps...);
+    }
+    if (const uint32_t own = step - Overlaps, n = past + own, slot = n % Stages; own < tile.steps) {
+      if (n >= Stages) shared.v_empty[slot].wait(n / Stages - 1);
+      load_rows<2>(tile, shared.v[slot], shared.v_full[slot], {tile.first_key(own), tile.end},
+                   maps...);
+    }
+  }
+}
+
+template <bool Overlaps, bool Turns, bool Mapped, class Op, int BQ, int BK, int Groups, int Stages,
+          int Width>
+FL_INLINE void attend_tile(AttentionRings<Op, Groups, BK, Stages, Width>& shared,
+                           const QueryTile<Op, BQ, BK>& tile, uint32_t warp, uint32_t round,
+                           uint32_t past) {
+  using T = typename Op::T;
+  const Op& op = tile.op;
+  const uint32_t group = warp / 4, lane = threadIdx.x % 32, steps = uniform(tile.steps);
+  const int b = tile.b, h = tile.h, row = 16 * warp + lane / 4;
+  const int ends[2] = {tile.visible(row), tile.visible(row + 8)},
+            all_see = uniform(tile.visible(16 * warp));
   RunningSoftmax<Op> softmax[2] = {{{-infinity<float>(), 0.0f}}, {{-infinity<float>(), 0.0f}}};
   Accumulator sums[Width / 8] = {}, scores[BK / 8] = {};
   Fragment weights[BK / 16];
   float decay[2];
 
   const auto await_keys = [&](uint32_t step) {
-    if (step < steps) shared.k_full[step % Stages].wait(step / Stages);
+    if (step < steps) shared.k_full[(past + step) % Stages].wait((past + step) / Stages);
   };
   const auto start_scores = [&](uint32_t step) {
-    auto& keys = shared.k[step % Stages];
-    if (Turns && step + group > 0) shared.turns[group].wait(step - (group == 0));
+    auto& keys = shared.k[(past + step) % Stages];
+    if (Turns && past + step + group > 0) shared.turns[group].wait(past + step - (group == 0));
     pin(scores);
-    begin_products();
+    begin_products<Mapped>();
 #pragma unroll
-    for (int d = 0; d < head; d += 16) {
+    for (int d = 0; d < shared.head; d += 16) {
       start_product<T>(scores, shared.q[group].at(d), keys.at(d), d);
     }
     commit_products();
@@ -173,20 +172,22 @@ FL_INLINE void warpgroup_attention(const Op& op) {
   };
   const auto weigh = [&](uint32_t step) {
     pin(scores);
-    if (lane == 0) shared.k_empty[step % Stages].arrive();
+    if (lane == 0) shared.k_empty[(past + step) % Stages].arrive();
+    if (lane == 0 && step + 1 == steps) shared.q_empty[group].arrive();
     const auto apply_score = [&](bool edge) {
 #pragma unroll
       for (int index = 0; index < BK / 2; ++index) {
-        const int n = index / 4, e = index % 4, j = first_key(step) + lane % 4 * 2 + 8 * n + e % 2;
+        const int n = index / 4, e = index % 4,
+                  j = tile.first_key(step) + lane % 4 * 2 + 8 * n + e % 2;
         float score = scores[n][e];
         if constexpr (Op::scale == 0) {
-          score = op.score(b, h, query(row + e / 2 * 8), edge ? min(j, op.keys() - 1) : j,
+          score = op.score(b, h, tile.query(row + e / 2 * 8), edge ? min(j, op.keys() - 1) : j,
                            score * (1.0f / Op::shrink));
         }
         scores[n][e] = edge && j >= ends[e / 2] ? -infinity<float>() : score;
       }
     };
-    first_key(step + 1) <= all_see ? apply_score(false) : apply_score(true);
+    tile.first_key(step + 1) <= all_see ? apply_score(false) : apply_score(true);
     decay[0] = softmax[0].advance(0, scores);
     decay[1] = softmax[1].advance(1, scores);
   };
@@ -204,10 +205,10 @@ FL_INLINE void warpgroup_attention(const Op& op) {
     for (int i = 0; i < Width / 2; ++i) sums[i / 4][i % 4] *= decay[i / 2 % 2];
   };
   const auto start_sums = [&](uint32_t step) {
-    const auto values = Descriptor::transposed(&shared.v[step % Stages], 128 * BK);
-    shared.v_full[step % Stages].wait(step / Stages);
+    const auto values = Descriptor::transposed(&shared.v[(past + step) % Stages], 128 * BK);
+    shared.v_full[(past + step) % Stages].wait((past + step) / Stages);
     pin(sums), pin(weights);
-    begin_products();
+    begin_products<Mapped>();
 #pragma unroll
     for (int j = 0; j < BK; j += 16) start_product<T>(sums, weights[j / 16], values.at(0, j));
     commit_products();
@@ -215,9 +216,10 @@ FL_INLINE void warpgroup_attention(const Op& op) {
   const auto finish_sums = [&](uint32_t step) {
     wait_for_products<0>();
     pin(sums), pin(weights);
-    if (lane == 0) shared.v_empty[step % Stages].arrive();
+    if (lane == 0) shared.v_empty[(past + step) % Stages].arrive();
   };
 
+  shared.q_full[group].wait(round);
   await_keys(0);
   if constexpr (Overlaps) {
     start_scores(0), pass_turn();
@@ -249,7 +251,7 @@ FL_INLINE void warpgroup_attention(const Op& op) {
     float all = 0.0f;
 #pragma unroll
     for (int d = 0; d < Op::value_size / 8; ++d) all += sums[d][2 * r] + sums[d][2 * r + 1];
-    const int i = first_query + row + 8 * r;
+    const int i = tile.first_query + row + 8 * r;
     // With NaN weights or none, the sums are right.
     redoes[r] = softmax[r].is_doubtful() || (total > 0 && !(abs(all) < infinity<float>()));
     const float share = __fdividef(1.0f, Op::safe && total == 0 ? 1.0f : total);
@@ -261,12 +263,59 @@ FL_INLINE void warpgroup_attention(const Op& op) {
   }
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const int i = first_query + row + 8 * r;
+    const int i = tile.first_query + row + 8 * r;
     if (!redoes[r] || i >= op.queries()) continue;
 #pragma unroll 1
     for (int d = lane % 4 * 2; d < Op::value_size; d += 8) {
-      op.store(b, h, i, d, redo_pair(op, b, h, i, d, Op::causal ? end : ends[r]));
+      op.store(b, h, i, d, redo_pair(op, b, h, i, d, Op::causal ? tile.end : ends[r]));
     }
+  }
+}
+
+template <class Tile, bool Persists, class Op, class Visit>
+FL_INLINE void for_each_tile(const Op& op, Visit visit) {
+#pragma unroll 1
+  for (uint32_t number = blockIdx.x, round = 0, past = 0;; ++round) {
+    const Tile tile(op, number);
+    visit(tile, round, past);
+    if (!Persists || (number += gridDim.x) >= Tile::count(op)) break;
+    past += tile.steps;
+  }
+}
+
+// The grid is one-dimensional, and its blocks take the tiles in turn if it `Persists`. Threads that
+// multiply get `Many` registers and the others `Few`, if not 0.
+template <class Op, int Groups, int BK, int Stages, int Width, bool Overlaps, bool Turns,
+          bool Persists, int Few, int Many, class... Maps>
+FL_INLINE void warpgroup_attention(const Op& op, const Maps&... maps) {
+  using Tile = QueryTile<Op, 64 * Groups, BK>;
+  constexpr bool mapped = sizeof...(maps) > 0;
+  constexpr int loaders = mapped ? 1 : 128;
+  static_assert(!Op::causal || causal_block % (64 * Groups) == 0);
+  auto& shared =
+      *static_cast<AttentionRings<Op, Groups, BK, Stages, Width>*>(swizzle_aligned_shared());
+
+  launch_dependents();
+  if (threadIdx.x == 0) open_all(shared.k_full, loaders), open_all(shared.v_full, loaders);
+  if (threadIdx.x == 32) open_all(shared.k_empty, 4 * Groups), open_all(shared.v_empty, 4 * Groups);
+  if (threadIdx.x == 64) open_all(shared.q_full, loaders), open_all(shared.q_empty, 4);
+  if (threadIdx.x == 96 && Turns) open_all(shared.turns, 4);
+  if (threadIdx.x == 128) (maps.prefetch(), ...);
+  __syncthreads();
+  wait_for_producer();
+
+  if (const uint32_t warp = uniform(threadIdx.x / 32); warp < 4) {
+    if constexpr (Few > 0) release_registers<Few>();
+    if (threadIdx.x >= loaders) return;
+    for_each_tile<Tile, Persists>(op, [&](const Tile& tile, uint32_t round, uint32_t past) {
+      load_tile<Overlaps>(shared, tile, round, past, maps...);
+    });
+    if constexpr (!mapped) commit_copies(), wait_for_copies<0>();
+  } else {
+    if constexpr (Many > 0) acquire_registers<Many>();
+    for_each_tile<Tile, Persists>(op, [&](const Tile& tile, uint32_t round, uint32_t past) {
+      attend_tile<Overlaps, Turns, mapped>(shared, tile, warp - 4, round, past);
+    });
   }
 }
 

@@ -50,15 +50,18 @@ FL_INLINE void acquire_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
-// After a barrier, for operands that copy_async has brought. Its proxy fence only acquires: a full
-// one would wait for all of this thread's loads and stores.
+// After a barrier. Operands that copy_async has brought need a proxy fence. It only acquires: a
+// full one would wait for all of this thread's loads and stores.
+template <bool ByCopyEngine = false>
 FL_INLINE void begin_products() {
+  if constexpr (!ByCopyEngine) {
 #if FL_HAS_SHARED_FENCES
-  asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::
-                   : "memory");
+    asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::
+                     : "memory");
 #else
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
+  }
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 

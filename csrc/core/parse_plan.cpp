@@ -201,13 +201,21 @@ class MethodParser {
     };
     const auto scalars =
         list(json["scalars"], [&](const Json& item) { return Expr(item, with_counters_); });
+    const auto tensor_map = [&](const Json& item) {
+      return TensorMap{index_below(json["buffers"].items().size(), item["buffer"], "buffer"),
+                       small(1, item["columns"], "a tensor map's columns"),
+                       small(1, item["box_rows"], "a box's rows"), expr_(item["rows"]),
+                       expr_(item["stride"])};
+    };
+    const Json* tensor_maps = json.find("tensor_maps");
     return {sizes(json),
             index_below(plan_.kernels.size(), json["kernel"], "kernel"),
             list(json["buffers"], [&](const Json& item) { return ref(item); }),
             scalars,
             std::ranges::any_of(scalars, [&](auto& x) { return x.reaches_beyond(names_.size()); }),
             json["dependent"].boolean(),
-            optional(json.find("portable"), sizes)};
+            optional(json.find("portable"), sizes),
+            tensor_maps ? list(*tensor_maps, tensor_map) : std::vector<TensorMap>()};
   }
 
   GemmStep gemm(const Json& json) const {

@@ -33,6 +33,13 @@ struct LaunchSizes {
   int64_t scratch = 0;
 };
 
+// Matrices of 16-bit elements in one of a kernel's buffers, as CUDA's copy engine is to read them.
+struct TensorMap {
+  size_t buffer = 0;
+  int64_t columns = 0, box_rows = 0;
+  Expr rows, stride;
+};
+
 struct KernelStep : LaunchSizes {
   size_t kernel = 0;
   std::vector<Ref> buffers;
@@ -40,6 +47,7 @@ struct KernelStep : LaunchSizes {
   bool counts = false;  // Whether a scalar depends on the counter of a loop.
   bool dependent = false;
   std::optional<LaunchSizes> portable;  // Those of its portable form, if it has one.
+  std::vector<TensorMap> tensor_maps;
 };
 
 enum class Activation : uint8_t { None, Relu, GeluTanh };

@@ -32,6 +32,7 @@ size_t make_portable(Plan& plan, const Device& device) {
     if (!step.portable || !module_of(step).portable) return;
     static_cast<LaunchSizes&>(step) = *step.portable;
     step.portable.reset();
+    step.tensor_maps.clear();
   });
   return std::ranges::count(plan.modules, true, &Plan::Module::portable);
 }

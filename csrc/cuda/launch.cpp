@@ -29,7 +29,7 @@ std::vector<CUgraphNode> capture_ends(CUstream stream) {
 
 KernelLaunch::KernelLaunch(CUfunction function, const KernelStep& step, const Call& call,
                            bool dependent)
-    : step_(step), dependent_(dependent) {
+    : step_(step), dependent_(dependent), tensor_maps_(step.tensor_maps.size()) {
   for (const Ref& buffer : step.buffers) {
     if (buffer.is_callers()) callers_slots_.push_back(arguments_.size());
     arguments_.push_back(device_pointer(call.address(buffer)));
@@ -37,6 +37,8 @@ KernelLaunch::KernelLaunch(CUfunction function, const KernelStep& step, const Ca
   arguments_.resize(arguments_.size() + step.scalars.size());
   count(call);
   for (uint64_t& argument : arguments_) argument_addresses_.push_back(&argument);
+  encode_tensor_maps(call);
+  for (CUtensorMap& map : tensor_maps_) argument_addresses_.push_back(&map);
   parameters_ = {.func = function,
                  .gridDimX = grid_size(step, 0, call.symbols),
                  .gridDimY = grid_size(step, 1, call.symbols),
@@ -46,6 +48,24 @@ KernelLaunch::KernelLaunch(CUfunction function, const KernelStep& step, const Ca
                  .blockDimZ = static_cast<unsigned>(step.block[2]),
                  .sharedMemBytes = static_cast<unsigned>(step.scratch),
                  .kernelParams = argument_addresses_.data()};
+}
+
+// The third axis steps by 16 bytes, so that a kernel can have a matrix start anywhere.
+void KernelLaunch::encode_tensor_maps(const Call& call) {
+  for (size_t n = 0; n < tensor_maps_.size(); ++n) {
+    const TensorMap& map = step_.tensor_maps[n];
+    const Ref& buffer = step_.buffers[map.buffer];
+    const std::array<uint64_t, 3> sizes{static_cast<uint64_t>(map.columns),
+                                        static_cast<uint64_t>(map.rows(call.symbols)),
+                                        static_cast<uint64_t>(buffer.bytes / 16)};
+    const std::array<uint64_t, 2> strides{static_cast<uint64_t>(map.stride(call.symbols)), 16};
+    const std::array<uint32_t, 3> box{64, static_cast<uint32_t>(map.box_rows), 1}, steps{1, 1, 1};
+    driver().cuTensorMapEncodeTiled(&tensor_maps_[n], CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
+                                    call.address(buffer), sizes.data(), strides.data(), box.data(),
+                                    steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                    CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  }
 }
 
 void KernelLaunch::count(const Call& call) {
@@ -59,6 +79,7 @@ bool KernelLaunch::bind(const Call& call) {
     const uint64_t address = device_pointer(call.address(step_.buffers[slot]));
     moved |= std::exchange(arguments_[slot], address) != address;
   }
+  if (moved) encode_tensor_maps(call);
   return moved;
 }
 

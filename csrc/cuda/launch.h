@@ -34,9 +34,12 @@ class KernelLaunch {
   void patch(CUgraphExec graph) const;
 
  private:
+  void encode_tensor_maps(const Call& call);
+
   const KernelStep& step_;
   bool dependent_;
   std::vector<uint64_t> arguments_;
+  std::vector<CUtensorMap> tensor_maps_;
   std::vector<void*> argument_addresses_;
   std::vector<size_t> callers_slots_;
   CUDA_KERNEL_NODE_PARAMS_v2 parameters_{};

@@ -32,7 +32,7 @@ def test_packed_products(rows):
 def test_attention(itemsize):
     for sizes in product((8, 64, 72, 128, 200, 256), repeat=2):
         for x in ranked_attention_tilings(
-            "sm_90", 132, itemsize, *sizes, 1, 1, 9, 9000, causal=False
+            "sm_90", 132, itemsize, *sizes, 1, 1, 9, 9000, causal=False, mapped=True
         ):
             assert x.portable().scratch <= SMALLEST and x.portable().split == 1
         shape = (*sizes, 1, 2, 16, 4096)

@@ -13,6 +13,10 @@ FUSELINE_DRIVER_ENUMS(SAME_TYPE)
 FUSELINE_DRIVER_CONSTANTS(SAME_CONSTANT)
 SAME_CONSTANT(nvrtcResult, NVRTC_ERROR_COMPILATION, 6)
 
+CORRESPONDS(CUtensorMap)
+SAME_FIELD(CUtensorMap, opaque)
+static_assert(alignof(fuseline::cuda::CUtensorMap) >= alignof(::CUtensorMap));
+
 SAME_TYPE(CUlaunchAttribute)
 SAME_FIELD(CUlaunchAttribute, id)
 SAME_FIELD(CUlaunchAttribute, value)

@@ -20,8 +20,8 @@ def choose(monkeypatch):
         pytest.skip("needs sm_90")
 
     def choose(pick):
-        def ranked(arch, units, itemsize, head, value, *sizes, causal):
-            return [pick([*attention_tiling.warpgroup_candidates(head, value)])]
+        def ranked(arch, units, itemsize, head, value, *sizes, causal, mapped):
+            return [pick([*attention_tiling.warpgroup_candidates(head, value, mapped=mapped)])]
 
         monkeypatch.setattr(selectors, "ranked_attention_tilings", ranked)
 

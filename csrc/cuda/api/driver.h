@@ -32,7 +32,8 @@ using CUmodule = CUmod_st*;
 // clang-format off
 #define FUSELINE_DRIVER_ENUMS(X)                                                                   \
   X(CUresult) X(CUdevice_attribute) X(CUfunction_attribute) X(CUlaunchAttributeID)                 \
-  X(CUstreamCaptureMode) X(CUstreamCaptureStatus)
+  X(CUstreamCaptureMode) X(CUstreamCaptureStatus) X(CUtensorMapDataType) X(CUtensorMapInterleave)  \
+  X(CUtensorMapSwizzle) X(CUtensorMapL2promotion) X(CUtensorMapFloatOOBfill)
 
 #define FUSELINE_DRIVER_CONSTANTS(X)                                                               \
   X(CUresult, CUDA_SUCCESS, 0)                                                                     \
@@ -48,6 +49,11 @@ using CUmodule = CUmod_st*;
   X(CUlaunchAttributeID, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)                 \
   X(CUstreamCaptureMode, CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                        \
   X(CUstreamCaptureStatus, CU_STREAM_CAPTURE_STATUS_NONE, 0)                                       \
+  X(CUtensorMapDataType, CU_TENSOR_MAP_DATA_TYPE_UINT16, 1)                                        \
+  X(CUtensorMapInterleave, CU_TENSOR_MAP_INTERLEAVE_NONE, 0)                                       \
+  X(CUtensorMapSwizzle, CU_TENSOR_MAP_SWIZZLE_128B, 3)                                             \
+  X(CUtensorMapL2promotion, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, 2)                                 \
+  X(CUtensorMapFloatOOBfill, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE, 0)                                 \
   X(unsigned, CU_EVENT_DISABLE_TIMING, 2)                                                          \
   X(unsigned, CU_MEMHOSTALLOC_DEVICEMAP, 2)                                                        \
   X(unsigned, CU_STREAM_NON_BLOCKING, 1)                                                           \
@@ -94,6 +100,10 @@ using CUmodule = CUmod_st*;
   X(cuModuleUnload, CUresult(CUmodule))                                                            \
   X(cuModuleGetFunction, CUresult(CUfunction*, CUmodule, const char*))                             \
   X(cuFuncSetAttribute, CUresult(CUfunction, CUfunction_attribute, int))                           \
+  X(cuTensorMapEncodeTiled,                                                                        \
+    CUresult(CUtensorMap*, CUtensorMapDataType, uint32_t, void*, const uint64_t*, const uint64_t*, \
+             const uint32_t*, const uint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle,          \
+             CUtensorMapL2promotion, CUtensorMapFloatOOBfill))                                     \
   X(cuLaunchKernelEx, CUresult(const CUlaunchConfig*, CUfunction, void**, void**))                 \
   X(cuGraphDestroy, CUresult(CUgraph))                                                             \
   X(cuGraphInstantiateWithFlags, CUresult(CUgraphExec*, CUgraph, unsigned long long))              \
@@ -105,6 +115,10 @@ using CUmodule = CUmod_st*;
 
 FUSELINE_DRIVER_ENUMS(FUSELINE_DECLARE_ENUM)
 FUSELINE_DRIVER_CONSTANTS(FUSELINE_DECLARE_CONSTANT)
+
+struct CUtensorMap {
+  alignas(128) std::array<uint64_t, 16> opaque;
+};
 
 struct CUlaunchAttribute {
   CUlaunchAttributeID id;

@@ -18,7 +18,7 @@ from fuseline.errors import FuselineError
 from fuseline.format.flat import Json
 from fuseline.format.steps import Kernel, Step
 
-_DEFAULTS = {"guard": 1, "branch": 0, "portable": None}  # which a header leaves out
+_DEFAULTS = {"guard": 1, "branch": 0, "portable": None, "tensor_maps": ()}  # left out of a header
 
 
 def lower(module: Module, target: Target) -> dict[str, list[Step]]:

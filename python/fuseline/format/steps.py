@@ -67,6 +67,15 @@ class LaunchSizes:
         return LaunchSizes((*grid, 1, 1)[:3], (threads, 1, 1), scratch)
 
 
+@dataclass(frozen=True)
+class TensorMap:
+    buffer: int
+    columns: int
+    rows: Size
+    stride: Size
+    box_rows: int
+
+
 @dataclass(kw_only=True)
 class KernelStep(Step):
     kind = "kernel"
@@ -78,6 +87,7 @@ class KernelStep(Step):
     scratch: int
     dependent: bool = False
     portable: LaunchSizes | None = None
+    tensor_maps: tuple[TensorMap, ...] = ()
 
 
 @dataclass

@@ -30,7 +30,7 @@ from fuseline.llm.limits import check_model
 from fuseline.llm.methods import Methods
 from fuseline.llm.trial import Trial
 
-CHUNK = 512  # tokens prefilled at a time: enough to fill tensor cores, with a small arena
+CHUNK = 2048  # tokens prefilled at a time: enough to fill tensor cores, with a small arena
 # In earlier versions some models count positions by themselves, which shows only in a long text.
 OLDEST_TRANSFORMERS = "5.17"
 

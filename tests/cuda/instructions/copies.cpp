@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "instructions/lanewise.h"
+#include "machine/tensor_map.h"
 
 namespace emulator {
 namespace {
@@ -97,7 +98,45 @@ void prefetch_bulk(Warp& w, const Instruction& i, Mask mask) {
     bulk_source(w, i.operands[0], w.get(i.operands[1], lane), lane);
 }
 
+// The operands are the target, the map, three coordinates and the mbarrier.
+void copy_box(Warp& w, const Instruction& i, Mask mask) {
+  for (const int lane : Lanes{mask}) {
+    TensorMap map;
+    const Access whole{Access::Read, sizeof map, 64};
+    std::memcpy(&map, w.reach(Space::Generic, w.address(i.operands[1], lane), lane, whole),
+                sizeof map);
+    const auto coordinate = [&](int axis) {
+      return int64_t{int32_t(w.get(i.operands[2 + axis], lane))};
+    };
+    Barrier& barrier = mbarrier_at(w, i.space, i.operands[5], lane);
+    const Access write{Access::Bulk, 128 * map.box_rows, 1024, {barrier.agent, barrier.phase + 1}};
+    std::byte* to = w.reach(i.space, w.address(i.operands[0], lane), lane, write);
+    std::memset(to, 0, write.size);
+    for (uint32_t chunk = 0; chunk < 8 * map.box_rows; ++chunk) {
+      const uint64_t x = coordinate(0) + chunk % 8 * 8, y = coordinate(1) + chunk / 8,
+                     z = coordinate(2);
+      if (x >= map.sizes[0] || y >= map.sizes[1] || z >= map.sizes[2]) continue;
+      const uint64_t from = map.address + 2 * x + y * map.strides[0] + z * map.strides[1];
+      std::memcpy(to + 16 * (chunk ^ (chunk / 8 % 8)),
+                  w.reach(Space::Global, from, lane, {Access::Read, 16}), 16);
+    }
+    barrier.bytes -= write.size;
+    advance(barrier);
+  }
+}
+
+void tensor(Decoder& d) {
+  d.need({"3d", "global", "mbarrier::complete_tx::bytes"});
+  d.instruction.space = d.space();
+  d.address();
+  d.address();
+  if (d.list(4) != 3) d.refuse();
+  d.address();
+  d.instruction.run = copy_box;
+}
+
 void bulk(Decoder& d) {
+  if (d.has("tensor")) return tensor(d);
   Instruction& i = d.instruction;
   const bool prefetches = d.has("prefetch");
   if (prefetches) {

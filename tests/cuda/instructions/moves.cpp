@@ -179,7 +179,7 @@ void create_policy(Decoder& d) {
 }
 
 void prefetch(Decoder& d) {
-  d.allow({"global", "L1", "L2", "L2::evict_last", "L2::evict_normal"});
+  d.allow({"global", "tensormap", "L1", "L2", "L2::evict_last", "L2::evict_normal"});
   d.address();
   d.instruction.run = [](Warp&, const Instruction&, Mask) {};
 }

@@ -4,6 +4,7 @@
 
 #include "libraries/entry.h"
 #include "machine/memory.h"
+#include "machine/tensor_map.h"
 #include "ptx/module.h"
 
 struct CUctx_st {};
@@ -243,6 +244,27 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute name, int 
     require(value >= 0 && function->static_bytes + value <= max_shared(), "a block has at most ",
             max_shared(), " bytes of shared memory");
     function->max_dynamic_bytes = value;
+  });
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, uint32_t rank,
+                                void* data, const uint64_t* sizes, const uint64_t* strides,
+                                const uint32_t* box, const uint32_t* steps, CUtensorMapInterleave,
+                                CUtensorMapSwizzle swizzle, CUtensorMapL2promotion,
+                                CUtensorMapFloatOOBfill) {
+  return in_context([&] {
+    require(capability() >= 90, "tensor maps need sm_90");
+    require(type == CU_TENSOR_MAP_DATA_TYPE_UINT16 && rank == 3 &&
+                swizzle == CU_TENSOR_MAP_SWIZZLE_128B && box[0] == 64 && box[2] == 1 &&
+                steps[0] * steps[1] * steps[2] == 1 && sizes[0] % 8 == 0,
+            "the emulator does not know this tensor map");
+    const auto address = reinterpret_cast<uint64_t>(data);
+    require(address % 16 == 0 && (strides[0] | strides[1]) % 16 == 0, "a tensor map is misaligned");
+    require(((sizes[0] - 1) | (sizes[1] - 1) | (sizes[2] - 1)) >> 32 == 0 &&
+                (strides[0] | strides[1]) >> 40 == 0 && box[1] - 1 < 256,
+            "a size of a tensor map is out of range");
+    const TensorMap made{address, {sizes[0], sizes[1], sizes[2]}, {strides[0], strides[1]}, box[1]};
+    std::memcpy(map, &made, sizeof made);
   });
 }
 

@@ -158,14 +158,18 @@ class Parser {
   }
 
   Argument argument() {
-    if (accept("{")) return {Argument::List, words("}")};
+    if (accept("{")) {
+      const Argument list{Argument::List, words("}")};
+      accept("]");
+      return list;
+    }
     if (accept("(")) return {Argument::List, words(")")};
     Argument a{.kind = accept("[") ? Argument::Address : Argument::Plain, .negated = accept("!")};
     a.names = {word()};
     if (accept("|")) a.names.push_back(word());
     if (a.kind == Argument::Address) {
       if (accept("+")) a.offset = literal(word());
-      expect("]");
+      if (!accept(",")) expect("]");  // or else coordinates follow, as a list of their own
     }
     return a;
   }

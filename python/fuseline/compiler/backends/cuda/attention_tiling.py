@@ -13,7 +13,7 @@ from fuseline.compiler.backends.cuda.tiling import (
     resident_blocks,
     shared_limit,
 )
-from fuseline.compiler.ir.index import Index, ceil_div, round_up, upper
+from fuseline.compiler.ir.index import Index, ceil_div, minimum, round_up, upper
 
 
 class AttentionCost(NamedTuple):
@@ -33,6 +33,9 @@ FLOAT_SLOWDOWN = 10  # of plain FMAs against the matrix units
 _WIDTHS = (64, 80, 96, 128, 192, 256)  # of the products whose left operand is in registers
 # By warpgroups that multiply, and blocks on a multiprocessor: the loaders' registers, and theirs.
 _REGISTERS = {(1, 1): (0, 0), (1, 2): (56, 200), (2, 1): (56, 224)}
+# The same where the copy engine loads.
+_MAPPED_REGISTERS = {(1, 1): (0, 0), (1, 2): (24, 232), (2, 1): (24, 240), (3, 1): (32, 160)}
+_MAPPED_REGISTERS |= {(4, 1): (24, 112), (2, 2): (24, 104), (1, 3): (24, 136)}
 _SPARE_REGISTERS = 22
 
 
@@ -129,6 +132,10 @@ class WarpgroupAttentionTiling:
     resident: int
     head_size: int
     value_size: int
+    mapped: bool
+    overlaps: bool
+    turns: bool
+    blocks: int = 0  # the most in its grid, or 0 if each has one tile
 
     @property
     def width(self) -> int:
@@ -154,26 +161,22 @@ class WarpgroupAttentionTiling:
         return self._bytes[0] + self.stages * self._bytes[1]
 
     @property
-    def overlaps(self) -> bool:
-        """Two blocks on a multiprocessor overlap with each other."""
-        return self.resident == 1
+    def _registers(self) -> tuple[int, int]:
+        return (_MAPPED_REGISTERS if self.mapped else _REGISTERS)[self.groups, self.resident]
 
     @property
     def fits(self) -> bool:
         held = self.width // 2 + self.keys // 2 + self.keys // 4 * self.overlaps
-        most = _REGISTERS[self.groups, self.resident][1] or 255
-        return self.stages >= 2 and held + _SPARE_REGISTERS <= most
+        return self.stages >= 2 and held + _SPARE_REGISTERS <= (self._registers[1] or 255)
 
     @property
     def arguments(self) -> tuple[int, ...]:
-        turns, registers = (
-            self.groups > 1 and self.keys > 64,
-            _REGISTERS[self.groups, self.resident],
-        )
-        return self.groups, self.keys, self.stages, self.width, +self.overlaps, +turns, *registers
+        flags = map(int, (self.overlaps, self.turns, self.blocks > 0))
+        return self.groups, self.keys, self.stages, self.width, *flags, *self._registers
 
     def grid(self, batches: Index, heads: Index, queries: Index) -> Grid:
-        return batches * heads * ceil_div(queries, 64 * self.groups), 1, 1
+        count = batches * heads * ceil_div(queries, 64 * self.groups)
+        return minimum(count, self.blocks) if self.blocks else count, 1, 1
 
     def portable(self) -> AttentionTiling:
         found = attention_candidates(PORTABLE, 2, self.head_size, self.value_size)
@@ -182,7 +185,7 @@ class WarpgroupAttentionTiling:
     def time(
         self, _arch: str, units: int, batches: int, heads: int, queries: int, keys: int
     ) -> float:
-        load = ceil_div(upper(self.grid(batches, heads, queries)[0]), units)
+        load = ceil_div(batches * heads * ceil_div(queries, 64 * self.groups), units)
         # The softmax counts as 64 columns more. A warpgroup that is alone leaves gaps.
         sizes = round_up(self.head_size, 16) + self.width + 64
         megaflops = 2 * 64 * self.groups * round_up(keys, self.keys) * sizes / 1e6
@@ -191,9 +194,15 @@ class WarpgroupAttentionTiling:
         return 3 * ceil_div(load, self.resident) + load * megaflops * 0.168 * slow
 
 
-def warpgroup_candidates(head: int, value: int) -> Iterator[WarpgroupAttentionTiling]:
+def warpgroup_candidates(
+    head: int, value: int, *, mapped: bool
+) -> Iterator[WarpgroupAttentionTiling]:
     for (groups, resident), keys in product(_REGISTERS, (128, 64)):
-        if (tiling := WarpgroupAttentionTiling(groups, keys, resident, head, value)).fits:
+        if (
+            tiling := WarpgroupAttentionTiling(
+                groups, keys, resident, head, value, mapped, resident == 1, groups > 1 and keys > 64
+            )
+        ).fits:
             yield tiling
 
 
@@ -201,7 +210,14 @@ Tiling = AttentionTiling | WarpgroupAttentionTiling
 
 
 def ranked_attention_tilings(
-    arch: str, units: int, dtype_bytes: int, head: int, value: int, *sizes: int, causal: bool
+    arch: str,
+    units: int,
+    dtype_bytes: int,
+    head: int,
+    value: int,
+    *sizes: int,
+    causal: bool,
+    mapped: bool,
 ) -> list[Tiling]:
     """Fastest first, for these batches, heads, queries and keys on `units` multiprocessors."""
     whole = [*attention_candidates(arch, dtype_bytes, head, value)]
@@ -211,5 +227,5 @@ def ranked_attention_tilings(
         shared = (replace(x, split=n) for x in whole for n in splits if n * x.key_warps <= 16)
         found += (x for x in shared if upper(x.grid(*sizes[:3])[0]) <= 0.9 * units)
     if generation(arch) == 90 and dtype_bytes == 2 and min(head, value) > 48:
-        found += warpgroup_candidates(head, value)
+        found += warpgroup_candidates(head, value, mapped=mapped)
     return sorted(found, key=lambda x: x.time(arch, units, *sizes))

@@ -12,6 +12,7 @@ from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.index import Index, ceil_div
 from fuseline.compiler.ir.scalar import Scalar
+from fuseline.format.steps import TensorMap
 
 WAIT = "fl::wait_for_producer();"
 IF_PORTABLE = "#ifdef FL_PORTABLE"  # which the loader defines to get a kernel's portable form
@@ -26,6 +27,7 @@ class Launch(NamedTuple):
     scratch: int
     cluster: tuple[int, int, int] | None = None
     resident: int = 0  # blocks that a multiprocessor's registers must hold, if that matters
+    tensor_maps: tuple[TensorMap, ...] = ()
 
 
 class Forms(NamedTuple):

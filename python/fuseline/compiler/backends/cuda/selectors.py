@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from fuseline.compiler.backends.cuda import libraries, tiling
+from fuseline.compiler.backends.cuda.attention import FlashAttention, suit_copy_engine
 from fuseline.compiler.backends.cuda.attention_tiling import Tiling, ranked_attention_tilings
 from fuseline.compiler.backends.cuda.decode import select_decode_attention, select_gemv
 from fuseline.compiler.backends.cuda.depthwise import (
@@ -12,7 +13,7 @@ from fuseline.compiler.backends.cuda.depthwise import (
     select_depthwise,
 )
 from fuseline.compiler.backends.cuda.products import Product, Products
-from fuseline.compiler.backends.cuda.templates import FlashAttention, TiledGemm
+from fuseline.compiler.backends.cuda.templates import TiledGemm
 from fuseline.compiler.backends.cuda.tiling import GemmTiling
 from fuseline.compiler.backends.cuda.warpgroup_tiling import WarpgroupTiling
 from fuseline.compiler.backends.cuda.windows import gathered_width, with_gathered_rows
@@ -157,8 +158,16 @@ class CudaAttention(Selector):
         head, width = (ix.round_up(x, CHUNK) for x in bounds(q.shape[3], v.shape[3]))
         counts = bounds(*q.shape[:3], (q if value.op.cached else k).shape[2])
         itemsize = value.dtype.itemsize
+        mapped = not value.op.joined and suit_copy_engine([*map(locate, (q, k, v))])
         return ranked_attention_tilings(
-            self.arch, self.units, itemsize, head, width, *counts, causal=value.op.causal
+            self.arch,
+            self.units,
+            itemsize,
+            head,
+            width,
+            *counts,
+            causal=value.op.causal,
+            mapped=mapped,
         )
 
     def configs(self, value: Value) -> list[KernelConfig]:

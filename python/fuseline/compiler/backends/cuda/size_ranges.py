@@ -5,8 +5,9 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from fuseline.compiler.backends.cuda.attention import FlashAttention, suit_copy_engine
 from fuseline.compiler.backends.cuda.attention_tiling import ranked_attention_tilings
-from fuseline.compiler.backends.cuda.templates import FlashAttention, NormalisingGemm, TiledGemm
+from fuseline.compiler.backends.cuda.templates import NormalisingGemm, TiledGemm
 from fuseline.compiler.backends.cuda.tiling import GemmTiling, Problem, ranked_gemm_tilings
 from fuseline.compiler.backends.cuda.warpgroup_tiling import ranked_warpgroup_tilings
 from fuseline.compiler.backends.kernel_selection import bounds
@@ -36,13 +37,14 @@ def _of_product(group: Group, op: TiledGemm, arch: str, units: int) -> Choose:
 def _of_attention(group: Group, causal: bool, arch: str, units: int) -> Choose:
     q, k, v = (group.operand(name).value for name in "qkv")
     _, heads, longest, head, value = bounds(*q.shape, v.shape[3])
+    mapped = suit_copy_engine(group.operands)
 
     def choose(rows: int) -> Any:
         queries = min(rows, longest)
         keys = queries if k.shape[2] == q.shape[2] else ix.upper(k.shape[2])
         sizes = rows // queries, heads, queries, keys
         kind = q.dtype.itemsize, head, value
-        return ranked_attention_tilings(arch, units, *kind, *sizes, causal=causal)[0]
+        return ranked_attention_tilings(arch, units, *kind, *sizes, causal=causal, mapped=mapped)[0]
 
     return choose
 

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from fuseline.compiler.backends import gpu_streaming
 from fuseline.compiler.backends.arguments import Arguments, Pointer
+from fuseline.compiler.backends.cuda.attention import FlashAttention
 from fuseline.compiler.backends.cuda.decode import DecodeAttention, Gemv
 from fuseline.compiler.backends.cuda.depthwise import Depthwise
 from fuseline.compiler.backends.cuda.folded_norms import absorb_moments, fold_norms
@@ -21,7 +22,7 @@ from fuseline.compiler.backends.cuda.recurrence import ResidentRecurrence, has_r
 from fuseline.compiler.backends.cuda.selectors import CudaAttention, CudaConv, CudaMatmul
 from fuseline.compiler.backends.cuda.size_ranges import by_size
 from fuseline.compiler.backends.cuda.summed_products import join_summed_products
-from fuseline.compiler.backends.cuda.templates import FlashAttention, TiledGemm
+from fuseline.compiler.backends.cuda.templates import TiledGemm
 from fuseline.compiler.backends.gpu_loops import write_loops
 from fuseline.compiler.backends.gpu_streaming import TileScan, TileSort, select_streaming
 from fuseline.compiler.backends.hooks import Hooks
@@ -59,11 +60,13 @@ def _pointer_type(pointer: Pointer) -> str:
     return f"{'const ' * (pointer.access == 'r')}{c_type(pointer.dtype)}*"
 
 
-def _function(name: str, arguments: Arguments, attributes: str, lines: list[str]) -> str:
+def _function(
+    name: str, arguments: Arguments, attributes: str, lines: list[str], more: Sequence[str] = ()
+) -> str:
     # No pointer is __restrict__, not even an output: the compiler would conclude that the inputs
     # never change, and move their loads before the wait.
     pointers = (f"{_pointer_type(x)} {x.name}" for x in arguments.pointers)
-    parameters = ", ".join([*pointers, *(f"int64_t {x.name}_" for x in arguments.symbols)])
+    parameters = ", ".join([*pointers, *(f"int64_t {x.name}_" for x in arguments.symbols), *more])
     head = f'extern "C" __global__ void {attributes} {name}({parameters}) {{'
     return "\n".join([head, *(f"  {line}" for line in lines), "}", ""])
 
@@ -169,18 +172,28 @@ def _struct(hooks: Hooks, name: str) -> str:
     return hooks.struct(name, list(_members(hooks)))
 
 
-def _hooked(hooks: Hooks, name: str, variable: str, attributes: str, lines: list[str]) -> str:
+def _hooked(
+    hooks: Hooks,
+    name: str,
+    variable: str,
+    attributes: str,
+    lines: list[str],
+    more: Sequence[str] = (),
+) -> str:
     """A kernel that has the struct of the hooks in this variable."""
     first = f"const {name}_op {variable}{{{', '.join(_members(hooks).values())}}};"
-    return _function(name, hooks.out.arguments, attributes, [first, *lines])
+    return _function(name, hooks.out.arguments, attributes, [first, *lines], more)
 
 
 def _template_kernel(hooks: Hooks, name: str, launch: Launch) -> str:
     bounds = f"{launch.threads}, {launch.resident}" if launch.resident else launch.threads
     attributes = f"__launch_bounds__({bounds})"
     attributes += f" __cluster_dims__{launch.cluster}" if launch.cluster else ""
-    lines = [f"fl::{launch.template}<{name}_op, {', '.join(map(str, launch.arguments))}>(op);"]
-    return _hooked(hooks, name, "op", attributes, lines)
+    maps = [f"map{n}" for n in range(len(launch.tensor_maps))]
+    template = f"fl::{launch.template}<{name}_op, {', '.join(map(str, launch.arguments))}>"
+    lines = [f"{template}({', '.join(['op', *maps])});"]
+    parameters = [f"const __grid_constant__ fl::TensorMap {x}" for x in maps]
+    return _hooked(hooks, name, "op", attributes, lines, parameters)
 
 
 def _template_step(group: Group, op: OwnTemplate, arguments: Arguments) -> KernelStep:
@@ -197,4 +210,6 @@ def _template_step(group: Group, op: OwnTemplate, arguments: Arguments) -> Kerne
 
     own, other = (LaunchSizes.of(x.grid, x.threads, x.scratch) for x in forms)
     step = kernel_step(named(group, source, f"{native.template}.cuh"), arguments, own)
-    return step if portable == native else replace(step, portable=other)
+    return replace(
+        step, portable=None if portable == native else other, tensor_maps=native.tensor_maps
+    )

@@ -1,15 +1,14 @@
-"""CUDA's templates for products and attention, and the hooks that each is given."""
+"""CUDA's templates for products, and the hooks that each is given."""
 
 from dataclasses import dataclass
 
-from fuseline.compiler.backends.cuda.attention_tiling import AttentionTiling, Tiling
 from fuseline.compiler.backends.cuda.launch import Forms, Launch, write_fetch
 from fuseline.compiler.backends.cuda.tiling import GemmTiling
 from fuseline.compiler.backends.cuda.warpgroup_tiling import PackedTiling, WarpgroupTiling
-from fuseline.compiler.backends.gpu_templates import write_attention, write_gemm_operands
+from fuseline.compiler.backends.gpu_templates import write_gemm_operands
 from fuseline.compiler.backends.hooks import Hooks
 from fuseline.compiler.backends.syntax import lanes_type, literal
-from fuseline.compiler.backends.target import SelectedAttention, SelectedMatmul
+from fuseline.compiler.backends.target import SelectedMatmul
 from fuseline.compiler.fusion.group import RESULT
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.build import at
@@ -147,37 +146,3 @@ class NormalisingGemm(TiledGemm):
         out.hooks.update(mean=f"{RESULT}.mean", factor=f"{RESULT}.factor")
         out.line(f"static constexpr float epsilon = {literal(self.epsilon, DType.FLOAT32).code};")
         super()._write_operands(hooks)
-
-
-@dataclass(frozen=True)
-class FlashAttention(SelectedAttention):
-    tiles: Tiling
-
-    @property
-    def _scale(self) -> float:
-        """What the dot product is multiplied by, if a score is no more than that, or else 0."""
-        score = self.attention.score
-        if score.op != "mul" or [x.op for x in score.args] != ["hook", "const"]:
-            return float(score.op == "hook")
-        factor: float = score.args[1].attr
-        return factor if 1e-20 < factor < 1e20 else 0
-
-    def write(self, hooks: Hooks) -> Forms:
-        write_attention(hooks, self.attention, 2)
-        if not isinstance(self.tiles, AttentionTiling):
-            scale = literal(self._scale, DType.FLOAT32).code
-            hooks.out.line(f"static constexpr float scale = {scale};")
-
-        def launch(tiles: Tiling) -> Launch:
-            grid = tiles.grid(*hooks.group.operand("q").value.shape[:3])
-            shape = grid, tiles.threads, tiles.scratch
-            if not isinstance(tiles, AttentionTiling):
-                return Launch(
-                    "warpgroup_attention", tiles.arguments, *shape, resident=tiles.resident
-                )
-            # Left alone, ptxas starves the main loop of registers to speed up `redo_queries`.
-            resident = 65536 // (tiles.threads * tiles.registers)
-            cluster = (tiles.split, 1, 1) if tiles.split > 1 else None
-            return Launch("attention", tiles.arguments, *shape, cluster, resident)
-
-        return Forms(launch(self.tiles), launch(self.tiles.portable()))
