@@ -152,6 +152,15 @@ FL_INLINE Lanes<T, N> splat(T x) {
   return to_lanes<T, N>(Lane{x} - Vector<Lane, N>{});  // unlike a sum, this keeps -0
 }
 
+template <class T, int N>
+FL_INLINE Lanes<T, N> swap_pairs(const Lanes<T, N>& x) {
+  const auto given = to_vector(x);
+  auto result = given;
+#pragma GCC unroll 16
+  for (int l = 0; l < N; ++l) result[l] = given[l ^ 1];
+  return to_lanes<T, N>(result);
+}
+
 // The conversions below are assembly because GCC and Clang share no builtin for them.
 template <int N, class S>
 FL_INLINE Lanes<Value<S>, N> load_lanes(const S* p) {

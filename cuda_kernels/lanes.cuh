@@ -43,6 +43,14 @@ FL_INLINE Lanes<T, N> splat(T x) {
   return result;
 }
 
+template <class T, int N>
+FL_INLINE Lanes<T, N> swap_pairs(const Lanes<T, N>& x) {
+  Lanes<T, N> result;
+#pragma unroll
+  for (int i = 0; i < N; ++i) result[i] = x[i ^ 1];
+  return result;
+}
+
 template <class S>
 FL_INLINE S widen(S x) {
   return x;

@@ -24,6 +24,30 @@ FL_INLINE Lanes<float, N> run_of(const Accumulator (&c)[Strips], int band, int l
   return run;
 }
 
+// For a group norm: the mean and the variance of each `Width` columns of a run, over the 8 rows
+// that a warp has. Op then has `patch_width`, and is otherwise as row_moments.cuh says.
+template <int Width, int N>
+FL_INLINE Lanes<float, 2 * N / Width> patch_moments(const Lanes<float, N>& x) {
+  const auto average = [](const Lanes<float, Width>& terms) {
+    float total = across(terms, Sum{}) * (0.125f / Width);
+#pragma unroll
+    for (int step = 4; step < 32; step *= 2) total += __shfl_xor_sync(0xffffffff, total, step);
+    return total;
+  };
+  Lanes<float, 2 * N / Width> moments;
+#pragma unroll
+  for (int patch = 0; patch < N / Width; ++patch) {
+    Lanes<float, Width> own;
+#pragma unroll
+    for (int i = 0; i < Width; ++i) own[i] = x[patch * Width + i];
+    const float mean = average(own);
+#pragma unroll
+    for (int i = 0; i < Width; ++i) own[i] = (own[i] - mean) * (own[i] - mean);
+    moments[2 * patch] = mean, moments[2 * patch + 1] = average(own);
+  }
+  return moments;
+}
+
 // Where a run goes in the result.
 template <class Op>
 struct RunPlace {
@@ -47,9 +71,17 @@ struct RunPlace {
     if constexpr (requires { op.measured(0, 0, 0); }) {
       Lanes<float, lanes> run{};
       if (is_stored()) run = op.store(at.batch, m(), n(), sums, fetched);
-      const Lanes<float, 2> moments = band_moments(run);
-      if (is_stored() && threadIdx.x % 4 == 0)
-        store_lanes<2>(op.measured(at.batch, m(), n()), moments);
+      if constexpr (requires { Op::patch_width; }) {
+        const auto moments = patch_moments<Op::patch_width>(run);
+        if (is_stored() && threadIdx.x % 32 < 4) {
+          store_lanes<2 * lanes / Op::patch_width>(op.measured(at.batch, m(), n()), moments);
+        }
+      } else {
+        const Lanes<float, 2> moments = band_moments(run);
+        if (is_stored() && threadIdx.x % 4 == 0) {
+          store_lanes<2>(op.measured(at.batch, m(), n()), moments);
+        }
+      }
     } else if (is_stored()) {
       op.store(at.batch, m(), n(), sums, fetched);
     }

@@ -74,6 +74,13 @@ inline Lanes<T, N> splat(T value) {
   return x;
 }
 
+template <class T, int N>
+inline Lanes<T, N> swap_pairs(Lanes<T, N> x) {
+  Lanes<T, N> result;
+  FL_UNROLL for (int l = 0; l < N; ++l) result[l] = x[l ^ 1];
+  return result;
+}
+
 inline float round_half(float x) { return float(half(x)); }
 inline float round_bfloat(float x) { return float(bfloat(x)); }
 

@@ -1,4 +1,4 @@
-"""Attention and rotary embedding."""
+"""Attention."""
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -264,6 +264,19 @@ def known_bands():
     holed[200, 190] = False
     model = net(forward, around=around, sliding=sliding, ahead=ahead, holed=holed)
     return Example(model, qkv(1, 2, 300, 330, 64))
+
+
+@case()
+def known_bands_over_values_that_are_not_finite():
+    """Eager adds a mask, so they reach the queries that do not see them."""
+
+    def forward(m, q, k, v):
+        return [attend(q, k, v, attn_mask=mask) for mask in (m.around, m.causal)]
+
+    q, k, v = qkv(4, 2, 300, 300, 64)
+    k[0, 1, 299, 3], v[1, 0, 0, 5], v[2, 1, 290, 63] = NAN, INF, NAN
+    distance = torch.arange(300) - torch.arange(300)[:, None]
+    return Example(net(forward, around=distance.abs() <= 20, causal=distance <= 0), (q, k, v))
 
 
 @case()

@@ -87,6 +87,21 @@ def norms_over_a_middle_axis():
 
 
 @case((torch.float32, torch.float16))
+def group_norms_after_convolutions():
+    """On sm_90 the convolutions take the moments. The second image has a large mean."""
+
+    def forward(m, x):
+        y = m.first(x)
+        return m.wide(m.second(F.silu(m.narrow(y))) + y)
+
+    convs = {name: nn.Conv2d(64, 64, 1) for name in ("first", "second")}
+    model = net(forward, narrow=nn.GroupNorm(32, 64), wide=nn.GroupNorm(4, 64), **convs)
+    x = torch.randn(3, 64, 24, 25)
+    x[1], x[2] = x[1] + 30, 0
+    return Example(trained(model), (x,))
+
+
+@case((torch.float32, torch.float16))
 def norms_and_pools_over_channels_last():
     """The second image has a mean that swamps its variance, and the third is even."""
 

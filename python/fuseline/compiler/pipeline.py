@@ -18,7 +18,7 @@ from fuseline.compiler.ir.graph import Graph, HostCall, Template, Value
 from fuseline.compiler.ir.module import Module
 from fuseline.compiler.ir.weight import Weight, Weights, compiling, current_weights
 from fuseline.compiler.ops.weight_formats import FORMATS
-from fuseline.compiler.passes import built_in_passes, run_passes
+from fuseline.compiler.passes import built_in_passes, run_late_passes, run_passes
 from fuseline.compiler.tuning import tune
 from fuseline.errors import FuselineError, FuselineWarning
 from fuseline.native.device import Device
@@ -107,6 +107,8 @@ def optimise(module: Module, settings: Settings) -> Module:
     if result is not module:
         result.share(frozenset(leaf for leaf, each in forms.items() if each[1:]))
         result.merge_constants()
+    for graph in result.graphs():
+        run_late_passes(graph)
     return result
 
 

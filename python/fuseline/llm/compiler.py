@@ -30,7 +30,6 @@ from fuseline.llm.limits import check_model
 from fuseline.llm.methods import Methods
 from fuseline.llm.trial import Trial
 
-CHUNK = 2048  # tokens prefilled at a time: enough to fill tensor cores, with a small arena
 # In earlier versions some models count positions by themselves, which shows only in a long text.
 OLDEST_TRANSFORMERS = "5.17"
 
@@ -94,7 +93,8 @@ class Compilation:
         with compile_turn(), _blaming(model):
             check_model(model)
             max_length = _within_positions(model.config.get_text_config(), max_length)
-            chunk, dtype = min(CHUNK, max_length), None if dtype == model.dtype else dtype
+            chunk = min(max_length, *(x.prefill_chunk for x in targets))
+            dtype = None if dtype == model.dtype else dtype
             sizes = max_batch, max_length, chunk
             with stage("Exporting"):
                 exported = export_model(model, *sizes, dtype)

@@ -1,9 +1,9 @@
 """Sorts and scans on CUDA and Metal: a block takes a tile, and later dispatches join them."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from fuseline.compiler.backends import streaming
+from fuseline.compiler.backends.gpu_templates import Launch
 from fuseline.compiler.backends.hooks import Hooks
 from fuseline.compiler.backends.streaming import SelectedStreaming
 from fuseline.compiler.ir import index as ix
@@ -18,18 +18,9 @@ from fuseline.compiler.ops.views import narrow, reshape
 
 _HELD = 4  # elements of a thread, as sort.cuh and scan.cuh have it
 _WIDEST_SORT = 2048
-_FEW_WORDS = (
-    1 << 19
-)  # which do not fill the device, so that a dispatch costs more than its searches
+_WAYS = 4  # runs that merge at a time
 _SCAN_THREADS = 256
 _BUSY_THREADS = 1 << 15
-
-
-class Launch(NamedTuple):
-    template: str
-    arguments: tuple[int, ...]  # after the struct of hooks
-    blocks: Index
-    threads: int
 
 
 def _power_of_two(size: Index, least: int, most: int) -> int:
@@ -49,7 +40,13 @@ class TileSort(SelectedStreaming[Sort]):
         streaming.write_input(hooks, "word", 0, "row j")
         streaming.write_store(hooks, "row tile j")
         blocks = ix.ceil_div(rows * tiles, threads // team)
-        return Launch("sort", (self.width, threads), blocks, threads)
+        return Launch("sort", (self.width, threads), (blocks,), threads)
+
+
+def sorts_whole_rows(value: Value) -> bool:
+    """Whether it is a sort of rows of several tiles, which keeps too much to thin them first."""
+    is_long = isinstance(value.op, Sort) and ix.upper(value.inputs[0].shape[1]) > _WIDEST_SORT
+    return is_long and 4 * ix.upper(value.shape[1]) > _WIDEST_SORT
 
 
 def _select_sort(value: Value, op: Sort) -> Value:
@@ -58,15 +55,14 @@ def _select_sort(value: Value, op: Sort) -> Value:
     is_one_tile = ix.upper(length) <= _WIDEST_SORT
     width = _power_of_two(length, _HELD, _WIDEST_SORT) if is_one_tile else most
     tiles = 1 if is_one_tile else ix.ceil_div(length, width)
-    kept = count if is_one_tile else ix.upper(count) if 4 * ix.upper(count) <= width else width
+    kept = count if is_one_tile else width if sorts_whole_rows(value) else ix.upper(count)
     runs = replace(value, op=TileSort(op, width), shape=(rows, tiles, kept), order=())
     runs = reshape(runs, (rows, tiles * kept))
     if is_one_tile:
         return runs
     if kept != width:
         return least_words(runs, count)
-    ways = 8 if ix.upper(runs.size) <= _FEW_WORDS else 4
-    return narrow(merged_whole(runs, width, ways), 1, 0, count)
+    return narrow(merged_whole(runs, width, _WAYS), 1, 0, count)
 
 
 @dataclass(frozen=True)
@@ -81,9 +77,8 @@ class TileScan(SelectedStreaming[Scan]):
         streaming.write_scan(hooks, self.op.combiner, hooks.group.root.dtype)
         lines = outer * ix.ceil_div(length, self.span) * inner
         arguments = self.team, self.span, _SCAN_THREADS, int(inner != 1)
-        return Launch(
-            "scan", arguments, ix.ceil_div(lines, _SCAN_THREADS // self.team), _SCAN_THREADS
-        )
+        blocks = ix.ceil_div(lines, _SCAN_THREADS // self.team)
+        return Launch("scan", arguments, (blocks,), _SCAN_THREADS)
 
 
 def _select_scan(value: Value, op: Scan) -> Value:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from fuseline.compiler.backends.arguments import Pointer
 from fuseline.compiler.backends.gpu_loops import write_block_row
@@ -27,8 +28,21 @@ from fuseline.compiler.ops.matmul import with_bias
 from fuseline.compiler.ops.quantized import format_of
 from fuseline.compiler.ops.views import narrow
 from fuseline.compiler.ops.weight_formats import PLAIN, WeightFormat
+from fuseline.format.steps import TensorMap
 
 CHUNK = 8  # the templates read runs of this many elements
+
+
+class Launch(NamedTuple):
+    template: str
+    arguments: tuple[int, ...]  # after the struct of hooks
+    grid: tuple[Index, ...]
+    threads: int
+    scratch: int = 0
+    # The rest is for CUDA alone.
+    cluster: tuple[int, int, int] | None = None
+    resident: int = 0  # blocks that a multiprocessor's registers must hold, if that matters
+    tensor_maps: tuple[TensorMap, ...] = ()
 
 
 def sums(count: int) -> str:

@@ -223,8 +223,20 @@ class Renderer:
                     self.names.update(zip(folds, self._fold(folds, wide=True), strict=True))
             elif missing[node] == {self.lane} and node.op == "read":
                 self._wide_read(node, wide_load)
+            elif missing[node] == {self.lane} and node.op == "swap":
+                self._swap(node)
             elif missing[node] == {self.lane} and node.op == "where" and self.dialect.masks:
                 self._mask(node.args[0])
+
+    def _swap(self, node: Scalar) -> None:
+        assert self.lane
+        (x,), own, other = node.args, self.fresh("s"), self.fresh("s")
+        self.line(f"{lanes_type(x.dtype, self.lane.extent)} {own};")
+        with self.each_lane():
+            self.hoist([x])
+            self.line(f"{self.in_lane(own)} = {self.names[x].code};")
+        self.line(f"const auto {other} = fl::swap_pairs({own});")
+        self.names[x], self.names[node] = Text(self.in_lane(own)), Text(self.in_lane(other))
 
     def _mask(self, condition: Scalar) -> None:
         if self.lane and self.lane not in condition.vars and ("mask", condition) not in self.names:

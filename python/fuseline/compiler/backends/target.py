@@ -36,6 +36,7 @@ from fuseline.compiler.ir.index import Index, Shape
 from fuseline.compiler.ir.scalar import Scalar
 from fuseline.compiler.memory.storage import Buffer, Storage
 from fuseline.compiler.ops.attention import Attention
+from fuseline.compiler.ops.banded_attention import hidden_work, skipping_hidden_keys
 from fuseline.compiler.ops.matmul import Matmul
 from fuseline.compiler.ops.quantized import QuantizedMatmul
 from fuseline.compiler.ops.weight_formats import WeightFormat
@@ -139,6 +140,8 @@ class Target:
     lacks: tuple[DType, ...] = ()
     has_branches = False  # whether independent steps can run side by side
     most_buffers = sys.maxsize  # that a dispatch may read and write
+    dispatch_work = 1 << 16  # the multiplications that it does in the time of a small dispatch
+    prefill_chunk = 512  # tokens at a time: enough to keep it busy, with a small arena
 
     def __init__(self, arch: str, units: int = 1) -> None:
         self.arch, self.units = arch, units
@@ -173,6 +176,8 @@ class Target:
         if isinstance(value.op, Streaming):
             return self.select_streaming(value)
         config = self.chosen.pop(value, None)
+        if hidden_work(value) > 2 * self.dispatch_work:
+            value = skipping_hidden_keys(value)
         selected = self._selector(value).select(value, config)
         if config is not None:
             self.chosen[template_under(selected)] = config

@@ -51,10 +51,6 @@ def _memory(x: Tensor) -> tuple[torch.device, int] | None:
     return (x.device, x.untyped_storage().data_ptr()) if is_plain and x.numel() else None
 
 
-def _span(x: Tensor) -> range:
-    return Memory.of(x).span
-
-
 class Parameters:
     """It knows a tensor by its memory, so a tie is one source, whatever names export gives it."""
 
@@ -80,7 +76,8 @@ class Parameters:
     def _overlapping(self, x: Tensor) -> list[Source]:
         if x.is_meta or not (memory := _memory(x)):
             return []
-        own, spans = _span(x), {y: _span(self.values[y]) for y in self._in_memory.get(memory, ())}
+        own = Memory.of(x).span
+        spans = {y: Memory.of(self.values[y]).span for y in self._in_memory.get(memory, ())}
         return [y for y, span in spans.items() if span.start < own.stop and own.start < span.stop]
 
     def _find(self, x: Tensor) -> Binding | None:
@@ -88,7 +85,8 @@ class Parameters:
             whole = self.values[source]
             if whole.is_set_to(x) and whole.dtype is x.dtype:
                 return Binding(source)
-            inside = _span(x).start in _span(whole) and _span(x)[-1] in _span(whole)
+            part, around = (Memory.of(y).span for y in (x, whole))
+            inside = part.start in around and part[-1] in around
             if inside and whole.is_contiguous() and whole.dtype is x.dtype:
                 start = int(x.storage_offset() - whole.storage_offset())
                 return Binding(source, (tuple(x.shape), x.stride(), start))

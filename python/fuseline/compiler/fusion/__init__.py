@@ -10,7 +10,6 @@ from fuseline.compiler.fusion.one_row import OneRow, fuse_one_row
 from fuseline.compiler.fusion.schedule import Schedule
 from fuseline.compiler.ir.build import copy
 from fuseline.compiler.ir.graph import (
-    Call,
     ControlFlow,
     Graph,
     Input,
@@ -40,7 +39,7 @@ def scatters_under(value: Value) -> list[Value]:
 
 def _need_own_memory(graph: Graph) -> set[Value]:
     """What a library or a call reads. Neither can be pointed at the next caller's tensors."""
-    nodes = (x for x in graph.nodes() if isinstance(x.op, Call) or x.op.is_library)
+    nodes = (x for x in graph.nodes() if x.op.is_foreign)
     return {locate(x).base for node in nodes for x in node.inputs}
 
 

@@ -11,6 +11,8 @@ from fuseline.compiler.fusion.group import Group, position
 from fuseline.compiler.fusion.schedule import Schedule
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
+from fuseline.compiler.ir.graph import PAIRED_COLUMNS
+from fuseline.compiler.ir.scalar import Scalar
 
 _LONGEST_ROW_OF_WINDOWS = 1024  # points; a row has one block of threads at most
 
@@ -23,6 +25,16 @@ def _would_starve(producer: Group, consumer: Group) -> bool:
     return producer.has_folds and (length > _LONGEST_ROW_OF_WINDOWS or 1 not in strides)
 
 
+def _swapped(producer: Group, consumer: Group, loads: list[Scalar]) -> list[Scalar]:
+    """The loads of the column beside the first load's, if the producer holds both in its lanes."""
+    root = producer.root
+    if not root.op.swaps or consumer.inner or root.shape[-1] % PAIRED_COLUMNS != 0:
+        return []
+    in_order = position(producer.stores[0].place) == ix.flatten(root.axes, root.shape)
+    partner = ix.partner(position(loads[0]))
+    return [x for x in loads if in_order and x.attr is root and position(x) == partner]
+
+
 def _joined(producer: Group, consumer: Group) -> Group | None:
     """One group that does the work of both, if each point needs only one point of the other."""
     stores = {store.target: store for store in producer.stores}
@@ -32,15 +44,16 @@ def _joined(producer: Group, consumer: Group) -> Group | None:
     if not set(producer.reads()).isdisjoint(consumer.overwritten()):
         return None  # the scatter could no longer work in place
     read, written = position(loads[0]), position(stores[loads[0].attr].place)
-    size = consumer.points
+    size, swapped = consumer.points, _swapped(producer, consumer, loads)
     for load in loads:
-        store = stores[load.attr]
-        pairs = (position(load), position(store.place), load.attr.size) == (read, written, size)
+        store, own = stores[load.attr], read if load in swapped else position(load)
+        pairs = (own, position(store.place), load.attr.size) == (read, written, size)
         if store.over or store.valid is not sc.TRUE or not pairs:
             return None
     if not consumer.inner:
         host, mapping = producer, ix.invert(read, consumer.axes, written)
         forwarded = {load: stores[load.attr].value for load in loads}
+        forwarded |= {x: sc.make("swap", x.dtype, (forwarded[x],)) for x in swapped}
         if mapping is None:
             return None
         consumer = consumer.rewritten(lambda roots: sc.rewrite(roots, mapping, known=forwarded))

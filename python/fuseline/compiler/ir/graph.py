@@ -54,10 +54,14 @@ def current_origin() -> Origin:
     return _origin.get()
 
 
+PAIRED_COLUMNS = 16  # divides the columns of a result with a `swap`, so that all are in lanes
+
+
 class Op:
     """What defines a value. Two values with equal operations, inputs and types are equal."""
 
-    is_library: ClassVar[bool] = False  # whether another's kernel runs it
+    is_foreign: ClassVar[bool] = False  # whether a library, PyTorch or nested steps run it
+    swaps: ClassVar[bool] = False  # whether its epilogue can take a `swap`
 
 
 @dataclass(eq=False)
@@ -151,7 +155,7 @@ class ExtraResult(Op):
 
 @dataclass(frozen=True)
 class Either(Op):
-    """Its first input, a view of a template, if the target has a kernel for that; or its second."""
+    """Its first input, made from a template, if the target has a kernel for that; or its second."""
 
 
 @dataclass(eq=False)
@@ -168,6 +172,8 @@ class Workspace(Op):
 
 class Call(Op):
     """A step of its own, which takes whole tensors. Each of its results is a `CallResult`."""
+
+    is_foreign = True
 
 
 @dataclass(eq=False)
@@ -263,6 +269,11 @@ class Value:
 
 
 Users = Mapping[Value, Sequence[Value | None]]
+
+
+def readers_of(value: Value, users: Users) -> list[Value | None]:
+    """Those that do more than view it."""
+    return [y for x in users[value] for y in (readers_of(x, users) if x and x.is_view else [x])]
 
 
 @dataclass

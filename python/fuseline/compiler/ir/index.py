@@ -438,6 +438,11 @@ def stride(x: Index, var: Var) -> Index | None:
     return None if var in variables(rest) or variables(step) else step
 
 
+def partner(x: Index) -> Index:
+    """The other of the even and odd pair that `x` is in."""
+    return x + 1 - 2 * (x % 2)
+
+
 def flatten(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
     """The row-major position of an element."""
     flat: Index = 0

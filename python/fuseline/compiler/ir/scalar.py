@@ -13,6 +13,7 @@ value, which a `where` around it discards. So a branch may be computed whether i
 | `fold` | the same, in one thread; a second argument says how far its one variable runs |
 | `total` | a `reduce` once fused: it runs over the inner axes of its dispatch |
 | `hook` | what a template hands to generated code, such as a finished sum |
+| `swap` | in an epilogue, its argument in the other column of an even and odd pair |
 | `read`, `write`, `accumulate` | memory and running totals, once a backend has lowered a dispatch |
 | `cast`, `where`, `add`, ... | arithmetic, as in C |
 """

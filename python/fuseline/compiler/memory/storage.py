@@ -9,7 +9,6 @@ from fuseline.compiler.fusion.group import Group, Store
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir.build import at
 from fuseline.compiler.ir.graph import (
-    Call,
     CallResult,
     Constant,
     ControlFlow,
@@ -107,7 +106,7 @@ class Storage:
             return all(n == written[copy] or n < scattered[copy] for n in reads[old])
 
         overs = {x.target: x.over for group in groups for x in group.stores if x.over}
-        foreign = (x for x in groups if isinstance(x.root.op, Call) or x.root.op.is_library)
+        foreign = (x for x in groups if x.root.op.is_foreign)
         own = {value for group in foreign for value in (*group.reads(), *group.writes())}
         for value, over in overs.items():  # neither can be pointed at the caller's memory
             own |= {value} if over in own else set()

@@ -138,7 +138,7 @@ def binned(combiner: str, keys: Value, terms: Value, size: Index) -> Callable[..
     if ix.upper(sources) <= _FEW or 0 in (outer, size, inner):
         return tried
     rows = reshape(moved(keys, 1, 2), (keys.shape[0] * keys.shape[2], sources))
-    words = sorted_words(rows)
+    words = sorted_words(rows, ix.upper(size).bit_length())
 
     def start(row: Index, own: Index) -> Scalar:
         edge = sc.of_index(own, POSITION)

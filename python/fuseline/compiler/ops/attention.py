@@ -49,6 +49,7 @@ class Attention(Template):
     first: Scalar = NO_WINDOW
     shrink: int = 1  # a power of two that divides the queries, so that their products stay finite
     joined: tuple[str, ...] = ()
+    band: tuple[int, int] | None = None  # how far back and ahead `score` lets a query see
 
     @property
     def operand_names(self) -> tuple[str, ...]:
@@ -61,7 +62,7 @@ class Attention(Template):
     @property
     def causal(self) -> bool:
         """Whether keys are hidden that are real, unlike those past the end of a cache."""
-        return not self.cached and bool(self.visible.vars) and self.first is NO_WINDOW
+        return not self.cached and not self.band and bool(self.visible.vars)
 
     def decompose(self, value: Value) -> Value:
         q, k, v = (convert(x, x.dtype.compute) for x in value.inputs[:3])
@@ -89,6 +90,7 @@ def attention(
     *,
     cached: bool = False,
     safe: bool = True,
+    band: tuple[int, int] | None = None,
 ) -> Value:
     """`score(dot, b, h, i, j)`, `visible(b, i)` and `first(b, i)` shape it. Keys may be shared."""
 
@@ -103,7 +105,7 @@ def attention(
         [score(dot, b, h, i, j), visible(b, i), first(b, i)], q, per_head(k), per_head(v)
     )
     shape = (q.shape[0], q.shape[2], q.shape[1], v.shape[3])
-    op = Attention(scored, seen, ix.upper(q.shape[1] // k.shape[1]), cached, safe, start)
+    op = Attention(scored, seen, ix.upper(q.shape[1] // k.shape[1]), cached, safe, start, band=band)
     return permute(Value(op, inputs, shape, q.dtype), 0, 2, 1, 3)
 
 
@@ -149,11 +151,8 @@ def scaled_dot_product_attention(
     queries, keys = q.shape[2], k.shape[2]
     band = mask and is_known(mask) and assume("to be the same mask", _band, weight_of(mask))
     back, ahead = band or (queries, keys)
-    hides_past, hides_future = (
-        not ix.at_most(n - 1, x) for n, x in ((queries, back), (keys, ahead))
-    )
-    if band and not hides_past and (not hides_future or ahead == 0):
-        band, mask, causal = None, None, causal or hides_future
+    if band and ix.at_most(queries - 1, back) and ix.at_most(keys - 1, ahead):
+        band = mask = None
 
     def score(dot: Scalar, *i: Index) -> Scalar:
         if band:
@@ -166,13 +165,10 @@ def scaled_dot_product_attention(
         return dot * factor + sc.cast(at(mask, *i), dot.dtype)
 
     def visible(_batch: Index, query: Index) -> Scalar:
-        end = query + 1 + (0 if causal else ahead)
-        return sc.of_index(ix.minimum(end, keys) if causal or band else keys)
+        return sc.of_index(ix.minimum(query + 1, keys) if causal else keys)
 
-    def first(_batch: Index, query: Index) -> Scalar:
-        return sc.of_index(ix.maximum(query - back, 0)) if band and not causal else NO_WINDOW
-
-    return reshape(attention(q, k, v, score, visible, first), out.shape)
+    mixed = attention(q, k, v, score, visible, band=None if causal else band or None)
+    return reshape(mixed, out.shape)
 
 
 # What eager chooses among, as a decomposed graph has them. Only the first result has a kernel.

@@ -21,6 +21,8 @@ from fuseline.compiler.ops.views import expand, reshape, transpose
 class Matmul(Template):
     """`out[i, m, n] = sum(a[i, m, k] * b[i, n, k]) + bias[n]`, the bias being optional."""
 
+    pairs: bool = False  # whether its reader takes neighbouring columns together
+
     @property
     def operand_names(self) -> tuple[str, ...]:
         return "a", "b", "bias"

@@ -76,9 +76,8 @@ def _advanced(cell: Cell, x: Value, h: Value, state: Values) -> list[Value]:
     def output(*i: Index) -> Scalar:
         """It reads the other parts, and so joins their dispatch."""
         first, *rest = formulas(*i)
-        return sc.rewrite([first], known={y: at(z, *i) for y, z in zip(rest, others, strict=True)})[
-            0
-        ]
+        known = {y: at(z, *i) for y, z in zip(rest, others, strict=True)}
+        return sc.rewrite([first], known=known)[0]
 
     shape = x.shape[0], width
     others = [loop(shape, x.dtype, lambda *i: formulas(*i)[1]) for _ in state[1:]]

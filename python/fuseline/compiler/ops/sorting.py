@@ -63,6 +63,7 @@ class Sort(Streaming):
     """The least words of each row of a matrix, in order. Along a row, their positions ascend."""
 
     word: Scalar
+    key_bits: int = 32  # With fewer, no key is negative.
 
     @property
     def hooks(self) -> tuple[Scalar, ...]:
@@ -110,8 +111,8 @@ def merged_whole(runs: Value, length: int, most: int) -> Value:
     return runs
 
 
-def least_words(words: Value, count: Index) -> Value:
-    return Value(Sort(streamed(words)), (words,), (words.shape[0], count), WORD)
+def least_words(words: Value, count: Index, key_bits: int = 32) -> Value:
+    return Value(Sort(streamed(words), key_bits), (words,), (words.shape[0], count), WORD)
 
 
 @dataclass(frozen=True)
@@ -158,9 +159,9 @@ def _positions(words: Value) -> Value:
     return loop(words.shape, POSITION, lambda *i: position_in(at(words, *i)))
 
 
-def sorted_words(keys: Value) -> Value:
+def sorted_words(keys: Value, key_bits: int = 32) -> Value:
     """Of a matrix of int32. The upper half of each is a key, and the lower its position."""
-    return least_words(_words(keys), keys.shape[1])
+    return least_words(_words(keys), keys.shape[1], key_bits)
 
 
 def sort_order(x: Value, count: Index | None = None, *, descending: bool = False) -> Value:

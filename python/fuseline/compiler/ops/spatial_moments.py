@@ -2,26 +2,30 @@
 
 A group's elements lie far apart there, and groups are few. So each channel's moments are taken
 over short pieces of the image first, by wide loads that fill the device. They are taken about the
-piece's first element, so that they do not cancel.
+piece's first element, so that they do not cancel. A target may instead have the product that
+makes the image take them, over patches, and spare that pass.
 """
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
-from fuseline.compiler.ir.build import at, copy, loop
-from fuseline.compiler.ir.graph import Value
+from fuseline.compiler.ir.build import at, copy, loop, streamed
+from fuseline.compiler.ir.graph import Either, Loop, Streaming, Value
 from fuseline.compiler.ir.index import Index, Shape
 from fuseline.compiler.ir.scalar import Scalar, apply, where
 from fuseline.compiler.ops.constants import torch_dtype
 from fuseline.compiler.ops.reductions import reduce
-from fuseline.compiler.ops.views import reshape
+from fuseline.compiler.ops.views import moved, narrow, reshape
 
 _PIECE = 128  # pixels
 _LEAST_PIXELS = 512  # with fewer, one dispatch is faster than three
 _NARROW_GROUP = 16  # channels, each of which can afford to merge its group's moments by itself
+PATCH_ROWS = 8  # pixels
 
 
 def is_spread(x: Value) -> bool:
@@ -34,6 +38,70 @@ def is_spread(x: Value) -> bool:
 def _both(which: Index, first: Scalar, second: Scalar) -> Scalar:
     """Two results in one value, so that one dispatch makes them."""
     return where(sc.below(which, 1), first, second)
+
+
+@dataclass(frozen=True)
+class PatchLoop(Loop):
+    """`PatchMoments` as a loop, whose work an epilogue may take over."""
+
+
+@dataclass(frozen=True)
+class PatchMoments(Streaming):
+    """`[1, pixel, channel]` gives `[patch of pixels, patch of channels, mean and variance]`."""
+
+    element: Scalar
+
+    @property
+    def hooks(self) -> tuple[Scalar, ...]:
+        return (self.element,)
+
+    def decompose(self, value: Value) -> Value:
+        (x,) = value.inputs
+        extents = PATCH_ROWS, x.shape[2] // value.shape[1]
+
+        def body(row: Index, column: Index, which: Index) -> Scalar:
+            def average(term: Callable[[Scalar], Scalar]) -> Scalar:
+                def each(m: Index, n: Index) -> Scalar:
+                    return term(at(x, 0, row * extents[0] + m, column * extents[1] + n))
+
+                return sc.combine("fold", "add", extents, each) / ix.upper(ix.product(extents))
+
+            mean = average(lambda y: y)
+            return _both(which, mean, average(lambda y: (y - mean) * (y - mean)))
+
+        moments = loop(value.shape, value.dtype, body)
+        assert isinstance(moments.op, Loop)
+        return replace(moments, op=PatchLoop(moments.op.body, stored=True), order=())
+
+
+def _from_patches(x: Value, groups: int, eps: float, patch_width: int) -> Value:
+    """The statistics of `[batch, channel, pixel]`, as `[batch, 2, group]`."""
+    (batch, channels, pixels), real = x.shape, x.dtype.compute
+    rows = reshape(moved(x, 1, 2), (1, batch * pixels, channels))
+    down, across = pixels // PATCH_ROWS, channels // groups // patch_width
+    shape = batch * down, groups * across, 2
+    patches = Value(PatchMoments(streamed(rows)), (rows,), shape, real)
+
+    def pivot(n: Index, group: Index) -> Scalar:
+        return at(patches, n * down, group * across, 0)
+
+    def average(term: Callable[..., Scalar]) -> Value:
+        def each(n: Index, which: Index, group: Index, row: Index, k: Index) -> Scalar:
+            mean, variance = (at(patches, n * down + row, group * across + k, m) for m in (0, 1))
+            share = 1 / ix.upper(down * across)
+            return term((n, which, group), mean - pivot(n, group), variance) * share
+
+        each_patch = loop((batch, 2, groups, down, across), real, each)
+        return reshape(reduce("add", each_patch, (3, 4)), (batch, 2, groups))
+
+    offsets = average(lambda _, distance, __: distance)
+    variances = average(lambda i, d, own: own + (d - at(offsets, *i)) * (d - at(offsets, *i)))
+
+    def statistic(n: Index, which: Index, group: Index) -> Scalar:
+        centre = pivot(n, group) + at(offsets, n, which, group)
+        return _both(which, centre, apply("rsqrt", at(variances, n, which, group) + eps))
+
+    return copy(loop((batch, 2, groups), real, statistic))
 
 
 def centres_and_factors(x: Value, groups: int, eps: float) -> tuple[Value, Value]:
@@ -79,9 +147,14 @@ def centres_and_factors(x: Value, groups: int, eps: float) -> tuple[Value, Value
         centre = at(x, n, own * shared // width * width, 0) + at(distances, n, which, own) / total
         return _both(which, centre, apply("rsqrt", at(squares, n, which, own) / total + eps))
 
-    both = copy(loop(shape, real, statistic))
+    def by_channel(y: Value) -> Value:
+        count = channels // y.shape[2]
+        return loop((batch, 2, channels), real, lambda n, which, c: at(y, n, which, c // count))
 
-    def part(which: int) -> Value:
-        return loop((batch, channels), real, lambda n, c: at(both, n, which, c // shared))
-
-    return part(0), part(1)
+    both = by_channel(copy(loop(shape, real, statistic)))
+    is_static = all(isinstance(size, int) for size in x.shape)
+    if is_static and x.dtype.is_narrow_float and pixels % PATCH_ROWS == 0 and width % 2 == 0:
+        patched = by_channel(_from_patches(x, groups, eps, math.gcd(ix.upper(width), 4)))
+        both = Value(Either(), (patched, both), both.shape, real)
+    centres, factors = (reshape(narrow(both, 1, n, 1), (batch, channels)) for n in (0, 1))
+    return centres, factors

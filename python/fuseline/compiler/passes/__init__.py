@@ -16,6 +16,7 @@ from fuseline.compiler.passes.common_subexpressions import merge_common_subexpre
 from fuseline.compiler.passes.fold_affine import fold_affine_into_weights
 from fuseline.compiler.passes.patches import settle_patches
 from fuseline.compiler.passes.quantize import quantize_weights
+from fuseline.compiler.passes.rotary_embeddings import fold_rotary_embeddings
 from fuseline.compiler.passes.sibling_projections import merge_sibling_projections
 from fuseline.compiler.passes.split_reductions import split_long_reductions
 from fuseline.compiler.passes.written_attention import fuse_written_attention
@@ -42,6 +43,12 @@ def run_passes(graph: Graph, passes: Mapping[str, Pass]) -> None:
     for name, run in passes.items():
         run(graph)
         _checkpoint(graph, name)
+
+
+def run_late_passes(graph: Graph) -> None:
+    """Those that gain too little to keep methods from sharing one form of a weight."""
+    fold_rotary_embeddings(graph)
+    _checkpoint(graph, fold_rotary_embeddings.__name__)
 
 
 def _checkpoint(graph: Graph, stage: str) -> None:

@@ -30,6 +30,7 @@ from fuseline.compiler.backends.target import (
 )
 from fuseline.compiler.fusion.group import RESULT
 from fuseline.compiler.ir import index as ix
+from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Binary, Index, Var
@@ -51,8 +52,9 @@ def _by_width(hooks: Hooks, size: Index, lanes: int, body: Callable[[int], None]
     if ix.upper(size) >= lanes:
         with hooks.out.block(f"if constexpr (N == {lanes})"):
             body(lanes)
-    with hooks.out.block("if constexpr (N == 1)"):
-        body(1)
+    if size % lanes != 0 or all(x.op != "swap" for x in sc.walk(hooks.writes)):
+        with hooks.out.block("if constexpr (N == 1)"):
+            body(1)
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class PackedGemm(SelectedMatmul):
     run: Index
     step: Index
     tiles: tiling.GemmTiling
+    swaps = True
 
     def write(self, hooks: Hooks, lanes: int) -> Launch:
         batches, rows, columns = hooks.group.root.shape

@@ -8,8 +8,8 @@ from fuseline.compiler.backends.cuda.attention_tiling import (
     Tiling,
     WarpgroupAttentionTiling,
 )
-from fuseline.compiler.backends.cuda.launch import Forms, Launch
-from fuseline.compiler.backends.gpu_templates import CHUNK, write_attention
+from fuseline.compiler.backends.cuda.launch import Forms
+from fuseline.compiler.backends.gpu_templates import CHUNK, Launch, write_attention
 from fuseline.compiler.backends.hooks import Hooks
 from fuseline.compiler.backends.syntax import literal
 from fuseline.compiler.backends.target import SelectedAttention

@@ -10,9 +10,10 @@ from fuseline.compiler.backends.cuda.decode_tiling import (
     decode_attention_tiling,
     gemv_tiling,
 )
-from fuseline.compiler.backends.cuda.launch import IF_PORTABLE, WAIT, Forms, Launch, write_fetch
+from fuseline.compiler.backends.cuda.launch import IF_PORTABLE, WAIT, Forms, write_fetch
 from fuseline.compiler.backends.cuda.tiling import PORTABLE, shared_limit
 from fuseline.compiler.backends.gpu_templates import (
+    Launch,
     as_one_row,
     is_one_row,
     sums,

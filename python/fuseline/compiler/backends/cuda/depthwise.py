@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from fuseline.compiler.backends.cuda.launch import Forms, Launch, write_fetch
+from fuseline.compiler.backends.cuda.launch import Forms, write_fetch
+from fuseline.compiler.backends.gpu_templates import Launch
 from fuseline.compiler.backends.hooks import Hooks
 from fuseline.compiler.backends.kernel_selection import FLOATS, bounds
 from fuseline.compiler.backends.operands import Layouts

@@ -11,18 +11,26 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from fuseline.compiler.backends.cuda.epilogue_moments import band_of, sources_of
 from fuseline.compiler.backends.cuda.products import Product, Products
-from fuseline.compiler.backends.cuda.templates import BAND_MOMENTS, NormalisingGemm, TiledGemm
-from fuseline.compiler.backends.cuda.warpgroup_tiling import WarpgroupTiling
+from fuseline.compiler.backends.cuda.templates import NormalisingGemm, TiledGemm
 from fuseline.compiler.backends.gpu_templates import CHUNK
 from fuseline.compiler.backends.kernel_selection import is_tiled
 from fuseline.compiler.backends.target import KernelConfig
-from fuseline.compiler.fusion.group import Group, Store, position
+from fuseline.compiler.fusion.group import position
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.build import at, copy, loop, through_views
 from fuseline.compiler.ir.dtype import DType
-from fuseline.compiler.ir.graph import ExtraResult, Graph, Loop, Users, Value, originating
+from fuseline.compiler.ir.graph import (
+    ExtraResult,
+    Graph,
+    Loop,
+    Users,
+    Value,
+    originating,
+    readers_of,
+)
 from fuseline.compiler.ir.index import Index
 from fuseline.compiler.ir.operand import locate
 from fuseline.compiler.ir.scalar import Scalar
@@ -35,17 +43,10 @@ from fuseline.compiler.ops.weight_formats import PLAIN
 
 Chosen = Mapping[Value, KernelConfig]
 
-_LONGEST_EPILOGUE = 4  # operators between the first product and the norm
-
-
-def _readers(value: Value, users: Users) -> list[Value | None]:
-    """Those that do more than view it."""
-    return [y for x in users[value] for y in (_readers(x, users) if x and x.is_view else [x])]
-
 
 def _sole_product(value: Value, users: Users) -> Value | None:
     """The product that takes the rows of `value` in order, if nothing else needs it stored."""
-    readers = (x for x in _readers(value, users) if not x or not isinstance(x.op, Loop))
+    readers = (x for x in readers_of(value, users) if not x or not isinstance(x.op, Loop))
     product, *others = [*readers] or [None]
     if others or not product or not isinstance(product.op, Matmul) or product.shape[0] != 1:
         return None
@@ -58,15 +59,13 @@ def _sole_product(value: Value, users: Users) -> Value | None:
 
 def _source(rows: Value) -> Value | None:
     """The nearest product whose epilogue could make these rows."""
-    level = [locate(rows).base]
-    for _ in range(_LONGEST_EPILOGUE + 1):
-        for value in level:
-            tiled = isinstance(value.op, Matmul) and is_tiled(value)
-            if (tiled or isinstance(value.op, TiledGemm)) and value.shape == rows.shape:
-                return value
-        loops = (x for x in level if isinstance(x.op, Loop) and x.size == rows.size)
-        level = [locate(y).base for x in loops for y in x.inputs]
-    return None
+    products = (x for x in sources_of(rows) if x.shape == rows.shape)
+    tiled = (
+        x
+        for x in products
+        if isinstance(x.op, TiledGemm) or (isinstance(x.op, Matmul) and is_tiled(x))
+    )
+    return next(tiled, None)
 
 
 def _fold(
@@ -135,12 +134,6 @@ def _from_moments(value: Value, norm: LayerNorm, product: Value) -> Value:
     return loop(value.shape, value.dtype, body)
 
 
-def _band(tiles: KernelConfig | None, columns: Index) -> int:
-    """Its width, or 0 unless the tiles store whole ones."""
-    band = 4 * tiles.lanes(ix.upper(columns)) if isinstance(tiles, WarpgroupTiling) else 0
-    return band if band and columns % band == 0 else 0
-
-
 def _folded(value: Value, users: Users, products: Products, chosen: Chosen) -> dict[Value, Value]:
     norm = as_layer_norm(value) if value.dtype.is_narrow_float else None
     if not norm or norm.epsilon <= 0 or not (product := _sole_product(value, users)):
@@ -152,7 +145,7 @@ def _folded(value: Value, users: Users, products: Products, chosen: Chosen) -> d
     config: KernelConfig | None = (
         source.op.tiles if isinstance(source.op, TiledGemm) else chosen.get(source)
     )
-    if not (band := _band(config or products.config(Product.of(source)), rows.shape[2])):
+    if not (band := band_of(config or products.config(Product.of(source)), rows.shape[2])):
         return {}
     bands = ix.upper(rows.shape[2]) // band
     tiles = products.normalising(Product.of(product), chosen.get(product), bands)
@@ -175,27 +168,3 @@ def fold_norms(graph: Graph, products: Products, chosen: Chosen) -> None:
         return new.pop(value, None)
 
     graph.transform(folded)
-
-
-def absorb_moments(groups: list[Group]) -> list[Group]:
-    """Without the dispatches for moments that the epilogue before them can store."""
-    writers = {store.target: (group, store) for group in groups for store in group.stores}
-    absorbed = set()
-    for reader in groups:
-        if not isinstance(reader.root.op, NormalisingGemm):
-            continue
-        rows, parts = reader.operand("a"), reader.operand(BAND_MOMENTS).base
-        (group, store), (own, _) = writers[rows.base], writers[parts]
-        root, (batch, m, n) = group.root, rows.value.axes
-        taken = group.stores[-1].result == BAND_MOMENTS
-        if not isinstance(root.op, TiledGemm) or taken or root.shape != rows.value.shape:
-            continue
-        band = _band(root.op.tiles, root.shape[2])
-        in_order = store.target.offset(store.place.indices) == rows.offset
-        if in_order and band * parts.shape[2] == root.shape[2] and own.writes() == [parts]:
-            rounded = sc.rounded(store.value, store.target.dtype)
-            group.stores.append(
-                Store(at(parts, batch, m, n // band, 0), rounded, result=BAND_MOMENTS)
-            )
-            absorbed.add(own)
-    return [group for group in groups if group not in absorbed]

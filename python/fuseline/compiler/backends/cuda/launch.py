@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from fuseline.compiler.backends.arguments import Pointer, write
+from fuseline.compiler.backends.gpu_templates import Launch
 from fuseline.compiler.backends.hooks import Hooks
 from fuseline.compiler.backends.syntax import Text, c_type, lanes_type
 from fuseline.compiler.fusion.group import RESULT
@@ -12,22 +13,10 @@ from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.index import Index, ceil_div
 from fuseline.compiler.ir.scalar import Scalar
-from fuseline.format.steps import TensorMap
 
 WAIT = "fl::wait_for_producer();"
 IF_PORTABLE = "#ifdef FL_PORTABLE"  # which the loader defines to get a kernel's portable form
 _FETCHED_REGISTERS = 32  # that an epilogue's reads may hold during the product
-
-
-class Launch(NamedTuple):
-    template: str
-    arguments: tuple[int, ...]  # after the struct of hooks
-    grid: tuple[Index, ...]
-    threads: int
-    scratch: int
-    cluster: tuple[int, int, int] | None = None
-    resident: int = 0  # blocks that a multiprocessor's registers must hold, if that matters
-    tensor_maps: tuple[TensorMap, ...] = ()
 
 
 class Forms(NamedTuple):

@@ -23,7 +23,7 @@ from fuseline.format.steps import ConvStep, GemmStep, Matrix, Step
 class LibraryGemm(SelectedMatmul):
     """cuBLASLt."""
 
-    is_library = True
+    is_foreign = True
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class LibraryConv(SelectedConv):
     """cuDNN."""
 
     conv: Conv
-    is_library = True
+    is_foreign = True
 
     def flops(self, value: Value) -> ix.Index:
         return 2 * value.size * ix.product(value.inputs[1].shape[1:])

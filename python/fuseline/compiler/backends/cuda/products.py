@@ -76,7 +76,8 @@ class Product:
     @staticmethod
     def of(matmul: Value) -> "Product":
         a, b = matmul.inputs[:2]
-        return Product((*matmul.shape, b.shape[2]), b, locate(a).is_padded)
+        pairs = isinstance(matmul.op, Matmul) and matmul.op.pairs
+        return Product((*matmul.shape, b.shape[2]), b, locate(a).is_padded, not pairs)
 
     @property
     def bits(self) -> int:

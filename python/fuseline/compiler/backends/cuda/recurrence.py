@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from fuseline.compiler.backends import streaming
-from fuseline.compiler.backends.cuda.launch import Forms, Launch
+from fuseline.compiler.backends.cuda.launch import Forms
 from fuseline.compiler.backends.cuda.tiling import generation
+from fuseline.compiler.backends.gpu_templates import Launch
 from fuseline.compiler.backends.hooks import Hooks
 from fuseline.compiler.backends.streaming import SelectedStreaming
 from fuseline.compiler.ir import index as ix

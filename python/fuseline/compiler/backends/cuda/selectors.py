@@ -45,6 +45,7 @@ from fuseline.compiler.ir.operand import locate
 from fuseline.compiler.ops.attention import Attention
 from fuseline.compiler.ops.constants import is_known
 from fuseline.compiler.ops.convolution import Conv
+from fuseline.compiler.ops.matmul import Matmul
 from fuseline.compiler.ops.quantized import QuantizedMatmul
 
 _TINY = 1 << 18  # multiplications; a loop does fewer than this before a library has started
@@ -149,6 +150,14 @@ class CudaConv(_WithProducts):
             selected = self.products.select(inner, config)
             inner.op, inner.inputs = selected.op, selected.inputs
         return result
+
+
+def likely_config(value: Value, products: Products) -> KernelConfig | None:
+    """That of a product or a convolution that goes by its shape, if it takes tiles or a library."""
+    if not isinstance(value.op, Matmul | Conv) or not is_tiled(value):
+        return None
+    product = _product_of(value) if isinstance(value.op, Conv) else Product.of(value)
+    return product and products.config(product)
 
 
 class CudaAttention(Selector):

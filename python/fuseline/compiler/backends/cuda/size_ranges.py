@@ -14,6 +14,7 @@ from fuseline.compiler.backends.kernel_selection import bounds
 from fuseline.compiler.fusion.group import Group
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir.index import Index
+from fuseline.compiler.ops.attention import Attention
 
 _ENDS = (16, 64, 128, 256, 512, 1024, 4096)  # of ranges of rows
 
@@ -34,17 +35,19 @@ def _of_product(group: Group, op: TiledGemm, arch: str, units: int) -> Choose:
     return choose
 
 
-def _of_attention(group: Group, causal: bool, arch: str, units: int) -> Choose:
+def _of_attention(group: Group, op: Attention, arch: str, units: int) -> Choose:
     q, k, v = (group.operand(name).value for name in "qkv")
     _, heads, longest, head, value = bounds(*q.shape, v.shape[3])
     mapped = suit_copy_engine(group.operands)
 
     def choose(rows: int) -> Any:
         queries = min(rows, longest)
-        keys = queries if k.shape[2] == q.shape[2] else ix.upper(k.shape[2])
+        keys = queries if op.cached or k.shape[2] == q.shape[2] else ix.upper(k.shape[2])
         sizes = rows // queries, heads, queries, keys
         kind = q.dtype.itemsize, head, value
-        return ranked_attention_tilings(arch, units, *kind, *sizes, causal=causal, mapped=mapped)[0]
+        return ranked_attention_tilings(
+            arch, units, *kind, *sizes, causal=op.causal, mapped=mapped
+        )[0]
 
     return choose
 
@@ -55,10 +58,10 @@ def by_size(group: Group, arch: str, units: int) -> list[tuple[Index, Group]]:
     folds = isinstance(op, NormalisingGemm) or any(store.result for store in group.stores)
     if isinstance(op, TiledGemm) and not folds:
         rows, choose = root.shape[1], _of_product(group, op, arch, units)
-    elif isinstance(op, FlashAttention) and not op.attention.cached:
+    elif isinstance(op, FlashAttention):
         rows, choose = (
             root.shape[0] * root.shape[1],
-            _of_attention(group, op.attention.causal, arch, units),
+            _of_attention(group, op.attention, arch, units),
         )
     else:
         return [(1, group)]

@@ -4,13 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from fuseline.compiler.backends import gpu_streaming
 from fuseline.compiler.backends.arguments import Arguments, Pointer
 from fuseline.compiler.backends.cuda.attention import FlashAttention
 from fuseline.compiler.backends.cuda.decode import DecodeAttention, Gemv
 from fuseline.compiler.backends.cuda.depthwise import Depthwise
-from fuseline.compiler.backends.cuda.folded_norms import absorb_moments, fold_norms
-from fuseline.compiler.backends.cuda.launch import IF_PORTABLE, WAIT, Forms, Launch
+from fuseline.compiler.backends.cuda.epilogue_moments import (
+    absorb_moments,
+    sources_of,
+    stores_patches,
+)
+from fuseline.compiler.backends.cuda.folded_norms import fold_norms
+from fuseline.compiler.backends.cuda.launch import IF_PORTABLE, WAIT, Forms
 from fuseline.compiler.backends.cuda.libraries import (
     LibraryConv,
     LibraryGemm,
@@ -18,13 +22,25 @@ from fuseline.compiler.backends.cuda.libraries import (
     match_epilogue,
 )
 from fuseline.compiler.backends.cuda.products import Product, Products
+from fuseline.compiler.backends.cuda.radix_sort import RadixPass, radix_sorted
 from fuseline.compiler.backends.cuda.recurrence import ResidentRecurrence, has_recurrence
-from fuseline.compiler.backends.cuda.selectors import CudaAttention, CudaConv, CudaMatmul
+from fuseline.compiler.backends.cuda.selectors import (
+    CudaAttention,
+    CudaConv,
+    CudaMatmul,
+    likely_config,
+)
 from fuseline.compiler.backends.cuda.size_ranges import by_size
 from fuseline.compiler.backends.cuda.summed_products import join_summed_products
 from fuseline.compiler.backends.cuda.templates import TiledGemm
 from fuseline.compiler.backends.gpu_loops import write_loops
-from fuseline.compiler.backends.gpu_streaming import TileScan, TileSort, select_streaming
+from fuseline.compiler.backends.gpu_streaming import (
+    TileScan,
+    TileSort,
+    select_streaming,
+    sorts_whole_rows,
+)
+from fuseline.compiler.backends.gpu_templates import Launch
 from fuseline.compiler.backends.hooks import Hooks
 from fuseline.compiler.backends.kernel_selection import is_tiled
 from fuseline.compiler.backends.nest import Nest
@@ -40,6 +56,9 @@ from fuseline.compiler.ops.attention import Attention
 from fuseline.compiler.ops.convolution import Conv
 from fuseline.compiler.ops.matmul import Matmul
 from fuseline.compiler.ops.recurrent import Recurrence
+from fuseline.compiler.ops.sorting import Sort
+from fuseline.compiler.ops.spatial_moments import PatchMoments
+from fuseline.compiler.ops.views import narrow
 from fuseline.format.steps import KernelStep, LaunchSizes, Step
 
 OwnTemplate = (
@@ -50,6 +69,7 @@ OwnTemplate = (
     | DecodeAttention
     | TileSort
     | TileScan
+    | RadixPass
     | ResidentRecurrence
 )
 
@@ -76,6 +96,7 @@ class CudaTarget(Target):
     folder = "cuda_kernels"
     selectors: ClassVar = {Matmul: CudaMatmul, Conv: CudaConv, Attention: CudaAttention}
     has_branches = True
+    dispatch_work, prefill_chunk = 1 << 29, 2048
 
     @property
     def _products(self) -> Products:
@@ -124,10 +145,17 @@ class CudaTarget(Target):
     def select_streaming(self, value: Value) -> Value:
         if isinstance(value.op, Recurrence):
             return replace(value, op=ResidentRecurrence(value.op))
+        if isinstance(value.op, Sort) and sorts_whole_rows(value):
+            return narrow(radix_sorted(value.inputs[0], value.op.key_bits), 1, 0, value.shape[1])
         return select_streaming(value)
 
     def has_kernel(self, value: Value) -> bool:
-        return has_recurrence(value, self.arch, self.units)
+        if not isinstance(value.op, PatchMoments):
+            return has_recurrence(value, self.arch, self.units)
+        (rows,), columns = value.inputs, value.inputs[0].shape[2]
+        sources = [x for x in sources_of(rows) if x.shape[-1] == columns]
+        configs = [self.chosen.get(x) or likely_config(x, self._products) for x in sources]
+        return bool(configs) and stores_patches(configs[0], columns, columns // value.shape[1])
 
     def regroup(self, groups: list[Group]) -> list[Group]:
         return absorb_moments(groups)
@@ -198,9 +226,8 @@ def _template_kernel(hooks: Hooks, name: str, launch: Launch) -> str:
 
 def _template_step(group: Group, op: OwnTemplate, arguments: Arguments) -> KernelStep:
     hooks = Hooks(group, arguments, _DIALECT)
-    if isinstance(forms := op.write(hooks), gpu_streaming.Launch):
-        launch = Launch(forms.template, forms.arguments, (forms.blocks,), forms.threads, 0)
-        forms = Forms(launch, launch)
+    forms = op.write(hooks)
+    forms = forms if isinstance(forms, Forms) else Forms(forms, forms)
     native, portable = forms
 
     def source(name: str) -> str:

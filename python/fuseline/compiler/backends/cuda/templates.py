@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from fuseline.compiler.backends.cuda.launch import Forms, Launch, write_fetch
+from fuseline.compiler.backends.cuda.launch import Forms, write_fetch
 from fuseline.compiler.backends.cuda.tiling import GemmTiling
 from fuseline.compiler.backends.cuda.warpgroup_tiling import PackedTiling, WarpgroupTiling
-from fuseline.compiler.backends.gpu_templates import write_gemm_operands
+from fuseline.compiler.backends.gpu_templates import Launch, write_gemm_operands
 from fuseline.compiler.backends.hooks import Hooks
 from fuseline.compiler.backends.syntax import lanes_type, literal
 from fuseline.compiler.backends.target import SelectedMatmul
@@ -20,6 +20,7 @@ from fuseline.compiler.ops.weight_formats import PLAIN
 
 _SECTOR = 16  # elements
 BAND_MOMENTS = "band_moments"  # a result of a product: of the rows that its epilogue stores
+PATCH_MOMENTS = "patch_moments"  # the same, over several rows and few columns
 
 
 def _run(hooks: Hooks) -> int:
@@ -47,6 +48,7 @@ class TiledGemm(SelectedMatmul):
     """For warpgroups, `b` is packed, and goes by batch, slab and band."""
 
     tiles: GemmTiling | WarpgroupTiling
+    swaps = True
 
     def _write_operands(self, hooks: Hooks) -> None:
         write_gemm_operands(hooks, self.format, _run(hooks), _run(hooks))
@@ -70,7 +72,10 @@ class TiledGemm(SelectedMatmul):
             return hooks.epilogue((i, m, hooks.across(n, lanes, RESULT, RESULT)))
 
         sizes = {"batch": batches, "m": rows, "n": columns}
-        measures = hooks.group.stores[-1].result == BAND_MOMENTS
+        moments = hooks.group.stores[-1]
+        measures = moments.result in (BAND_MOMENTS, PATCH_MOMENTS)
+        if moments.result == PATCH_MOMENTS:
+            hooks.constants(patch_width=upper(columns // moments.target.shape[1]))
         sums = self._sums_type(lanes)
         reads = write_fetch(hooks, sizes, lanes, epilogue, sums, returns_last=measures)
         if measures:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import ClassVar
 
-from fuseline.compiler.backends import gpu_streaming
 from fuseline.compiler.backends.arguments import Arguments, Pointer
 from fuseline.compiler.backends.gpu_loops import write_loops
 from fuseline.compiler.backends.gpu_streaming import TileScan, TileSort, select_streaming
@@ -14,7 +13,6 @@ from fuseline.compiler.backends.metal.templates import (
     FlashAttention,
     Gemm,
     Gemv,
-    Launch,
 )
 from fuseline.compiler.backends.nest import Nest
 from fuseline.compiler.backends.render import Dialect, Renderer
@@ -72,6 +70,7 @@ class MetalTarget(Target):
     folder = "metal_kernels"
     selectors: ClassVar = {Matmul: MetalMatmul, Conv: MetalConv, Attention: MetalAttention}
     lacks = (DType.FLOAT64,)
+    dispatch_work = 1 << 24
     most_buffers = _SLOTS - 2  # the range flag and the sizes take one each
 
     def select(self, value: Value) -> Value:
@@ -127,18 +126,17 @@ def _hooked(hooks: Hooks, name: str, variable: str, lines: list[str]) -> str:
 
 def _template_step(group: Group, op: OwnTemplate, arguments: Arguments) -> Step:
     hooks = Hooks(group, arguments, _DIALECT)
-    if isinstance(launch := op.write(hooks), gpu_streaming.Launch):
-        name, given, blocks, threads = launch
-        launch = Launch(name.title(), f"{name}.metal", given, (blocks,), threads)
+    launch = op.write(hooks)
+    template = launch.template.title().replace("_", "")
 
     def source(name: str) -> str:
         parameters = ", ".join([f"{name}_op", *map(str, launch.arguments)])
         call = [
-            f"using Kernel = fl::{launch.template}<{parameters}>;",
+            f"using Kernel = fl::{template}<{parameters}>;",
             "threadgroup Kernel::Word shared[Kernel::words];",
             "Kernel::run(op, shared, block_index, int(thread_index));",
         ]
         return _hooked(hooks, name, "op", call)
 
     sizes = LaunchSizes.of(launch.grid, launch.threads)
-    return kernel_step(named(group, source, launch.header), arguments, sizes)
+    return kernel_step(named(group, source, f"{launch.template}.metal"), arguments, sizes)

@@ -1,10 +1,10 @@
 """Metal's templates, and the hooks that each is given."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from fuseline.compiler.backends import gpu_templates as gpu
 from fuseline.compiler.backends.gpu_loops import WARP
+from fuseline.compiler.backends.gpu_templates import Launch
 from fuseline.compiler.backends.hooks import Hooks
 from fuseline.compiler.backends.metal import tiling
 from fuseline.compiler.backends.target import SelectedAttention, SelectedMatmul
@@ -12,18 +12,9 @@ from fuseline.compiler.fusion.group import RESULT
 from fuseline.compiler.fusion.one_row import OneRow
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir.graph import Value
-from fuseline.compiler.ir.index import Index
 from fuseline.compiler.ir.operand import Operand
 
 _RUNS = (8, 4, 2, 1)
-
-
-class Launch(NamedTuple):
-    template: str
-    header: str
-    arguments: tuple[int, ...]  # after the struct of hooks
-    grid: tuple[Index, ...]
-    threads: int
 
 
 def _runs(operand: Operand) -> tuple[bool, int]:
@@ -39,6 +30,7 @@ class Gemm(SelectedMatmul):
     """It reads its operands wherever they lie."""
 
     tiles: tiling.GemmTiling
+    swaps = True
 
     def write(self, hooks: Hooks) -> Launch:
         batches, rows, columns = hooks.group.root.shape
@@ -53,7 +45,7 @@ class Gemm(SelectedMatmul):
             hooks.out.emit(hooks.epilogue((i, m, hooks.across(n, lanes, RESULT, RESULT))))
         tiles = self.tiles
         grid = (ix.ceil_div(rows, tiles.rows), ix.ceil_div(columns, tiles.columns), batches)
-        return Launch("Gemm", "gemm.metal", tiles, grid, tiles.threads)
+        return Launch("gemm", tiles, grid, tiles.threads)
 
 
 @dataclass(frozen=True)
@@ -75,7 +67,7 @@ class Gemv(SelectedMatmul, OneRow):
                 hooks.give_address("a", ())
         with hooks.method("void store", {"unit": units}, gpu.sums(span)) as (unit,):
             hooks.out.emit(gpu.unit_epilogue(hooks, unit))
-        return Launch("Gemv", "gemv.metal", (groups, turns), (blocks,), WARP * groups)
+        return Launch("gemv", (groups, turns), (blocks,), WARP * groups)
 
 
 @dataclass(frozen=True)
@@ -84,7 +76,7 @@ class FlashAttention(SelectedAttention):
         gpu.write_attention(hooks, self.attention, gpu.CHUNK)
         batches, queries, heads, _ = hooks.group.root.shape
         grid = (ix.ceil_div(queries, tiling.ATTENTION_QUERIES), heads, batches)
-        return Launch("Attention", "attention.metal", (), grid, tiling.ATTENTION_THREADS)
+        return Launch("attention", (), grid, tiling.ATTENTION_THREADS)
 
 
 @dataclass(frozen=True)
@@ -97,4 +89,4 @@ class DecodeAttention(SelectedAttention):
         size = max(ix.upper(operand.value.shape[3]) for operand in hooks.group.operands)
         threads, grid = tiling.DECODE_THREADS, (heads, splits, batches)
         arguments = (threads, tiling.decode_team(size), ix.upper(splits))
-        return Launch("DecodeAttention", "decode_attention.metal", arguments, grid, threads)
+        return Launch("decode_attention", arguments, grid, threads)
