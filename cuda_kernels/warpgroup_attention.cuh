@@ -3,9 +3,9 @@
 // One warpgroup fills rings of `Stages` tiles of keys and of values: by the copy engine if it is
 // given tensor maps of q, k and v, and otherwise by their addresses. Each of `Groups` others takes
 // 64 queries through all of them, with its weights in registers. The exponentials take about as
-// long as the products, so the two must run side by side: a group that `Overlaps` finds one tile's
-// weights while the last one's multiply the values, and groups that take `Turns` issue their
-// products one after another.
+// long as the products, so the two must run side by side: in different groups, and within one that
+// `Overlaps`, which finds one tile's weights while the last one's multiply the values. (It is
+// slower to make the groups issue their products in turn.)
 //
 // Op provides what attention.cuh asks of it, and:
 //   scale    positive if a score is only the dot product times that, and otherwise 0
@@ -90,7 +90,7 @@ struct AttentionRings {
   Panels<typename Op::T, BK, Op::head_size, head> k[Stages];
   Panels<typename Op::T, BK, Op::value_size, Width> v[Stages];
   Barrier q_full[Groups], k_full[Stages], v_full[Stages];
-  Barrier q_empty[Groups], k_empty[Stages], v_empty[Stages], turns[Groups];
+  Barrier q_empty[Groups], k_empty[Stages], v_empty[Stages];
 };
 
 // From q, k or v, by its number.
@@ -137,8 +137,7 @@ FL_INLINE void load_tile(AttentionRings<Op, Groups, BK, Stages, Width>& shared,
   }
 }
 
-template <bool Overlaps, bool Turns, bool Mapped, class Op, int BQ, int BK, int Groups, int Stages,
-          int Width>
+template <bool Overlaps, bool Mapped, class Op, int BQ, int BK, int Groups, int Stages, int Width>
 FL_INLINE void attend_tile(AttentionRings<Op, Groups, BK, Stages, Width>& shared,
                            const QueryTile<Op, BQ, BK>& tile, uint32_t warp, uint32_t round,
                            uint32_t past) {
@@ -158,7 +157,6 @@ FL_INLINE void attend_tile(AttentionRings<Op, Groups, BK, Stages, Width>& shared
   };
   const auto start_scores = [&](uint32_t step) {
     auto& keys = shared.k[(past + step) % Stages];
-    if (Turns && past + step + group > 0) shared.turns[group].wait(past + step - (group == 0));
     pin(scores);
     begin_products<Mapped>();
 #pragma unroll
@@ -166,9 +164,6 @@ FL_INLINE void attend_tile(AttentionRings<Op, Groups, BK, Stages, Width>& shared
       start_product<T>(scores, shared.q[group].at(d), keys.at(d), d);
     }
     commit_products();
-  };
-  const auto pass_turn = [&] {
-    if (Turns && lane == 0) shared.turns[(group + 1) % Groups].arrive();
   };
   const auto weigh = [&](uint32_t step) {
     pin(scores);
@@ -222,12 +217,12 @@ FL_INLINE void attend_tile(AttentionRings<Op, Groups, BK, Stages, Width>& shared
   shared.q_full[group].wait(round);
   await_keys(0);
   if constexpr (Overlaps) {
-    start_scores(0), pass_turn();
+    start_scores(0);
     wait_for_products<0>();
     weigh(0), hold_weights(), await_keys(1);
 #pragma unroll 1
     for (uint32_t step = 1; step < steps; ++step) {
-      start_scores(step), start_sums(step - 1), pass_turn();
+      start_scores(step), start_sums(step - 1);
       wait_for_products<1>();
       // The branch in the wait for keys keeps ptxas from moving the next wait above the softmax.
       weigh(step), pin(scores), await_keys(step + 1);
@@ -237,7 +232,7 @@ FL_INLINE void attend_tile(AttentionRings<Op, Groups, BK, Stages, Width>& shared
   } else {
 #pragma unroll 1
     for (uint32_t step = 0; step < steps; ++step) {
-      start_scores(step), pass_turn();
+      start_scores(step);
       wait_for_products<0>();
       weigh(step), hold_weights(), rescale(), start_sums(step), await_keys(step + 1);
       finish_sums(step);
@@ -285,8 +280,8 @@ FL_INLINE void for_each_tile(const Op& op, Visit visit) {
 
 // The grid is one-dimensional, and its blocks take the tiles in turn if it `Persists`. Threads that
 // multiply get `Many` registers and the others `Few`, if not 0.
-template <class Op, int Groups, int BK, int Stages, int Width, bool Overlaps, bool Turns,
-          bool Persists, int Few, int Many, class... Maps>
+template <class Op, int Groups, int BK, int Stages, int Width, bool Overlaps, bool Persists,
+          int Few, int Many, class... Maps>
 FL_INLINE void warpgroup_attention(const Op& op, const Maps&... maps) {
   using Tile = QueryTile<Op, 64 * Groups, BK>;
   constexpr bool mapped = sizeof...(maps) > 0;
@@ -299,8 +294,7 @@ FL_INLINE void warpgroup_attention(const Op& op, const Maps&... maps) {
   if (threadIdx.x == 0) open_all(shared.k_full, loaders), open_all(shared.v_full, loaders);
   if (threadIdx.x == 32) open_all(shared.k_empty, 4 * Groups), open_all(shared.v_empty, 4 * Groups);
   if (threadIdx.x == 64) open_all(shared.q_full, loaders), open_all(shared.q_empty, 4);
-  if (threadIdx.x == 96 && Turns) open_all(shared.turns, 4);
-  if (threadIdx.x == 128) (maps.prefetch(), ...);
+  if (threadIdx.x == 96) (maps.prefetch(), ...);
   __syncthreads();
   wait_for_producer();
 
@@ -314,7 +308,7 @@ FL_INLINE void warpgroup_attention(const Op& op, const Maps&... maps) {
   } else {
     if constexpr (Many > 0) acquire_registers<Many>();
     for_each_tile<Tile, Persists>(op, [&](const Tile& tile, uint32_t round, uint32_t past) {
-      attend_tile<Overlaps, Turns, mapped>(shared, tile, warp - 4, round, past);
+      attend_tile<Overlaps, mapped>(shared, tile, warp - 4, round, past);
     });
   }
 }

@@ -26,7 +26,7 @@ def stable_sorts():
 
 
 @case(FLOAT32)
-def sort_with_two_rounds_of_merging():
+def sort_of_many_tiles():
     return Example(lambda x: x.sort(stable=True), (with_specials(19_000),))
 
 

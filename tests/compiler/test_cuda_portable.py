@@ -7,6 +7,7 @@ import pytest
 from fuseline.compiler.backends.cuda import decode_tiling, tiling
 from fuseline.compiler.backends.cuda.attention_tiling import ranked_attention_tilings
 from fuseline.compiler.backends.cuda.warpgroup_tiling import warpgroup_candidates
+from fuseline.compiler.ops.attention import NO_WINDOW, Attention
 
 SMALLEST = 99 * 1024
 
@@ -30,9 +31,10 @@ def test_packed_products(rows):
 
 @pytest.mark.parametrize("itemsize", [2, 4])
 def test_attention(itemsize):
+    op = Attention(NO_WINDOW, NO_WINDOW, 1, cached=False, safe=True)
     for sizes in product((8, 64, 72, 128, 200, 256), repeat=2):
         for x in ranked_attention_tilings(
-            "sm_90", 132, itemsize, *sizes, 1, 1, 9, 9000, causal=False, mapped=True
+            "sm_90", 132, itemsize, *sizes, 1, 1, 9, 9000, op=op, mapped=True
         ):
             assert x.portable().scratch <= SMALLEST and x.portable().split == 1
         shape = (*sizes, 1, 2, 16, 4096)

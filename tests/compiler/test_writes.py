@@ -68,6 +68,22 @@ def test_instance_norm_updates_its_buffers(shapes, dtype):
         check(x[..., : 20 - n if shapes else 20] * (n + 1))
 
 
+def test_instance_norm_updates_plain_attributes():
+    class Loose(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mean, self.variance = torch.zeros(3), torch.ones(3)
+
+        def forward(self, x):
+            return F.instance_norm(x, self.mean, self.variance), self.mean + self.variance
+
+    model, x = Loose(), torch.randn(2, 3, 4, 5) + 1
+    _, check = compiled(model, (x,), "cpu", fallback="error")
+    assert not model.mean.any()
+    for n in range(3):
+        check(x * (n + 1))
+
+
 def test_instance_norm_updates_its_arguments():
     def forward(x, mean, variance):
         return F.instance_norm(x, mean, variance), mean + variance

@@ -1,10 +1,13 @@
 """Attention on sm_90's warpgroups and clusters, at sizes where the cost model takes neither."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from fuseline.compiler.backends.cuda import attention_tiling, selectors
+from fuseline.compiler.backends.cuda.target import CudaTarget
 from fuseline.native.device import resolve_device
 from tests.cases import CASES
 from tests.cases.attention import math_backend, qkv
@@ -19,10 +22,12 @@ def choose(monkeypatch):
     if resolve_device("cuda").arch.rstrip("a") != "sm_90":
         pytest.skip("needs sm_90")
 
-    def choose(pick):
-        def ranked(arch, units, itemsize, head, value, *sizes, causal, mapped):
-            return [pick([*attention_tiling.warpgroup_candidates(head, value, mapped=mapped)])]
+    def choose(pick, *, maps=True):
+        def ranked(arch, units, itemsize, head, value, *sizes, op, mapped):
+            found = attention_tiling.warpgroup_candidates(head, value, mapped=mapped and maps)
+            return [pick([x for x in found if x.groups <= 2 or not op.causal])]
 
+        monkeypatch.setattr(CudaTarget, "dispatch_work", 0)  # so that any band is skipped
         monkeypatch.setattr(selectors, "ranked_attention_tilings", ranked)
 
     return choose
@@ -33,14 +38,17 @@ def check(function, *args, dtype=torch.float16):
     compiled(function, args, "cuda")[1](*args)
 
 
-@pytest.mark.parametrize("place", range(6))
-def test_tilings(choose, place):
-    choose(lambda found: found[place])
+@pytest.mark.parametrize(
+    ("maps", "place"), [*((True, n) for n in range(7)), (False, 0), (False, 2), (False, 4)]
+)
+def test_tilings(choose, maps, place):
+    """Two blocks take all the tiles in turn."""
+    choose(lambda found: replace(found[place % len(found)], blocks=2), maps=maps)
 
     def forward(q, k, v):
         return attend(q, k, v), attend(k, k, v, is_causal=True)
 
-    check(forward, *qkv(1, 2, 200, 700, 64))
+    check(forward, *qkv(1, 2, 300, 700, 64))
 
 
 @pytest.mark.parametrize("size", [72, 80, 104, 128, 256])
@@ -61,6 +69,7 @@ def test_head_sizes(choose, size):
         "joined_cache-float16",
         "masks-float16",
         "known_bands-float16",
+        "known_bands_over_values_that_are_not_finite-float16",
         "fully_masked_rows-float16",
         "grouped_heads-float16",
     ],
@@ -68,6 +77,21 @@ def test_head_sizes(choose, size):
 def test_special_values_and_masks(choose, name):
     choose(lambda found: found[0])
     check_on_device(next(x for x in CASES if x.name == f"attention.{name}"), "cuda")
+
+
+def test_tensor_maps_follow_the_callers_tensors_and_their_sizes(choose):
+    choose(lambda found: found[0])
+
+    def forward(packed):
+        return attend(*packed.permute(2, 0, 3, 1, 4)).relu()
+
+    def given(length):
+        return torch.randn(2, length, 3, 2, 64).half()
+
+    shapes = ({1: torch.export.Dim("length", max=300)},)
+    _, check_call = compiled(forward, (given(70),), "cuda", dynamic_shapes=shapes)
+    for x in [given(n) for n in (70, 70, 1, 257)]:
+        check_call(x)
 
 
 def test_scores_whose_rounding_is_more_than_one(choose):

@@ -25,6 +25,7 @@ SLICE = [
     "matmul.one_row-float16",
     "operators.scans-float32",
     "operators.sorting-float32",
+    "ordering.messages_along_edges-float32",
     "quantized.gated_block_of_any_rows-narrowed-float16-int4",
 ]
 LANGUAGE_MODEL = "tests/llm/test_logits.py::test_prefill_and_32_steps[qwen2-bfloat16-b1-cuda]"
@@ -34,7 +35,7 @@ OTHERS = [
     "tests/test_tuning.py::test_every_candidate_is_right[cuda-depthwise]",
     "tests/test_tuning.py::test_one_choice_serves_all_sizes[cuda]",
 ]
-INSTRUCTIONS = "mma.sync", "wgmma", "cp.async.bulk", "st.async", "griddepcontrol.wait"
+INSTRUCTIONS = "mma.sync", "wgmma", "cp.async.bulk.tensor", "st.async", "griddepcontrol.wait"
 
 
 def emulate(cases, others, *options, **environment):

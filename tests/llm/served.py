@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import fuseline
+from fuseline.compiler.backends.cuda.target import CudaTarget
+from fuseline.compiler.backends.target import Target
 from tests.harness import Oracle, assert_contract, home
 from tests.llm.models import CUDA_ONLY
 
@@ -40,7 +42,9 @@ class Served:
         self.oracle = Oracle(model, device, quantize=setup.quantize)
         options = setup.options() | ({"dtype": setup.dtype} if setup.narrowed else {})
         model = model.float() if setup.narrowed else model
-        self.lm = fuseline.llm.compile(model, device=device, **options)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(CudaTarget, "prefill_chunk", Target.prefill_chunk)  # for short prompts
+            self.lm = fuseline.llm.compile(model, device=device, **options)
 
     @torch.no_grad()
     def check(self, logits, texts):

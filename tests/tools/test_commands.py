@@ -155,6 +155,12 @@ def test_the_debug_switch_dumps_graphs_and_sources(monkeypatch):
     assert "== after fuseline:fold_affine_into_weights" in text and "kernel void" in text
 
 
+def test_the_debug_switch_is_brief_on_a_binary_search(monkeypatch, capsys):
+    monkeypatch.setenv("FUSELINE_DEBUG", "1")
+    compiled(torch.searchsorted, (torch.arange(9000.0), torch.rand(8) * 9000), "cpu")
+    assert 0 < len(capsys.readouterr().err) < 100_000
+
+
 def test_the_examples_that_assume_a_model(tmp_path, monkeypatch):
     """Each page gets small models, and inputs, under the names that it uses."""
     monkeypatch.chdir(tmp_path)

@@ -21,6 +21,7 @@ from fuseline.compiler.ir.index import Atom, Binary, Index, Lookup, Sum, Symbol,
 from fuseline.compiler.ir.scalar import Scalar
 
 _LONGEST_INLINE = 48  # characters; a longer expression gets a name
+_GATHERS_AHEAD = 4  # turns of a fold whose length comes from data, to overlap their loads
 _STATEMENTS = ("write", "accumulate")
 _INT32_SAFE = 1 << 30  # leaves room for rounding a size up
 
@@ -64,7 +65,7 @@ class Renderer:
         self.names: ChainMap[Any, Text] = ChainMap()
         self.lane: Var | None = None
         self.short_circuits = True  # whether a conjunction skips its second half
-        self._depth = 0
+        self._depth, self._flag = 0, "*flag"
         self._counts: Counter[str] = Counter()
 
     def line(self, text: str) -> None:
@@ -108,14 +109,20 @@ class Renderer:
 
     @contextmanager
     def loop(
-        self, var: Var, start: str = "0", end: str = "", step: int = 1, *, unroll: bool = False
+        self,
+        var: Var,
+        start: str = "0",
+        end: str = "",
+        step: int = 1,
+        *,
+        unroll: bool | int = False,
     ) -> Iterator[None]:
         name = var.name if var is self.lane or not var.name[-1].isdigit() else self.fresh("k")
         kind = "int" if var is self.lane else c_type(self.index_type)
         advance = f"++{name}" if step == 1 else f"{name} += {step}"
         end = end or self.index(var.extent).code
         if unroll and self.dialect.unroll:
-            self.line(self.dialect.unroll)
+            self.line(self.dialect.unroll if unroll is True else f"{self.dialect.unroll} {unroll}")
         with self.block(f"for ({kind} {name} = {start}; {name} < {end}; {advance})"):
             self.names[var] = Text(name)
             yield
@@ -262,7 +269,7 @@ class Renderer:
             case "check":
                 faulty = f"!{args[0].within(syntax.ATOM)}"
                 wanted = "" if node.args[1] is sc.TRUE else f" && {args[1].within(syntax.SUM)}"
-                self.line(f"if ({faulty}{wanted}) *flag = 1;")
+                self.line(f"if ({faulty}{wanted}) {self._flag} = 1;")
                 return args[0]
             case "and" if node.dtype is DType.BOOL and not self.short_circuits:
                 return syntax.infix("and", *args)
@@ -306,6 +313,18 @@ class Renderer:
         old = _as_typed(running, term.dtype)
         self.line(f"{running} = {operation(combiner, term.dtype, old, self.names[term]).code};")
 
+    @contextmanager
+    def _deferring_checks(self, roots: Sequence[Scalar]) -> Iterator[None]:
+        """A store to the flag inside a loop would keep each turn's loads from starting early."""
+        outer = self._flag
+        if any(x.op == "check" for x in sc.walk(roots, stop=self.names)):
+            self._flag = self.fresh("fault")
+            self.line(f"int {self._flag} = 0;")
+        yield
+        if self._flag != outer:
+            self.line(f"if ({self._flag}) {outer} = 1;")
+        self._flag = outer
+
     def _fold(self, folds: Sequence[Scalar], *, wide: bool) -> list[Text]:
         """One loop for folds that differ only in their terms."""
         (combiner, over), running = folds[0].attr, list[str]()
@@ -320,7 +339,7 @@ class Renderer:
             self.hoist(parts)
             if variables:
                 short = isinstance(variables[0].extent, int) and variables[0].extent <= 8
-                unroll = short and len(variables) <= 2 and not end
+                unroll = _GATHERS_AHEAD if end else short and len(variables) <= 2
                 with self.loop(variables[0], end=end, unroll=unroll):
                     nest(variables[1:])
                 return
@@ -329,7 +348,8 @@ class Renderer:
                 for fold, total in zip(folds, running, strict=True):
                     self._accumulate(total, combiner, fold.args[0])
 
-        nest(over)
+        with self._deferring_checks(parts):
+            nest(over)
         return [_as_typed(x, fold.dtype) for fold, x in zip(folds, running, strict=True)]
 
     def emit(self, statements: Sequence[Scalar]) -> None:

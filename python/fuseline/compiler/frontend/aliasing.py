@@ -18,7 +18,12 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from fuseline.compiler.frontend.mutation import is_in_place, may_alias, mutates_shared_memory
+from fuseline.compiler.frontend.mutation import (
+    is_in_place,
+    may_alias,
+    mutates_shared_memory,
+    updates_statistics,
+)
 from fuseline.compiler.frontend.python_state.dry_run import storage_of
 from fuseline.compiler.frontend.python_state.statements import Statement
 from fuseline.compiler.frontend.torch_patches import layout_question
@@ -68,6 +73,8 @@ def _writes(module: GraphModule) -> Iterator[tuple[Node, Node]]:
             names = (x.name for x in parameters if x.alias_info and x.alias_info.is_write)
             targets = tree_leaves([given.get(name) for name in names])
             yield from ((node, x) for x in targets if isinstance(x, Node))
+        if updates_statistics(node):
+            yield from ((node, x) for x in node.args[3:5] if isinstance(x, Node))
         regions = (getattr(module, x.target) for x in node.all_input_nodes if x.op == "get_attr")
         if any(isinstance(x, GraphModule) and mutates_shared_memory(x) for x in regions):
             yield from ((node, x) for x in node.all_input_nodes)

@@ -22,6 +22,7 @@ from __future__ import annotations
 
 import ctypes
 import operator
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -105,12 +106,24 @@ class Scalar:
         raise TypeError("a scalar expression has no truth value until the program runs")
 
     def __repr__(self) -> str:
+        """A part with several uses gets a name, or a binary search would take exponential space."""
+        nodes, names, parts = walk([self]), dict[Scalar, Scalar](), []
+        uses = Counter(child for node in nodes for child in node.children)
+        for x in (x for x in nodes if uses[x] > 1 and x.children):
+            name = make(f"t{len(names)}", x.dtype)
+            parts.append(f"{name} = {rewrite([x], known=names)[0]}")
+            names[x] = name
+        return "; ".join([*parts, repr(rewrite([self], known=names)[0])]) if parts else self._text()
+
+    def _text(self) -> str:
         if self.op == "const":
             return repr(self.attr)
         if self.op == "load":
             return f"${self.attr}{list(self.indices)}"
-        parts = [*([] if self.attr is None else [self.attr]), *self.indices, *self.args]
-        return f"{self.dtype if self.op == 'cast' else self.op}({', '.join(map(str, parts))})"
+        parts = [*([] if self.attr is None else [self.attr]), *self.indices]
+        parts += [x._text() for x in self.args]
+        name = str(self.dtype) if self.op == "cast" else self.op
+        return f"{name}({', '.join(map(str, parts))})" if parts else name
 
 
 def make(

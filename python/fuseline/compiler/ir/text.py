@@ -3,7 +3,15 @@
 import os
 import sys
 
-from fuseline.compiler.ir.graph import Constant, ControlFlow, Graph, HostCall, Loop, State, Value
+from fuseline.compiler.ir.graph import (
+    Constant,
+    ControlFlow,
+    Graph,
+    HostCall,
+    Loop,
+    State,
+    Value,
+)
 
 
 def _describe(value: Value) -> str:

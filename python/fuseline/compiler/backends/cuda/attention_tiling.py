@@ -1,5 +1,6 @@
 """Tilings of the two attention templates, and the microseconds that each takes on an H100."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -14,6 +15,7 @@ from fuseline.compiler.backends.cuda.tiling import (
     shared_limit,
 )
 from fuseline.compiler.ir.index import Index, ceil_div, minimum, round_up, upper
+from fuseline.compiler.ops.attention import Attention
 
 
 class AttentionCost(NamedTuple):
@@ -28,15 +30,16 @@ class AttentionCost(NamedTuple):
 
 ATTENTION_PRICES = AttentionCost(1.9, 0.27, 1.0, 0.44, 0.0098)
 _MEETING = 1.5  # of a cluster
+_RAGGED = 1.5  # times slower, where rows do not fill whole swizzled tiles
 _LEAST_SHARE = 256  # of the keys, for a block of a cluster
 FLOAT_SLOWDOWN = 10  # of plain FMAs against the matrix units
 _WIDTHS = (64, 80, 96, 128, 192, 256)  # of the products whose left operand is in registers
 # By warpgroups that multiply, and blocks on a multiprocessor: the loaders' registers, and theirs.
 _REGISTERS = {(1, 1): (0, 0), (1, 2): (56, 200), (2, 1): (56, 224)}
 # The same where the copy engine loads.
-_MAPPED_REGISTERS = {(1, 1): (0, 0), (1, 2): (24, 232), (2, 1): (24, 240), (3, 1): (32, 160)}
-_MAPPED_REGISTERS |= {(4, 1): (24, 112), (2, 2): (24, 104), (1, 3): (24, 136)}
+_MAPPED_REGISTERS = {(1, 1): (0, 0), (1, 2): (24, 232), (2, 1): (24, 240), (4, 1): (24, 112)}
 _SPARE_REGISTERS = 22
+_CAUSAL_BLOCK = 128  # of attention.cuh, which a tile's queries must divide
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,11 @@ class AttentionTiling:
         return max(fewer, key=lambda x: (x.query_warps, x.scratch))
 
     def time(self, arch: str, units: int, *sizes: int) -> float:
-        return price(self.cost(arch, units, *sizes), ATTENTION_PRICES) + _MEETING * (self.split > 1)
+        is_ragged = self.dtype_bytes == 2 and self.head_size > 64 and self.head_size % 64 != 0
+        own = price(self.cost(arch, units, *sizes), ATTENTION_PRICES) * (
+            _RAGGED if is_ragged else 1
+        )
+        return own + _MEETING * (self.split > 1)
 
     def cost(
         self, arch: str, units: int, batches: int, heads: int, queries: int, keys: int
@@ -133,8 +140,6 @@ class WarpgroupAttentionTiling:
     head_size: int
     value_size: int
     mapped: bool
-    overlaps: bool
-    turns: bool
     blocks: int = 0  # the most in its grid, or 0 if each has one tile
 
     @property
@@ -161,6 +166,11 @@ class WarpgroupAttentionTiling:
         return self._bytes[0] + self.stages * self._bytes[1]
 
     @property
+    def overlaps(self) -> bool:
+        """Two blocks on a multiprocessor overlap with each other."""
+        return self.resident == 1
+
+    @property
     def _registers(self) -> tuple[int, int]:
         return (_MAPPED_REGISTERS if self.mapped else _REGISTERS)[self.groups, self.resident]
 
@@ -171,7 +181,7 @@ class WarpgroupAttentionTiling:
 
     @property
     def arguments(self) -> tuple[int, ...]:
-        flags = map(int, (self.overlaps, self.turns, self.blocks > 0))
+        flags = map(int, (self.overlaps, self.blocks > 0))
         return self.groups, self.keys, self.stages, self.width, *flags, *self._registers
 
     def grid(self, batches: Index, heads: Index, queries: Index) -> Grid:
@@ -186,23 +196,21 @@ class WarpgroupAttentionTiling:
         self, _arch: str, units: int, batches: int, heads: int, queries: int, keys: int
     ) -> float:
         load = ceil_div(batches * heads * ceil_div(queries, 64 * self.groups), units)
-        # The softmax counts as 64 columns more. A warpgroup that is alone leaves gaps.
-        sizes = round_up(self.head_size, 16) + self.width + 64
-        megaflops = 2 * 64 * self.groups * round_up(keys, self.keys) * sizes / 1e6
-        is_alone = self.groups * min(load, self.resident) == 1
-        slow = 1 + 0.15 * (self.keys < 128) + is_alone * (0.3 if self.overlaps else 0.6)
-        return 3 * ceil_div(load, self.resident) + load * megaflops * 0.168 * slow
+        side_by_side = self.groups * min(load, self.resident)
+        # For 64 queries and 128 keys. More groups hide more of the softmax behind the products.
+        products = 0.003 * (round_up(self.head_size, 16) + self.width)
+        softmax = (0.5 if side_by_side > 2 else 0.63) + 0.04 * (self.keys < 128)
+        alone = products + softmax - 0.13 * self.overlaps
+        step = alone if side_by_side == 1 else math.cbrt(products**3 + softmax**3)
+        later = (ceil_div(load, self.resident) - 1) * (1.3 if self.blocks else 2.6)
+        return 2.6 + later + load * self.groups * round_up(keys, self.keys) / 128 * step
 
 
 def warpgroup_candidates(
     head: int, value: int, *, mapped: bool
 ) -> Iterator[WarpgroupAttentionTiling]:
-    for (groups, resident), keys in product(_REGISTERS, (128, 64)):
-        if (
-            tiling := WarpgroupAttentionTiling(
-                groups, keys, resident, head, value, mapped, resident == 1, groups > 1 and keys > 64
-            )
-        ).fits:
+    for (groups, resident), keys in product(_MAPPED_REGISTERS if mapped else _REGISTERS, (128, 64)):
+        if (tiling := WarpgroupAttentionTiling(groups, keys, resident, head, value, mapped)).fits:
             yield tiling
 
 
@@ -216,16 +224,20 @@ def ranked_attention_tilings(
     head: int,
     value: int,
     *sizes: int,
-    causal: bool,
+    op: Attention,
     mapped: bool,
 ) -> list[Tiling]:
     """Fastest first, for these batches, heads, queries and keys on `units` multiprocessors."""
     whole = [*attention_candidates(arch, dtype_bytes, head, value)]
     found: list[Tiling] = [*whole]
-    if generation(arch) == 90 and not causal:
+    if generation(arch) == 90 and not op.causal:
         splits = [n for n in (2, 4, 8) if sizes[3] >= n * _LEAST_SHARE]
         shared = (replace(x, split=n) for x in whole for n in splits if n * x.key_warps <= 16)
         found += (x for x in shared if upper(x.grid(*sizes[:3])[0]) <= 0.9 * units)
     if generation(arch) == 90 and dtype_bytes == 2 and min(head, value) > 48:
-        found += warpgroup_candidates(head, value, mapped=mapped)
+        for x in warpgroup_candidates(head, value, mapped=mapped):
+            blocks, tiles = units * x.resident, upper(x.grid(*sizes[:3])[0])
+            if not op.causal or _CAUSAL_BLOCK % (64 * x.groups) == 0:
+                # Tiles that take unequal times are better handed out by the device.
+                found.append(x if tiles <= blocks or op.visible.vars else replace(x, blocks=blocks))
     return sorted(found, key=lambda x: x.time(arch, units, *sizes))

@@ -175,7 +175,7 @@ class CudaAttention(Selector):
             head,
             width,
             *counts,
-            causal=value.op.causal,
+            op=value.op,
             mapped=mapped,
         )
 

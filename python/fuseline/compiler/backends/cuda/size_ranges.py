@@ -45,9 +45,7 @@ def _of_attention(group: Group, op: Attention, arch: str, units: int) -> Choose:
         keys = queries if op.cached or k.shape[2] == q.shape[2] else ix.upper(k.shape[2])
         sizes = rows // queries, heads, queries, keys
         kind = q.dtype.itemsize, head, value
-        return ranked_attention_tilings(
-            arch, units, *kind, *sizes, causal=op.causal, mapped=mapped
-        )[0]
+        return ranked_attention_tilings(arch, units, *kind, *sizes, op=op, mapped=mapped)[0]
 
     return choose
 
