@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 from fuseline.cli.app import app
 from tests.cases.case import net
 from tests.cases.models import architecture
+from tests.harness import compiled
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -238,7 +238,7 @@ class Renderer:
     def _swap(self, node: Scalar) -> None:
         assert self.lane
         (x,), own, other = node.args, self.fresh("s"), self.fresh("s")
-        self.line(f"{lanes_type(x.dtype, self.lane.extent)} {own};")
+        self.line(f"{lanes_type(x.dtype, str(self.lane.extent))} {own};")
         with self.each_lane():
             self.hoist([x])
             self.line(f"{self.in_lane(own)} = {self.names[x].code};")
