@@ -1,12 +1,13 @@
 """Times Fuseline beside eager PyTorch and torch.compile, with outputs checked first.
 
-Each workload has a process. Fuseline compiles in one of them at a time, from an empty cache,
-and is timed beside eager at once. torch.compile takes minutes, so it runs in all of them
-together; then every contender is timed again, one workload at a time.
+Each workload has a process. For the usual ones, Fuseline compiles in one at a time, from an empty
+cache. All else compiles side by side, taking turns on the GPU to tune. Once the host is quiet,
+every contender is timed, one workload at a time.
 """
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 import traceback
@@ -20,21 +21,31 @@ import torch
 from .bench import DTYPES, Bench
 from .contenders import CONTENDERS, Figures
 from .table import line, machine, table
+from .turns import LOCK
 from .variety import VARIETY
 from .worker import Worker
 from .workloads import DEFAULT, WORKLOADS
+
+AUTOTUNED = "resnet50", "bert", "vit"  # max-autotune takes minutes a model
+
+
+def peers_of(workload: str, options: argparse.Namespace) -> list[str]:
+    usual = ["torch.compile"]
+    if options.device == "cuda":
+        usual = [*(["bare graph"] if workload in AUTOTUNED else []), "default graph", "eager graph"]
+    chosen = options.peer or ([] if options.no_torch_compile else usual)
+    return [*chosen, *(["ONNX Runtime"] if options.onnx else [])]
 
 
 class Run:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
         self.device, self.json, self.scratch = options.device, options.json, scratch
-        usual = ["torch.compile", *["bare graph"] * (self.device == "cuda")]
-        self.peers = options.peer or ([] if options.no_torch_compile else usual)
-        self.peers += ["ONNX Runtime"] * options.onnx
-        self.contenders = ["fuseline", *["tuned"] * options.tune, "eager", *self.peers]
+        self.own = ["fuseline", *["tuned"] * options.tune, "eager"]
         self.results: dict[str, dict[str, Figures]] = {
-            workload: {name: {} for name in self.contenders} for workload in options.workloads
+            workload: {name: {} for name in (*self.own, *peers_of(workload, options))}
+            for workload in options.workloads
         }
+        os.environ[LOCK] = str(scratch / "lock")
         self.workers = {workload: self.start(workload) for workload in self.results}
         self.machine = machine(self.device) | {
             "dtype": str(DTYPES[self.device]).removeprefix("torch.")
@@ -69,12 +80,14 @@ class Run:
         for contender, figures in (timings or {}).items():
             self.record(workload, contender, figures)
 
-    def time_fuseline_and_eager(self) -> None:
+    def compile_alone(self) -> None:
         wait(worker.ready for worker in self.workers.values())
         for workload, worker in self.workers.items():
+            if workload in VARIETY:
+                continue
             works = self.added(workload, "fuseline", worker.ask("add", "fuseline"))
             works = works and self.added(workload, "fuseline", worker.ask("floor"))
-            if works and "tuned" in self.contenders:
+            if works and "tuned" in self.own:
                 works = self.added(workload, "tuned", worker.ask("add", "tuned"))
             if not works:
                 worker.stop()  # the failure may have left its CUDA context unusable
@@ -82,21 +95,26 @@ class Run:
             self.added(workload, "eager", self.workers[workload].ask("add", "eager"))
             self.time(workload)
 
-    def time_with_peers(self) -> None:
+    def compile_together(self) -> None:
         compiling = {
-            worker.ask("add", peer): (workload, peer)
-            for workload, worker in self.workers.items()
-            for peer in self.peers
+            self.workers[workload].ask("add", contender): (workload, contender)
+            for workload, row in self.results.items()
+            for contender, figures in row.items()
+            if not figures
         }
         for future in as_completed(compiling):
-            self.added(*compiling[future], future)
-        for workload in self.workers:
+            if figures := self.outcome(*compiling[future], future):
+                del figures["compile_s"]  # of a busy host
+                self.record(*compiling[future], figures)
+        for workload in dict.fromkeys(workload for workload, _ in compiling.values()):
             self.time(workload)
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"'variety', or {', '.join(WORKLOADS)}")
+    parser.add_argument(
+        "workloads", nargs="*", help=f"'usual', 'variety', or {', '.join(WORKLOADS)}"
+    )
     best = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=["cuda", "cpu"], default=best)
     parser.add_argument("--no-torch-compile", action="store_true", help="saves minutes a model")
@@ -106,9 +124,10 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, help="write every figure to this file")
     options = parser.parse_args()
     usual = [name for name in DEFAULT if options.device == "cuda" or not name.endswith("-b32")]
-    options.workloads = (
-        [*VARIETY] if options.workloads == ["variety"] else options.workloads or usual
-    )
+    sets = {"usual": usual, "variety": [*VARIETY]}
+    options.workloads = [
+        x for name in options.workloads or ["usual"] for x in sets.get(name, [name])
+    ]
     if unknown := [name for name in options.workloads if name not in WORKLOADS]:
         parser.error(f"no workload named {unknown[0]}; choose from {', '.join(WORKLOADS)}")
     if options.device == "cuda" and best != "cuda":
@@ -121,13 +140,12 @@ def parse_options() -> argparse.Namespace:
 def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         run = Run(parse_options(), Path(scratch))
-        run.time_fuseline_and_eager()
-        if run.peers:
-            run.time_with_peers()
+        run.compile_alone()
+        run.compile_together()
         for worker in run.workers.values():
             worker.stop()
     print(f"\n{line(run.machine)}\n")
-    print(table(run.results, run.contenders, run.device))
+    print(table(run.results, run.device))
     return any("failure" in figures for row in run.results.values() for figures in row.values())
 
 

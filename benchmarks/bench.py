@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from .contenders import CONTENDERS, Call, Figures
 from .timing import measure
+from .turns import gpu_turn
 from .variety import IN_FLOAT32
 from .workloads import WORKLOADS
 
@@ -37,7 +38,8 @@ class Bench:
         tree_leaves(call())[0].cpu()
         figures["compile_s"] = time.perf_counter() - start
         call()  # torch.compile records its CUDA graph on the second call
-        figures["relative_error"] = self.check(call())
+        with gpu_turn():
+            figures["relative_error"] = self.check(call())
         self.calls[contender] = call
         return figures
 

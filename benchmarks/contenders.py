@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 import fuseline
 
+from .turns import gpu_turn
+
 Call = Callable[[], Any]
 Figures = dict[str, Any]
 Inputs = tuple[torch.Tensor, ...]
@@ -27,19 +29,28 @@ def eager(model: nn.Module, inputs: Inputs) -> tuple[Call, Figures]:
     return partial(model, *inputs), {}
 
 
+def _best_form(model: nn.Module, inputs: Inputs) -> tuple[nn.Module, Inputs]:
+    """Channels-last, and with cuDNN's fastest kernels already found."""
+    torch.backends.cudnn.benchmark = True
+    model, (x, *others) = copy.deepcopy(model), inputs
+    if x.ndim == 4:
+        model.to(memory_format=torch.channels_last)
+        x = x.contiguous(memory_format=torch.channels_last)
+    with gpu_turn():
+        model(x, *others)
+    return model, (x, *others)
+
+
 def torch_compile(
     model: nn.Module, inputs: Inputs, mode: str = "max-autotune"
 ) -> tuple[Call, Figures]:
     import torch._inductor.config
+    from torch._inductor.runtime.benchmarking import benchmarker
 
     torch._inductor.config.freezing = True
-    torch.backends.cudnn.benchmark = True
-    model = copy.deepcopy(model)
-    x, *others = inputs
-    if x.ndim == 4:
-        model.to(memory_format=torch.channels_last)
-        x = x.contiguous(memory_format=torch.channels_last)
-    return partial(torch.compile(model, mode=mode), x, *others), {}
+    benchmarker.benchmark_gpu = gpu_turn()(benchmarker.benchmark_gpu)
+    model, inputs = _best_form(model, inputs)
+    return partial(torch.compile(model, mode=mode), *inputs), {}
 
 
 def replayed(call: Call) -> Call:
@@ -63,6 +74,10 @@ def bare_graph(
     model: nn.Module, inputs: Inputs, mode: str = "max-autotune-no-cudagraphs"
 ) -> tuple[Call, Figures]:
     return replayed(torch_compile(model, inputs, mode)[0]), {}
+
+
+def eager_graph(model: nn.Module, inputs: Inputs) -> tuple[Call, Figures]:
+    return replayed(eager(*_best_form(model, inputs))[0]), {}
 
 
 def onnx_runtime(model: nn.Module, inputs: Inputs) -> tuple[Call, Figures]:
@@ -93,6 +108,6 @@ CONTENDERS: dict[str, Callable[[nn.Module, Inputs], tuple[Call, Figures]]] = {
     "torch.compile": torch_compile,
     "bare graph": bare_graph,
     "default graph": partial(bare_graph, mode="default"),
-    "eager graph": lambda model, inputs: (replayed(partial(model, *inputs)), {}),
+    "eager graph": eager_graph,
     "ONNX Runtime": onnx_runtime,
 }

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import statistics
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -48,16 +49,27 @@ def cell(figures: Figures, name: str, scale: float = 1, decimals: int = 3) -> st
     return "failed" if "failure" in figures else "-"
 
 
-def table(results: dict[str, dict[str, Figures]], contenders: list[str], device: str) -> str:
+def speed_over_peers(row: dict[str, Figures]) -> float | None:
+    times = {name: figures["median_ms"] for name, figures in row.items() if "median_ms" in figures}
+    peers = [time for name, time in times.items() if name not in ("fuseline", "tuned")]
+    return min(peers) / times["fuseline"] if peers and "fuseline" in times else None
+
+
+def table(results: dict[str, dict[str, Figures]], device: str) -> str:
+    contenders = list(dict.fromkeys(name for row in results.values() for name in row))
     details = DETAILS if device == "cuda" else DETAILS[1:]  # a call on the CPU is all host time
     tuned = ["tuned"] * ("tuned" in contenders)
     rows = [["workload", *(f"{name} ms" for name in contenders), *(d[0] for d in details)]]
     rows[0] += (f"{name} compile s" for name in tuned)
     for workload, figures in results.items():
-        latencies = [cell(figures[name], "median_ms") for name in contenders]
+        latencies = [cell(figures.get(name, {}), "median_ms") for name in contenders]
         rows.append([workload, *latencies, *(cell(figures["fuseline"], *d[1:]) for d in details)])
         rows[-1] += (cell(figures[name], "compile_s", 1, 1) for name in tuned)
-    return markdown(rows)
+    speeds = [speed for speed in map(speed_over_peers, results.values()) if speed]
+    if len(speeds) < max(len(results), 2):
+        return markdown(rows)
+    summary = f"geometric mean {statistics.geometric_mean(speeds):.2f}, least {min(speeds):.2f}"
+    return f"{markdown(rows)}\n\nSpeed over the best peer: {summary}"
 
 
 def markdown(rows: list[list[str]]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 ROUNDS = 5
-ROUND_SECONDS = {"cuda": 0.1, "cpu": 0.5}
+ROUND_SECONDS = {"cuda": 0.05, "cpu": 0.5}
 # OpenMP's threads spin after a call, and would take cores from the next contender.
 SETTLE_SECONDS = {"cuda": 0.0, "cpu": 0.2}
 
