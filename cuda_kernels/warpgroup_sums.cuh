@@ -25,7 +25,8 @@ FL_INLINE Lanes<float, N> run_of(const Accumulator (&c)[Strips], int band, int l
 }
 
 // For a group norm: the mean and the variance of each `Width` columns of a run, over the 8 rows
-// that a warp has. Op then has `patch_width`, and is otherwise as row_moments.cuh says.
+// that a warp has. Op is as row_moments.cuh says, with `patch_width`, and with a variance
+// `patches` after its mean.
 template <int Width, int N>
 FL_INLINE Lanes<float, 2 * N / Width> patch_moments(const Lanes<float, N>& x) {
   const auto average = [](const Lanes<float, Width>& terms) {
@@ -72,9 +73,15 @@ struct RunPlace {
       Lanes<float, lanes> run{};
       if (is_stored()) run = op.store(at.batch, m(), n(), sums, fetched);
       if constexpr (requires { Op::patch_width; }) {
+        // Each row's lane stores one of them.
         const auto moments = patch_moments<Op::patch_width>(run);
-        if (is_stored() && threadIdx.x % 32 < 4) {
-          store_lanes<2 * lanes / Op::patch_width>(op.measured(at.batch, m(), n()), moments);
+        const int own = threadIdx.x % 32 / 4, count = 2 * lanes / Op::patch_width;
+        float moment = moments[0];
+#pragma unroll
+        for (int i = 1; i < count; ++i) moment = own == i ? moments[i] : moment;
+        if (is_stored() && own < count) {
+          op.measured(at.batch, m(), n() + own / 2 * Op::patch_width)[own % 2 * Op::patches] =
+              moment;
         }
       } else {
         const Lanes<float, 2> moments = band_moments(run);

@@ -88,11 +88,12 @@ def norms_over_a_middle_axis():
 
 @case((torch.float32, torch.float16))
 def group_norms_after_convolutions():
-    """On sm_90 the convolutions take the moments. The second image has a large mean."""
+    """On sm_90 the convolutions take the moments, of one norm each. One image has a large mean."""
 
     def forward(m, x):
         y = m.first(x)
-        return m.wide(m.second(F.silu(m.narrow(y))) + y)
+        z = m.second(F.silu(m.narrow(y))) + y
+        return m.wide(z), m.narrow(z)
 
     convs = {name: nn.Conv2d(64, 64, 1) for name in ("first", "second")}
     model = net(forward, narrow=nn.GroupNorm(32, 64), wide=nn.GroupNorm(4, 64), **convs)

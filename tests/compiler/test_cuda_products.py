@@ -7,6 +7,7 @@ from torch import nn
 import fuseline
 from fuseline.format.sizes import evaluate
 from tests.cases.case import net, randn
+from tests.harness import built_variant
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +41,15 @@ def post_norm(m, x):
 def test_a_norm_between_small_products_has_no_dispatch():
     assert dispatches(block(post_norm)) == 3
     assert dispatches(block(post_norm, target="cuda:sm_80")) == 4
+
+
+def test_a_convolution_takes_the_moments_of_a_group_norm():
+    def dispatches(target):
+        model = nn.Sequential(nn.Conv2d(64, 64, 1), nn.GroupNorm(8, 64)).half().eval()
+        steps = built_variant(target, model, (torch.randn(1, 64, 32, 32).half(),))["methods"][0]
+        return sum(x["label"] == "group_norm" for x in steps["steps"])
+
+    assert (dispatches("cuda:sm_90"), dispatches("cuda:sm_80")) == (2, 3)
 
 
 def test_the_norm_of_an_input_stays():

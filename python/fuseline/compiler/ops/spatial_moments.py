@@ -40,6 +40,18 @@ def _both(which: Index, first: Scalar, second: Scalar) -> Scalar:
     return where(sc.below(which, 1), first, second)
 
 
+def patch_width(moments: Value, rows: Index, columns: Index) -> int:
+    return ix.upper(2 * rows * columns // (PATCH_ROWS * moments.size))
+
+
+def patch_of(moments: Value, rows: Index, columns: Index, m: Index, n: Index) -> Scalar:
+    """The mean of the patch that has an element."""
+    pixels, width = rows // moments.shape[0], columns // moments.shape[1]
+    own = patch_width(moments, rows, columns)
+    patch = m % pixels // PATCH_ROWS * (width // own) + n % width // own
+    return at(moments, m // pixels, n // width, 0, patch)
+
+
 @dataclass(frozen=True)
 class PatchLoop(Loop):
     """`PatchMoments` as a loop, whose work an epilogue may take over."""
@@ -47,7 +59,7 @@ class PatchLoop(Loop):
 
 @dataclass(frozen=True)
 class PatchMoments(Streaming):
-    """`[1, pixel, channel]` gives `[patch of pixels, patch of channels, mean and variance]`."""
+    """`[1, pixel, channel]` gives `[batch, group, mean and variance, patch]`."""
 
     element: Scalar
 
@@ -57,14 +69,19 @@ class PatchMoments(Streaming):
 
     def decompose(self, value: Value) -> Value:
         (x,) = value.inputs
-        extents = PATCH_ROWS, x.shape[2] // value.shape[1]
+        (_, rows, columns), (batch, groups, _, _) = x.shape, value.shape
+        extents = PATCH_ROWS, patch_width(value, rows, columns)
+        across = columns // groups // extents[1]
 
-        def body(row: Index, column: Index, which: Index) -> Scalar:
+        def body(b: Index, group: Index, which: Index, patch: Index) -> Scalar:
+            row = b * (rows // batch) + patch // across * PATCH_ROWS
+            column = (group * across + patch % across) * extents[1]
+
             def average(term: Callable[[Scalar], Scalar]) -> Scalar:
-                def each(m: Index, n: Index) -> Scalar:
-                    return term(at(x, 0, row * extents[0] + m, column * extents[1] + n))
-
-                return sc.combine("fold", "add", extents, each) / ix.upper(ix.product(extents))
+                total = sc.combine(
+                    "fold", "add", extents, lambda m, n: term(at(x, 0, row + m, column + n))
+                )
+                return total / math.prod(extents)
 
             mean = average(lambda y: y)
             return _both(which, mean, average(lambda y: (y - mean) * (y - mean)))
@@ -74,25 +91,24 @@ class PatchMoments(Streaming):
         return replace(moments, op=PatchLoop(moments.op.body, stored=True), order=())
 
 
-def _from_patches(x: Value, groups: int, eps: float, patch_width: int) -> Value:
+def _from_patches(x: Value, groups: int, eps: float) -> Value:
     """The statistics of `[batch, channel, pixel]`, as `[batch, 2, group]`."""
-    (batch, channels, pixels), real = x.shape, x.dtype.compute
-    rows = reshape(moved(x, 1, 2), (1, batch * pixels, channels))
-    down, across = pixels // PATCH_ROWS, channels // groups // patch_width
-    shape = batch * down, groups * across, 2
-    patches = Value(PatchMoments(streamed(rows)), (rows,), shape, real)
+    (batch, channels, pixels), real = map(ix.upper, x.shape), x.dtype.compute
+    rows, width = reshape(moved(x, 1, 2), (1, batch * pixels, channels)), channels // groups
+    count = pixels // PATCH_ROWS * width // math.gcd(width, 4)
+    patches = Value(PatchMoments(streamed(rows)), (rows,), (batch, groups, 2, count), real)
 
     def pivot(n: Index, group: Index) -> Scalar:
-        return at(patches, n * down, group * across, 0)
+        return at(patches, n, group, 0, 0)
 
     def average(term: Callable[..., Scalar]) -> Value:
-        def each(n: Index, which: Index, group: Index, row: Index, k: Index) -> Scalar:
-            mean, variance = (at(patches, n * down + row, group * across + k, m) for m in (0, 1))
-            share = 1 / ix.upper(down * across)
-            return term((n, which, group), mean - pivot(n, group), variance) * share
+        def each(n: Index, which: Index, group: Index, patch: Index) -> Scalar:
+            mean, variance = (at(patches, n, group, m, patch) for m in (0, 1))
+            return term((n, which, group), mean - pivot(n, group), variance) * (1 / count)
 
-        each_patch = loop((batch, 2, groups, down, across), real, each)
-        return reshape(reduce("add", each_patch, (3, 4)), (batch, 2, groups))
+        return reshape(
+            reduce("add", loop((batch, 2, groups, count), real, each), 3), (batch, 2, groups)
+        )
 
     offsets = average(lambda _, distance, __: distance)
     variances = average(lambda i, d, own: own + (d - at(offsets, *i)) * (d - at(offsets, *i)))
@@ -154,7 +170,7 @@ def centres_and_factors(x: Value, groups: int, eps: float) -> tuple[Value, Value
     both = by_channel(copy(loop(shape, real, statistic)))
     is_static = all(isinstance(size, int) for size in x.shape)
     if is_static and x.dtype.is_narrow_float and pixels % PATCH_ROWS == 0 and width % 2 == 0:
-        patched = by_channel(_from_patches(x, groups, eps, math.gcd(ix.upper(width), 4)))
+        patched = by_channel(_from_patches(x, groups, eps))
         both = Value(Either(), (patched, both), both.shape, real)
     centres, factors = (reshape(narrow(both, 1, n, 1), (batch, channels)) for n in (0, 1))
     return centres, factors

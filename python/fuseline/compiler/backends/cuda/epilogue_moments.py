@@ -15,7 +15,7 @@ from fuseline.compiler.ir.build import at
 from fuseline.compiler.ir.graph import Loop, Template, Value
 from fuseline.compiler.ir.index import Index
 from fuseline.compiler.ir.operand import Operand, locate
-from fuseline.compiler.ops.spatial_moments import PATCH_ROWS, PatchLoop
+from fuseline.compiler.ops.spatial_moments import PatchLoop, patch_of, patch_width
 
 _LONGEST_EPILOGUE = 4  # operators between the product and the norm
 
@@ -46,12 +46,13 @@ def _absorb(group: Group, store: Store, rows: Operand, parts: Value, kind: str) 
     taken = group.stores[-1].result in (BAND_MOMENTS, PATCH_MOMENTS)
     if not isinstance(root.op, TiledGemm) or taken or root.shape != rows.value.shape:
         return False
-    tiles, width = root.op.tiles, root.shape[2] // parts.shape[-2]
+    tiles, (_, count, columns) = root.op.tiles, root.shape
     if kind == BAND_MOMENTS:
-        fits, place = band_of(tiles, root.shape[2]) == width, at(parts, batch, m, n // width, 0)
+        width = columns // parts.shape[2]
+        fits, place = band_of(tiles, columns) == width, at(parts, batch, m, n // width, 0)
     else:
-        fits = stores_patches(tiles, root.shape[2], width)
-        place = at(parts, m // PATCH_ROWS, n // width, 0)
+        fits = stores_patches(tiles, columns, patch_width(parts, count, columns))
+        place = patch_of(parts, count, columns, m, n)
     if not fits or store.target.offset(store.place.indices) != rows.offset:
         return False
     rounded = sc.rounded(store.value, store.target.dtype)

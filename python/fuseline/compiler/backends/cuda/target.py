@@ -57,7 +57,7 @@ from fuseline.compiler.ops.convolution import Conv
 from fuseline.compiler.ops.matmul import Matmul
 from fuseline.compiler.ops.recurrent import Recurrence
 from fuseline.compiler.ops.sorting import Sort
-from fuseline.compiler.ops.spatial_moments import PatchMoments
+from fuseline.compiler.ops.spatial_moments import PatchMoments, patch_width
 from fuseline.compiler.ops.views import narrow
 from fuseline.format.steps import KernelStep, LaunchSizes, Step
 
@@ -155,7 +155,8 @@ class CudaTarget(Target):
         (rows,), columns = value.inputs, value.inputs[0].shape[2]
         sources = [x for x in sources_of(rows) if x.shape[-1] == columns]
         configs = [self.chosen.get(x) or likely_config(x, self._products) for x in sources]
-        return bool(configs) and stores_patches(configs[0], columns, columns // value.shape[1])
+        width = patch_width(value, rows.shape[1], columns)
+        return bool(configs) and stores_patches(configs[0], columns, width)
 
     def regroup(self, groups: list[Group]) -> list[Group]:
         return absorb_moments(groups)

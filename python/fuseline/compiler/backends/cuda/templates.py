@@ -16,6 +16,7 @@ from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Constant, Value
 from fuseline.compiler.ir.index import Index, upper
 from fuseline.compiler.ir.scalar import Scalar
+from fuseline.compiler.ops.spatial_moments import patch_width
 from fuseline.compiler.ops.weight_formats import PLAIN
 
 _SECTOR = 16  # elements
@@ -75,7 +76,8 @@ class TiledGemm(SelectedMatmul):
         moments = hooks.group.stores[-1]
         measures = moments.result in (BAND_MOMENTS, PATCH_MOMENTS)
         if moments.result == PATCH_MOMENTS:
-            hooks.constants(patch_width=upper(columns // moments.target.shape[1]))
+            width = patch_width(moments.target, rows, columns)
+            hooks.constants(patch_width=width, patches=upper(moments.target.shape[3]))
         sums = self._sums_type(lanes)
         reads = write_fetch(hooks, sizes, lanes, epilogue, sums, returns_last=measures)
         if measures:
