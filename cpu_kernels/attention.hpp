@@ -13,7 +13,9 @@
 //   score<N>(batch, head, i, j, dots)   scales and masks; N is float_lanes or 1
 //   store<N>(batch, head, i, d, result)
 //   safe                           a query whose scores are all -inf gives zeros, and not NaN
-//   causal                         an infinity or a NaN among the hidden values gives NaN
+//   causal                         an infinity or a NaN among the hidden values gives NaN, as far
+//   back
+//                                  as the start of its block of keys
 //   shrink                         a power of two that divides the queries
 #pragma once
 
@@ -22,6 +24,8 @@
 
 namespace fl {
 namespace detail {
+
+inline constexpr int64_t causal_block = 512;  // that of PyTorch's flash attention on the CPU
 
 // Sets or adds to c the product of MR rows of a and NV vectors of b, over the steps `from` to `to`.
 template <int MR, int NV, bool Add, int A, int B, int C>
@@ -246,6 +250,10 @@ struct Attention {
     }
     Floats hidden[value_width / lanes] = {};
     for (int64_t row = rows - 1, j = op.keys(); row >= 0; --row) {
+      if (const int64_t reach = round_up(visible(row), causal_block); Op::causal && reach <= j) {
+        j = reach;
+        for (Floats& sum : hidden) sum = Floats{};
+      }
       for (; Op::causal && j > maximum<int64_t>(visible(row), 0); --j) {
         FL_UNROLL for (int d = 0; d < value_size; d += lanes) {
           const Floats value = load_padded<value_size>(op.v(b, h, j - 1), d);

@@ -27,10 +27,11 @@ class Method(method.Method):
     _profile: Profile | None = None
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
-        """Times each dispatch on these arguments. Neither they nor the state change."""
+        """Times each dispatch on these arguments and the present state. Neither changes."""
         from fuseline.debug.profile import profile
 
-        self._profile = profile(self._loaded, self._header, self._flatten(args, kwargs))
+        inputs, state = self._flatten(args, kwargs), self._session.get_state()
+        self._profile = profile(self._loaded, self._header, inputs, state)
         return self._profile
 
     def explain(self, path: str | os.PathLike[str]) -> None:
@@ -92,7 +93,7 @@ class Program(program.Program[Method]):
         return twin
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
-        """Times each dispatch on these arguments. Neither they nor the state change."""
+        """Times each dispatch on these arguments and the present state. Neither changes."""
         return self.methods.default().profile(*args, **kwargs)
 
     def explain(self, path: str | os.PathLike[str]) -> None:

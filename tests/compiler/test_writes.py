@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
+import fuseline
 from tests.cases import CASES
+from tests.cases.case import net
 from tests.harness import built_variant, compiled, prepare
 
 
@@ -82,6 +84,28 @@ def test_instance_norm_updates_plain_attributes():
     assert not model.mean.any()
     for n in range(3):
         check(x * (n + 1))
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda m, x: F.batch_norm(m.known, m.mean, m.variance, training=True) + x,
+        lambda m, x: (torch.batch_norm_update_stats(x, m.mean, m.variance, 0.1), x + m.mean)[1],
+    ],
+)
+def test_other_hidden_writes_to_statistics_are_refused(update):
+    model = net(update, known=torch.randn(4, 3) + 1, mean=torch.zeros(3), variance=torch.ones(3))
+    with pytest.raises(fuseline.FuselineError, match="changes its statistics"):
+        fuseline.compile(model, (torch.randn(4, 3),), device="cpu")
+    assert not model.mean.any()
+
+
+def test_a_write_in_a_branch_is_refused_with_the_way_out():
+    def forward(m, x):
+        return torch.cond(x.sum() > 0, lambda y: m.total.add_(y) + 1, lambda y: y - 1, (x,))
+
+    with pytest.raises(fuseline.FuselineError, match="Return the new value"):
+        fuseline.compile(net(forward, total=torch.zeros(4)), (torch.ones(4),), device="cpu")
 
 
 def test_instance_norm_updates_its_arguments():

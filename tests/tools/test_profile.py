@@ -58,6 +58,22 @@ def test_a_profile_counts_the_work_and_changes_nothing(device, tmp_path):
     assert [x["ts"] for x in events] == sorted(x["ts"] for x in events)
 
 
+def test_each_round_starts_from_the_present_state_and_the_given_arguments():
+    """From the first state, or with the changes piled up, an index would be out of range."""
+
+    def forward(m, table, position):
+        return table[m.row] + table[position.add_(1)]
+
+    model = net(forward, row=torch.tensor([1]))
+    model.start = lambda row: model.row.copy_(row) + 0
+    model.row += 99
+    args = torch.randn(4, 8), torch.tensor([0])
+    methods = {"start": (torch.tensor([2]),), "forward": args}
+    program = fuseline.compile(model, methods=methods, device="cpu")
+    program.methods["start"](torch.tensor([2]))
+    assert program.profile(*args).dispatches and args[1] == 0
+
+
 def test_each_range_of_steps_runs_just_those(monkeypatch):
     """With a clock that counts the calls into PyTorch, a step's time is whether it is one."""
     with pytest.warns(fuseline.FuselineWarning):

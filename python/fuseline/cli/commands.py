@@ -56,6 +56,11 @@ def _loaded(
                 "a .fuse file has its --dtype, --quantize and --keep-float32 fixed."
             )
         program = fuseline.load(model, device)
+        if len(program.methods) > 1 and "forward" not in program.methods:
+            raise FuselineError(
+                f"it has several methods, and no forward: {', '.join(program.methods)}.\n"
+                "Run one with `fuseline-run --method`, or from Python."
+            )
         return program, inputs_of(program, given)
     x = open_source(model, given)
     return fuseline.compile(

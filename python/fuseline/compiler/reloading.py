@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -136,9 +137,12 @@ def _literals(recipes: Iterable[Recipe]) -> list[Literal]:
 
 
 def _checked(name: str, value: Any, like: Weight) -> Tensor:
-    x = tensor_of(value)
+    is_text = isinstance(value, np.ndarray) and value.dtype.kind in "OSU"
+    x = value if is_text else tensor_of(value)
     if not isinstance(x, Tensor):
-        raise FuselineError(f"'{name}' must be a tensor or an array, not a {type(x).__name__}.")
+        raise FuselineError(
+            f"'{name}' must be a tensor or an array of numbers, not a {type(x).__name__}."
+        )
     if x.is_meta:
         raise FuselineError(f"'{name}' is on the meta device, so it has no data.")
     if x.shape != like.shape:
@@ -146,7 +150,7 @@ def _checked(name: str, value: Any, like: Weight) -> Tensor:
             f"'{name}': expected the shape {list(like.shape)}, got {list(x.shape)}.\n"
             "Compile again for a model of other sizes."
         )
-    return x.detach().to(like.dtype)
+    return x.detach().to_dense().to(like.dtype)
 
 
 def _check_whole(

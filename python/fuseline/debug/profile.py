@@ -90,9 +90,9 @@ class Profile:
         write_files({path: json.dumps(trace)})
 
 
-def profile(loaded: Loaded, method: Json, inputs: Sequence[Any]) -> Profile:
+def profile(loaded: Loaded, method: Json, inputs: Sequence[Any], state: Sequence[Any]) -> Profile:
     """A branch or a loop is timed as one."""
-    steps, timer = method["steps"], StepTimer(loaded, method, inputs)
+    steps, timer = method["steps"], StepTimer(loaded, method, inputs, state)
     running = [n for n, x in enumerate(steps) if evaluate(x.get("guard", 1), timer.symbols) > 0]
     whole, each = timer.measure(running)
     roofline = roofline_of(loaded.device.name, timer.is_narrow)

@@ -71,18 +71,18 @@ def _work(step: Json) -> Hashable:
 
 
 class StepTimer:
-    """It changes neither the program's state nor the caller's tensors."""
+    """Each round starts from `state` and from the caller's tensors, and changes neither."""
 
-    def __init__(self, loaded: Loaded, method: Json, inputs: Sequence[Any]) -> None:
+    def __init__(
+        self, loaded: Loaded, method: Json, inputs: Sequence[Any], state: Sequence[Any] = ()
+    ) -> None:
         self._steps: list[Json] = method["steps"]
         self.is_narrow = any(x.get("notes", {}).get("narrow") for x in json_steps(self._steps))
         self._holds = any(x.get("held") for x in self._steps)  # which ends with a call
-        self._on_cpu, self._has_state = (
-            loaded.device.target == "cpu",
-            bool(loaded.variant["states"]),
-        )
-        pairs = zip(inputs, method["inputs"], strict=True)
-        self._inputs = tuple(_copy(x) if port["mutated"] else x for x, port in pairs)
+        self._on_cpu, self._state = loaded.device.target == "cpu", tuple(state)
+        self._given = [
+            (x, port["mutated"]) for x, port in zip(inputs, method["inputs"], strict=True)
+        ]
 
         windowed = copy.deepcopy(method)
         self._start = _with_chain(windowed)  # of the steps as a call runs them
@@ -91,12 +91,18 @@ class StepTimer:
         own = Loaded.from_flat(replace(loaded.flat(), header=header), loaded.device)
         self._session = own.new_session()
         self._copy = Method(own, self._session, windowed)
+        self._start_anew()
         values = self._copy._call_with(self._inputs, (0, 0))
         self.symbols = dict(zip((x["name"] for x in method["symbols"]), values, strict=False))
 
+    def _start_anew(self) -> None:
+        self._inputs = tuple(_copy(x) if mutated else x for x, mutated in self._given)
+        if self._state:
+            self._session.set_state(self._state)
+
     def _time(self, first: int, end: int) -> float:
-        if first in (0, self._start) and self._has_state:
-            self._session.reset()
+        if first in (0, self._start):
+            self._start_anew()
         start = time.perf_counter()
         self._copy._call_with(self._inputs, (first, end))
         self._session.synchronize()

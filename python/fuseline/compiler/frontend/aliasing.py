@@ -27,6 +27,7 @@ from fuseline.compiler.frontend.mutation import (
 from fuseline.compiler.frontend.python_state.dry_run import storage_of
 from fuseline.compiler.frontend.python_state.statements import Statement
 from fuseline.compiler.frontend.torch_patches import layout_question
+from fuseline.errors import FuselineError
 
 _VIEW_OR_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 _LIFT = torch.ops.aten.lift_fresh_copy.default  # how export takes in `torch.from_numpy(a)`
@@ -83,6 +84,22 @@ def _writes(module: GraphModule) -> Iterator[tuple[Node, Node]]:
 def written_inputs(program: ExportedProgram) -> set[str]:
     """The names of the placeholders that the graph may write to."""
     return {x.name for x in _written_owners(program) if x.op == "placeholder"}
+
+
+def refuse_writes_in_bodies(module: GraphModule) -> None:
+    """PyTorch cannot make a branch or a loop functional if it writes to what it is given."""
+    for node in module.graph.nodes:
+        is_flow = getattr(node.target, "__name__", "") in ("cond", "while_loop", "scan", "map_impl")
+        for body in (getattr(module, x.target) for x in node.all_input_nodes if x.op == "get_attr"):
+            if not isinstance(body, GraphModule):
+                continue
+            refuse_writes_in_bodies(body)
+            outer = (write for write, x in _writes(body) if _chain(x)[-1].op == "placeholder")
+            if is_flow and (write := next(outer, None)):
+                raise FuselineError(
+                    f"a branch or a loop writes, by {write.target}, to a tensor from outside it.\n"
+                    "Return the new value from its body, and write that after it."
+                )
 
 
 def _turning_views(module: GraphModule) -> Iterator[Node]:

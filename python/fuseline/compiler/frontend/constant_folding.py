@@ -35,8 +35,19 @@ def _is_open(x: Any) -> bool:
     return isinstance(x, Symbolic | Deferred) or (isinstance(x, Value) and not is_known(x))
 
 
+def _may_write_statistics(call: Call) -> bool:
+    """The schemas of the norms hide that write."""
+    given = dict(zip((x.name for x in call.target._schema.arguments), call.args, strict=False))
+    is_frozen = "no_training" in str(call.target) or not given.get(
+        "training", given.get("use_input_stats", True)
+    )
+    return not is_frozen and any(given.get(x) is not None for x in ("running_mean", "running_var"))
+
+
 def can_fold(call: Call, *, has_lowering: bool) -> bool:
     leaves = tree_leaves((call.args, call.kwargs))
+    if _may_write_statistics(call):
+        return False
     if any(map(_is_open, leaves)) or torch.Tag.nondeterministic_seeded in call.target.tags:
         return False
     results = [x for x in tree_leaves(call.example) if isinstance(x, torch.Tensor)]
@@ -69,7 +80,9 @@ def known_tensor(x: Any) -> Any:
     """A known value as a tensor, which new weights must then leave as it is."""
     if not (isinstance(x, Value) and is_known(x)):
         return x
-    return fixed_value(weight_of(x), "to keep a value that shaped the program")
+    return fixed_value(
+        weight_of(x), "to keep its value, which it read to get a size, a number or a complex tensor"
+    )
 
 
 def fold(call: Call, constants: "Constants") -> Any:

@@ -19,6 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from fuseline.compiler.frontend import aliasing, key_order, torch_patches
+from fuseline.compiler.frontend.aliasing import refuse_writes_in_bodies
 from fuseline.compiler.frontend.containers import Path, WatchedArguments, WriteBack
 from fuseline.compiler.frontend.key_order import KEYWORDS, KeyOrders
 from fuseline.compiler.frontend.mutation import (
@@ -161,8 +162,12 @@ def functional(program: ExportedProgram) -> ExportedProgram:
         table[torch.ops.aten.instance_norm.default] = explicit_instance_norm
     if not (table or mutates_shared_memory(graph) or _autocasts(graph)):
         return program
-    with torch_patches.compile_lock, _tracing():
-        explicit: ExportedProgram = program.run_decompositions(table)
+    try:
+        with torch_patches.compile_lock, _tracing():
+            explicit: ExportedProgram = program.run_decompositions(table)
+    except FuselineError:
+        refuse_writes_in_bodies(graph)
+        raise
     return explicit
 
 

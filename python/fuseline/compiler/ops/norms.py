@@ -188,6 +188,13 @@ def batch_norm(out: Result, x: Value, *args: Any) -> list[Value]:
     return _batch_statistics(out, x, weight, bias, training, momentum, eps)
 
 
+@lowers("batch_norm_update_stats")
+def _update_statistics(_out: Result, _x: Value, *args: Any) -> Value:
+    if any(args[:2]):
+        raise _training("batch norm changes its statistics")
+    raise UnsupportedError("it has no kernel")
+
+
 @lowers("_native_batch_norm_legit.no_stats")
 def _batch_statistics(out: Result, x: Value, weight: Any, bias: Any, *args: Any) -> list[Value]:
     training, _momentum, eps = args
