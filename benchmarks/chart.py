@@ -6,10 +6,10 @@ from pathlib import Path
 DOCS = Path(__file__).parents[1] / "docs"
 # The first heading of each table, and the columns to draw.
 PANELS = {
-    "H100, float16, ms": ["Fuseline", "its bare graph", "`torch.compile`"],
+    "H100, float16, ms": ["Fuseline", "best peer", "eager as a graph"],
     "CPU, float32, ms": ["Fuseline", "ONNX Runtime", "eager"],
 }
-NAMES = {"its bare graph": "torch.compile, bare graph"}
+NAMES = {"best peer": "torch.compile as a graph"}
 COLOURS = ["#1f6feb", "#8b949e", "#c9d1d9"]
 
 
@@ -29,9 +29,9 @@ def main() -> None:
     for panel, (title, columns) in zip(panels, PANELS.items(), strict=True):
         table = read_table(text, title)
         for n, (column, colour) in enumerate(zip(columns, COLOURS, strict=True)):
-            cells = [row[column] for row in table.values()]
+            cells = [row[column].rstrip("†") for row in table.values()]
             places = [at + 0.28 * (n - 1) for at in range(len(cells))]
-            name = NAMES.get(column, column.strip("`"))
+            name = NAMES.get(column, column)
             bars = panel.barh(places, [*map(float, cells)], 0.26, color=colour, label=name)
             panel.bar_label(bars, cells, padding=2)
         panel.set_yticks(range(len(table)), list(table))

@@ -14,8 +14,7 @@
 //   store<N>(batch, head, i, d, result)
 //   safe                           a query whose scores are all -inf gives zeros, and not NaN
 //   causal                         an infinity or a NaN among the hidden values gives NaN, as far
-//   back
-//                                  as the start of its block of keys
+//                                  back as the start of its block of keys
 //   shrink                         a power of two that divides the queries
 #pragma once
 

@@ -273,8 +273,9 @@ def known_bands_over_values_that_are_not_finite():
     def forward(m, q, k, v):
         return [attend(q, k, v, attn_mask=mask) for mask in (m.around, m.causal)]
 
-    q, k, v = qkv(4, 2, 300, 300, 64)
+    q, k, v = qkv(5, 2, 300, 300, 64)
     k[0, 1, 299, 3], v[1, 0, 0, 5], v[2, 1, 290, 63] = NAN, INF, NAN
+    q[3, 0, 10, 7], k[3, 0, :40, 7] = INF, -1  # so that only hidden scores are +inf
     distance = torch.arange(300) - torch.arange(300)[:, None]
     return Example(net(forward, around=distance.abs() <= 20, causal=distance <= 0), (q, k, v))
 

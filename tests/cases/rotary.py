@@ -82,3 +82,15 @@ def with_keys_that_are_kept():
 @case()
 def with_plain_queries_that_are_kept():
     return layer(halves, more=lambda q, k: [q + 1])
+
+
+@case()
+def by_angles_from_a_sibling_projection():
+    def forward(m, x):
+        q, k, v = (y(x).unflatten(-1, (-1, SIZE)).transpose(1, 2) for y in (m.q, m.k, m.v))
+        angles = m.angles(x).cumsum(1)[:, None] / 8
+        return attend(*(halves(y, angles.cos(), angles.sin()) for y in (q, k)), v)
+
+    layers = {name: nn.Linear(WIDTH, WIDTH) for name in "qkv"}
+    model = net(forward, angles=nn.Linear(WIDTH, SIZE), **layers)
+    return Example(model, (torch.randn(2, 24, WIDTH),))

@@ -91,6 +91,9 @@ def test_instance_norm_updates_plain_attributes():
     [
         lambda m, x: F.batch_norm(m.known, m.mean, m.variance, training=True) + x,
         lambda m, x: (torch.batch_norm_update_stats(x, m.mean, m.variance, 0.1), x + m.mean)[1],
+        lambda m, x: torch._batch_norm_impl_index(
+            x, None, None, m.mean, m.variance, True, 0.1, 1e-5, False
+        )[0],
     ],
 )
 def test_other_hidden_writes_to_statistics_are_refused(update):

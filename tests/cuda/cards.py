@@ -18,9 +18,9 @@ def take_portable_forms():
 
     def step(*arguments):
         made = usual(*arguments)
-        if portable := made.pop("portable", None):
-            kernel = replace(made["kernel"], source=f"#define FL_PORTABLE\n{made['kernel'].source}")
-            made |= {**portable, "kernel": kernel}
-        return made
+        if not getattr(made, "portable", None):
+            return made
+        kernel = replace(made.kernel, source=f"#define FL_PORTABLE\n{made.kernel.source}")
+        return replace(made, **vars(made.portable), kernel=kernel, portable=None, tensor_maps=())
 
     CudaTarget.step = step

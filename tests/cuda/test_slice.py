@@ -31,6 +31,7 @@ SLICE = [
 LANGUAGE_MODEL = "tests/llm/test_logits.py::test_prefill_and_32_steps[qwen2-bfloat16-b1-cuda]"
 OTHERS = [
     LANGUAGE_MODEL,
+    "tests/cuda/test_radix_sort.py::test_a_block_takes_several_steps[dtype0]",
     "tests/cuda/test_attention_tilings.py::test_head_sizes[80]",
     "tests/test_tuning.py::test_every_candidate_is_right[cuda-depthwise]",
     "tests/test_tuning.py::test_one_choice_serves_all_sizes[cuda]",
@@ -48,6 +49,10 @@ def emulate(cases, others, *options, **environment):
 def test_a_language_model_and_convolutions_on_a_smaller_card():
     cases = ["conv.summed_convolutions-float16"]
     emulate(cases, [LANGUAGE_MODEL], "--built-for=sm_90", "--emulated-arch=sm_86")
+
+
+def test_the_portable_forms_on_a_card_that_needs_none():
+    emulate(["rotary.by_halves-float16"], [], "--portable")
 
 
 def test_every_template_matches_eager(tmp_path):

@@ -74,6 +74,17 @@ def test_each_round_starts_from_the_present_state_and_the_given_arguments():
     assert program.profile(*args).dispatches and args[1] == 0
 
 
+def test_a_round_starts_anew_where_the_first_step_is_for_another_size():
+    def forward(m, x):
+        y = x * 2 if x.shape[0] == 1 else x.cumsum(0)
+        return m.table[m.row.add_(1)] + y.sum(0)
+
+    model = net(forward, row=torch.tensor([2]), table=torch.randn(4, 8))
+    shapes = ({0: torch.export.Dim("rows", min=1, max=4)},)
+    program = fuseline.compile(model, (torch.randn(2, 8),), device="cpu", dynamic_shapes=shapes)
+    assert all(program.profile(torch.randn(rows, 8)).dispatches for rows in (1, 3))
+
+
 def test_each_range_of_steps_runs_just_those(monkeypatch):
     """With a clock that counts the calls into PyTorch, a step's time is whether it is one."""
     with pytest.warns(fuseline.FuselineWarning):

@@ -128,11 +128,14 @@ class StepTimer:
         return max(whole - idle, 0), _scaled([seconds[work] for work in works], chain - idle)
 
     def _alone(self, steps: Sequence[int], rounds: range) -> tuple[float, list[float]]:
-        """In their order, so that each finds the caches as a call leaves them."""
-        ranges = [(0, len(self._steps)), *((n, n + 1) for n in steps)]
+        """In their order, so that each finds the caches as a call leaves them.
+
+        The empty range starts anew, which step 0 would not if its guard is off.
+        """
+        ranges = [(0, len(self._steps)), (0, 0), *((n, n + 1) for n in steps)]
         times = [[(self._time(a, a), self._time(a, b)) for a, b in ranges] for _ in rounds]
         least = np.min(times, axis=0)  # whatever else runs can only add to a time
-        whole, *each = np.maximum(least[:, 1] - least[:, 0].min(), 0).tolist()
+        whole, _, *each = np.maximum(least[:, 1] - least[:, 0].min(), 0).tolist()
         return whole, _scaled(each, whole)
 
     def _added(self, steps: Sequence[int], position: int, rounds: range) -> float:

@@ -35,7 +35,7 @@ def _is_open(x: Any) -> bool:
     return isinstance(x, Symbolic | Deferred) or (isinstance(x, Value) and not is_known(x))
 
 
-def _may_write_statistics(call: Call) -> bool:
+def may_write_statistics(call: Call) -> bool:
     """The schemas of the norms hide that write."""
     given = dict(zip((x.name for x in call.target._schema.arguments), call.args, strict=False))
     is_frozen = "no_training" in str(call.target) or not given.get(
@@ -46,7 +46,7 @@ def _may_write_statistics(call: Call) -> bool:
 
 def can_fold(call: Call, *, has_lowering: bool) -> bool:
     leaves = tree_leaves((call.args, call.kwargs))
-    if _may_write_statistics(call):
+    if may_write_statistics(call):
         return False
     if any(map(_is_open, leaves)) or torch.Tag.nondeterministic_seeded in call.target.tags:
         return False

@@ -32,6 +32,7 @@ from fuseline.compiler.ir.graph import Origin, Value, current_origin, originatin
 from fuseline.compiler.ir.index import Index, Symbolic
 from fuseline.compiler.ops.constants import dtype_of, is_known, torch_dtype, weight_of
 from fuseline.compiler.ops.control_flow import open_body
+from fuseline.compiler.ops.norms import in_training
 from fuseline.compiler.ops.pointwise import convert
 from fuseline.compiler.ops.registry import Lowering, Result, UnsupportedError, find_lowering
 from fuseline.errors import FuselineError
@@ -194,6 +195,8 @@ class FxImporter:
 
     def _operator(self, node: Node, call: Call, operands: list[Any], origin: Origin) -> Any:
         lowering = find_lowering(call.target._schema.name, call.target._schema.overload_name)
+        if lowering is None and constant_folding.may_write_statistics(call):
+            raise in_training("batch norm changes its statistics")
 
         def lower() -> Any:
             if lowering is None:

@@ -1,7 +1,7 @@
 """Attention that passes over the keys which a constant band hides.
 
-Eager adds the mask, so a NaN or an infinity in a hidden key or value still reaches every query.
-The keys are therefore skipped only after a look at them all, which takes linear time.
+Eager adds the mask, so a hidden value or score that is not finite still reaches its query. The
+keys are therefore skipped only after a look at all the operands, which takes linear time.
 """
 
 from dataclasses import replace
@@ -18,6 +18,7 @@ from fuseline.compiler.ops.reductions import reduce
 from fuseline.compiler.ops.views import reshape
 
 _PIECE = 64  # positions
+_LARGEST = 1e30  # which leaves room for a scale
 
 
 def hidden_work(value: Value) -> int:
@@ -31,30 +32,28 @@ def hidden_work(value: Value) -> int:
     return hidden * ix.upper(ix.product(q.shape[:2]) * (q.shape[3] + v.shape[3]))
 
 
-def _are_finite(k: Value, v: Value, group: int) -> Value:
-    """For each batch. Zero times anything else is NaN."""
+def _are_finite(q: Value, k: Value, v: Value) -> Value:
+    """For each batch. The squares of a query and a key add up to more than their product."""
     batches, heads, keys, _ = k.shape
 
     def of_piece(b: Index, h: Index, piece: Index) -> Scalar:
         def term(j: Index, d: Index) -> Scalar:
-            point = b, h * group, piece * _PIECE + j, d
-            first, second = (
-                sc.where(sc.inside(point, x.shape), at(x, *point) * 0, 0) for x in (k, v)
-            )
-            return first + second
+            point = b, h, piece * _PIECE + j, d
+            x, y, z = (sc.where(sc.inside(point, x.shape), at(x, *point), 0) for x in (q, k, v))
+            return x * x + y * y + z * 0
 
         return sc.combine("reduce", "add", [_PIECE, ix.maximum(k.shape[3], v.shape[3])], term)
 
-    shape = batches, heads // group, ix.ceil_div(keys, _PIECE)
+    shape = batches, heads, ix.ceil_div(ix.maximum(keys, q.shape[2]), _PIECE)
     totals = reshape(reduce("add", copy(loop(shape, k.dtype.compute, of_piece)), (1, 2)), [batches])
-    return copy(loop([batches], DType.BOOL, lambda b: sc.apply("eq", at(totals, b), 0)))
+    return copy(loop([batches], DType.BOOL, lambda b: at(totals, b) < _LARGEST))
 
 
 def skipping_hidden_keys(value: Value) -> Value:
     op, (q, k, v) = value.op, value.inputs[:3]
     assert isinstance(op, Attention) and op.band
     (back, ahead), keys, (b, _, i, _) = op.band, k.shape[2], score_axes(q, k)
-    skips = at(_are_finite(k, v, op.group), b)
+    skips = at(_are_finite(q, k, v), b)
     visible = sc.where(skips, sc.of_index(ix.minimum(i + 1 + ahead, keys)), sc.of_index(keys))
     first = sc.where(skips, sc.of_index(ix.minimum(ix.maximum(i - back, 0), keys - 1)), 0)
     (score, visible, first), inputs = detach(

@@ -21,7 +21,7 @@ from fuseline.compiler.ops.views import narrow, reshape
 from fuseline.errors import FuselineError
 
 
-def _training(layer: str) -> FuselineError:
+def in_training(layer: str) -> FuselineError:
     return FuselineError(
         f"the model is in training mode, where {layer}. Call model.eval() before compiling."
     )
@@ -30,7 +30,7 @@ def _training(layer: str) -> FuselineError:
 @lowers("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "native_dropout")
 def dropout(_out: Result, x: Value, probability: float, training: bool | None) -> list[Value]:
     if probability > 0 and training is not False:
-        raise _training("dropout is random")
+        raise in_training("dropout is random")
     return [x]
 
 
@@ -143,7 +143,7 @@ def _instance_norm(out: Result, x: Value, weight: Any, bias: Any, *args: Any) ->
     if not uses_input:
         return _frozen_batch_norm(out, x, weight, bias, centre, variance, momentum, eps)
     if centre is not None:
-        raise _training("instance norm changes its statistics")
+        raise in_training("instance norm changes its statistics")
     if not isinstance(x.shape[1], int):
         raise UnsupportedError("its channels are dynamic")
     return group_norm(out, x, x.shape[1], weight, bias, eps)[:1]
@@ -184,15 +184,8 @@ def batch_norm(out: Result, x: Value, *args: Any) -> list[Value]:
     if not training:
         return _frozen_batch_norm(out, x, weight, bias, centre, variance, momentum, eps)
     if centre is not None:
-        raise _training("batch norm changes its statistics")
+        raise in_training("batch norm changes its statistics")
     return _batch_statistics(out, x, weight, bias, training, momentum, eps)
-
-
-@lowers("batch_norm_update_stats")
-def _update_statistics(_out: Result, _x: Value, *args: Any) -> Value:
-    if any(args[:2]):
-        raise _training("batch norm changes its statistics")
-    raise UnsupportedError("it has no kernel")
 
 
 @lowers("_native_batch_norm_legit.no_stats")

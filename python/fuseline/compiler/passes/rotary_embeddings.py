@@ -260,16 +260,30 @@ def _fold(
         return {product: whole} | {x.base: view(x) for x in rotations}
 
 
+def _with_own_factors(pairs: list[list[Rotation]], users: Users) -> list[list[Rotation]]:
+    """Those whose factors are ready before the products, and so come from none of them."""
+    later = {_product(x) for pair in pairs for x in pair}
+    for value in users:
+        if not later.isdisjoint(value.inputs):
+            later.add(value)
+
+    def sources(x: Rotation) -> set[Value]:
+        return {load.attr for load in sc.loads(y for side in x.factors for y in side)}
+
+    return [pair for pair in pairs if all(later.isdisjoint(sources(x)) for x in pair)]
+
+
 def fold_rotary_embeddings(graph: Graph) -> None:
-    users, found = graph.users(), dict[Value, list[Rotation]]()
+    users, pairs, found = graph.users(), [], dict[Value, list[Rotation]]()
     for value in users:
         if not isinstance(value.op, Attention) or value.op.cached:
             continue
         q = _rotation_of(value.inputs[0], users)
         k = q and _rotation_of(value.inputs[1], users)
         if q and k and q.pairing == k.pairing and _are_alone([q, k], users):
-            for x in (q, k):
-                found.setdefault(_product(x), []).append(x)
+            pairs.append([q, k])
+    for x in (x for pair in _with_own_factors(pairs, users) for x in pair):
+        found.setdefault(_product(x), []).append(x)
     new, tables = dict[Value, Value](), dict[Any, Value]()
 
     def folded(value: Value) -> Value | None:
