@@ -16,6 +16,7 @@
 //   has(batch, m, k)               false for a run of padding, which is zeros and is never read
 //   b(batch, panel)                [depth][NV * float_lanes], zero past columns()
 //   store<N>(batch, m, n, sums)    the epilogue, once for each element; N is float_lanes or 1
+//   few_rows                       whether each height of a tile has code of its own
 // With quantised weights, depth() is a multiple of 64 and one run, b() gives codes, and Op has:
 //   bits, scales(batch, panel)     8 or 4, and the panel's scales, as codes.hpp lays them out
 #pragma once
@@ -64,7 +65,7 @@ __attribute__((noinline)) void multiply(const float* const (*a)[MR], int64_t run
     const float* rows[Height];
     FL_UNROLL for (int m = 0; m < Height; ++m) rows[m] = a[r][m];
     for (int64_t k = 0; k < length; ++k, b += width, next.from += next.step) {
-      if constexpr (MR > 2) __builtin_prefetch(next.from, 0, 2);
+      if constexpr (MR > 2 && Height > 1) __builtin_prefetch(next.from, 0, 2);
       prefetch<width>(b + lookahead / sizeof(T));
       tile.add(rows, k, b);
     }
@@ -78,7 +79,7 @@ __attribute__((noinline)) void multiply(const float* const (*a)[MR], int64_t run
 template <int MR, int Chunk, class Op>
 FL_INLINE void find_rows(const Op& op, int64_t batch, int64_t row, int64_t height, Stretch chunk,
                          const float* (*a)[MR], float* widened) {
-  for (int64_t m = 0; m < MR; ++m) {
+  for (int64_t m = 0; m < (Op::few_rows ? height : MR); ++m) {
     for (int64_t r = 0; r < chunk.runs; ++r) {
       const int64_t i = row + least(m, height - 1), start = chunk.start + r * op.run();
       const auto* run = op.a(batch, i, start);
@@ -141,7 +142,7 @@ template <class Op, int MR, int NV, int Tiles, int Chunk>
 struct Weights {
   using T = typename Op::T;
   static constexpr bool quantized = requires { Op::bits; };
-  static constexpr bool dequantizes = quantized && Tiles > 2;
+  static constexpr bool dequantizes = quantized && Tiles > 2 && !Op::few_rows;
   static constexpr int width = NV * float_lanes, unit = quantized ? 64 : 1;
 
   const Op& op;
@@ -170,9 +171,12 @@ struct Weights {
   }
 
   // Multiplies by the chunk at k of the block's panel p.
-  template <int Height>
-  FL_INLINE void apply(const float* const (*a)[MR], const Block& block, int64_t p, int64_t k,
-                       Stretch chunk, Prefetch next, float* sums) const {
+  template <int Height = MR>
+  FL_INLINE void apply(int64_t height, const float* const (*a)[MR], const Block& block, int64_t p,
+                       int64_t k, Stretch chunk, Prefetch next, float* sums) const {
+    if constexpr (Height > 1 && (Height == MR || Op::few_rows)) {
+      if (height < Height) return apply<Height - 1>(height, a, block, p, k, chunk, next, sums);
+    }
     if constexpr (dequantizes) {
       multiply<Height, MR, NV>(a, 1, chunk.length, floats + p * Chunk * width, next, sums, k == 0);
     } else if constexpr (quantized) {
@@ -229,11 +233,7 @@ FL_INLINE void gemm(const Op& op, int64_t begin, int64_t end, void* scratch) {
           const char* from = weights.address(next.batch, panel, last ? 0 : next_k);
           const detail::Prefetch ahead{from + index * step * chunk.size(), step};
           float* const to = sums + p * MR * width;
-          if (height == MR) {
-            weights.template apply<MR>(a, block, p, k, chunk, ahead, to);
-          } else {
-            weights.template apply<MR - (MR > 1)>(a, block, p, k, chunk, ahead, to);
-          }
+          weights.apply(height, a, block, p, k, chunk, ahead, to);
         }
         if (last) {
           const int64_t column = block.panel * width;

@@ -11,8 +11,10 @@
 //   kv_heads, group                 up to 16 query heads for each KV head
 //   keys(), visible(b)              the cache's capacity, and how much of it is filled
 //   first(b)                        `score` hides the keys before it
-//   q(b, h), k(b, kv, j), v(b, kv, j)    the address of a contiguous row, aligned to 16 bytes
-//   early                           whether the producer writes only q and the last visible row
+//   batches(), slot(b)              where the cache has a batch's keys and values
+//   q(b, h), k(slot, kv, j), v(slot, kv, j)    the address of a contiguous row, aligned to 16 bytes
+//   early                           whether the producer writes only q and the last batches()
+//                                   visible rows
 //   score(b, h, j, dot)             scales and masks; a query with only -inf gives zeros
 //   safe, shrink                    as in attention.cuh
 //   store(b, h, d, pair)            the epilogue, called once for every two columns
@@ -84,20 +86,23 @@ FL_INLINE void request_rows(Tile<T, Rows, Columns>& tile, int end, Wanted wanted
   }
 }
 
-template <int Threads, int Size, class T, int Rows, int Columns>
-FL_INLINE void request_row(Tile<T, Rows, Columns>& tile, int row, const T* from) {
-  constexpr int chunk = 16 / sizeof(T);
+// The same for a few `rows`.
+template <int Threads, int Size, class T, int Rows, int Columns, class Address>
+FL_INLINE void request_span(Tile<T, Rows, Columns>& tile, Span rows, Address address) {
+  constexpr int chunk = 16 / sizeof(T), chunks = Columns / chunk;
 #pragma unroll 1
-  for (int column = threadIdx.x * chunk; column < Columns; column += Threads * chunk) {
-    copy_async(tile.at(row, column), from + min(column, Size - chunk), column >= Size);
+  for (int index = rows.begin * chunks + threadIdx.x; index < rows.end * chunks; index += Threads) {
+    const int row = uint32_t(index) / chunks, column = uint32_t(index) % chunks * chunk;
+    copy_async(tile.at(row, column), address(row) + min(column, Size - chunk), column >= Size);
   }
 }
 
 template <class Op>
 __device__ __noinline__ Lanes<float, 2> redo_decoded_pair(Op op, int b, int h, int d, int length) {
-  const int kv = h / Op::group;
+  const int kv = h / Op::group, slot = op.slot(b);
   return attend_directly<Op, 2>(
-      op.q(b, h), [&](int j) { return op.k(b, kv, j); }, [&](int j) { return op.v(b, kv, j) + d; },
+      op.q(b, h), [&](int j) { return op.k(slot, kv, j); },
+      [&](int j) { return op.v(slot, kv, j) + d; },
       [&](int j, float dot) { return op.score(b, h, j, dot); }, length, length);
 }
 
@@ -132,38 +137,46 @@ FL_INLINE void decode_attention(const Op& op) {
   const uint32_t problem = blockIdx.x / Blocks / Clusters, warp = threadIdx.x / 32;
   const int b = problem / Op::kv_heads, kv = problem % Op::kv_heads, query = threadIdx.x % 32 / 4;
   if constexpr (!Op::early) wait_for_producer();
-  const int length = min(int(op.visible(b)), int(op.keys()));
+  const int length = min(int(op.visible(b)), int(op.keys())), slot = op.slot(b);
   const int begin = op.first(b) / BK * BK;
   const int clusters = min(ceil_div(length - begin, Blocks * Stages * BK), Clusters);
   if (cluster > 0 && cluster >= clusters) return;
   const int first_key = begin + (cluster * Blocks + rank) * BK,
             stride = (clusters > 1 ? clusters : 1) * Blocks * BK;
 
-  // Copies a step's keys and values, but for one row.
-  const auto request = [&](int stage, int key, int skipped) {
+  // Copies a step's keys and values, but for those that are `fresh`.
+  const auto request = [&](int stage, int key, int fresh) {
     if (key < length) {
-      const auto wanted = [&](int row) { return key + row != skipped; };
+      const auto wanted = [&](int row) {
+        return key + row < length - fresh || key + row >= length;
+      };
       request_rows<threads, Op::head_size>(tiles.k[stage], length - key, wanted,
-                                           [&](int row) { return op.k(b, kv, key + row); });
+                                           [&](int row) { return op.k(slot, kv, key + row); });
       request_rows<threads, Op::value_size>(tiles.v[stage], length - key, wanted,
-                                            [&](int row) { return op.v(b, kv, key + row); });
+                                            [&](int row) { return op.v(slot, kv, key + row); });
     }
     commit_copies();
   };
-  int last_stage = -1;  // that holds the last row
+  const int fresh = Op::early ? op.batches() : 0;
+  int late_stage = -1;  // the last that holds some of them
 #pragma unroll 1
   for (int stage = 0, key = first_key; stage < Stages; ++stage, key += stride) {
-    request(stage, key, Op::early ? length - 1 : -1);
-    if (key < length && length <= key + BK) last_stage = stage;
+    request(stage, key, fresh);
+    if (key < length && length - fresh < key + BK) late_stage = stage;
   }
   if constexpr (Op::early) wait_for_producer();
 
   request_rows<threads, Op::head_size>(
       tiles.q, group, [](int) { return true; }, [&](int row) { return op.q(b, kv * group + row); });
-  if (Op::early && last_stage >= 0) {
-    const int last_row = uint32_t(length - 1) % BK;
-    request_row<threads, Op::head_size>(tiles.k[last_stage], last_row, op.k(b, kv, length - 1));
-    request_row<threads, Op::value_size>(tiles.v[last_stage], last_row, op.v(b, kv, length - 1));
+#pragma unroll 1
+  for (int stage = late_stage; Op::early && stage >= 0; --stage) {
+    const int key = first_key + stage * stride;
+    if (key + BK <= length - fresh) break;
+    const Span late{max(length - fresh - key, 0), min(length - key, BK)};
+    request_span<threads, Op::head_size>(tiles.k[stage], late,
+                                         [&](int row) { return op.k(slot, kv, key + row); });
+    request_span<threads, Op::value_size>(tiles.v[stage], late,
+                                          [&](int row) { return op.v(slot, kv, key + row); });
   }
   commit_copies();
 
@@ -188,7 +201,7 @@ FL_INLINE void decode_attention(const Op& op) {
     for (int r = 0; r < halves; ++r) advance_softmax(softmax[r], r, scores, sums);
     add_values(sums, scores, tiles.v[stage], 16 * warp);
     __syncthreads();
-    request(stage, key + Stages * stride, -1);
+    request(stage, key + Stages * stride, 0);
   }
   if (first_key >= length) {  // The results must not overwrite the tiles while q is on its way.
     wait_for_copies<0>();

@@ -15,10 +15,7 @@
 //   store(batch, m, n, sums)      the epilogue, called once for every store_lanes columns
 //   fetch(batch, m, n)            optional: loads what the epilogue needs, early enough to hide
 //                                 the latency; store takes the result as a fifth argument
-// With quantised weights, depth() is a multiple of 64, and for k a multiple of 32:
-//   bits, b(batch, n, k)          8 or 4, and the codes from k on, aligned to 16 bytes
-//   scales(batch, n, k)           in a contiguous row of T: for int8 a scale for every 64 codes,
-//                                 and for int4 a scale and an offset for every 32
+// For weights in strips, it has what `Strips` asks of it in place of b().
 #pragma once
 
 #include "gemm_weights.cuh"
@@ -29,7 +26,7 @@ namespace fl {
 
 // For a run of a float product whose split operands gave no finite sums: one was not finite, or
 // too large to be scaled. Inlined, it would take registers from the main loop.
-template <int N, class Op>
+template <int N, class Weights, class Op>
 __device__ __noinline__ Lanes<float, N> sums_by_definition(Op op, int batch, int m, int n) {
   Lanes<float, N> sums = {};
 #pragma unroll 1
@@ -40,7 +37,7 @@ __device__ __noinline__ Lanes<float, N> sums_by_definition(Op op, int batch, int
       const Lanes<float, 4> a = load_lanes_if<4>(op.has(batch, m, k), op.a(batch, m, k));
 #pragma unroll
       for (int l = 0; l < N; ++l) {
-        const Lanes<float, 4> b = load_lanes<4>(op.b(batch, n + l, k));
+        const Lanes<float, 4> b = Weights::run(op, batch, n + l, k);
 #pragma unroll
         for (int i = 0; i < 4; ++i) part[l] = fmaf(a[i], b[i], part[l]);
       }
@@ -52,7 +49,7 @@ __device__ __noinline__ Lanes<float, N> sums_by_definition(Op op, int batch, int
 }
 
 // Hands a block's share of a finished tile to Op, in runs of store_lanes columns.
-template <class Op, int BM, int BN, int Threads, int Split>
+template <class Op, class Weights, int BM, int BN, int Threads, int Split>
 struct GemmEpilogue {
   static constexpr int lanes = Op::store_lanes, runs_per_row = BN / lanes;
   static constexpr int share = BM * runs_per_row / Split, rounds = ceil_div(share, Threads);
@@ -100,7 +97,7 @@ struct GemmEpilogue {
       if (!r.stored) continue;
       auto sums = partials.template sum<lanes, Split>(r.row, r.column);
       if constexpr (same<typename Op::T, float>) {
-        if (!is_finite(sums)) sums = sums_by_definition<lanes>(op, batch, r.m, r.n);
+        if (!is_finite(sums)) sums = sums_by_definition<lanes, Weights>(op, batch, r.m, r.n);
       }
       if constexpr (fetches) {
         op.store(batch, r.m, r.n, sums, early ? fetched[round] : fetch(r));
@@ -250,21 +247,20 @@ FL_INLINE void gemm(const Op& op) {
 #pragma unroll 1
   for (int slice = 0; slice < Stages - 1; ++slice) request(slice, slice);
 
-  const GemmEpilogue<Op, BM, BN, threads, Split> epilogue{op, batch, rows.begin, columns.begin,
-                                                          rank};
+  const GemmEpilogue<Op, Weights, BM, BN, threads, Split> epilogue{op, batch, rows.begin,
+                                                                   columns.begin, rank};
   const auto fetched = epilogue.fetch_early();
 
   const uint32_t warp = threadIdx.x / 32;
   const int row = warp / WarpsN % WarpsM * WM, column = warp % WarpsN * WN;
   const int warp_k = warp / (WarpsM * WarpsN) % WarpsK;
-  const typename Weights::template Reader<WN / 8> read(op, batch, columns, column);
   WarpSums<T, WM / 16, WN / 8> sums;
 #pragma unroll 1
   for (int slice = 0, slot = 0, spare = Stages - 1; slice < slices; ++slice) {
     wait_for_copies<Stages - 2>();
     __syncthreads();
     request(slice + Stages - 1, spare);
-    const auto b = [&](int n, int k) { return read(ring[slot].b, depth(slice).begin, n, k); };
+    const auto b = [&](int n, int k) { return ring[slot].b.fragment(op, column, n, k); };
 #pragma unroll
     for (int k = 0; k < BK; k += step * WarpsK) sums.add(ring[slot].a, row, b, k + step * warp_k);
     spare = slot;

@@ -1,4 +1,4 @@
-// One row of activations times a matrix of constants, plain or quantised, at the speed of memory.
+// One row of activations times a row-major matrix of constants, at the speed of memory.
 //
 // Each of `Blocks` takes an even share of the units and cuts their rows into pieces of `Rows` by
 // `Columns`, which its warps take in turn. A warp streams its pieces through `Stages` slots of its
@@ -7,11 +7,10 @@
 // small matrix is all in shared memory by the time x exists.
 //
 // Op provides:
-//   T, bits                 the type of x and of scales; weights are T (0), or 8- or 4-bit codes
-//   depth                   a multiple of 8, or of 64 for codes
+//   T, depth                depth is a multiple of 8
 //   units, span             the epilogue needs the sums of a unit's 1 or 2 rows together
-//   row(unit, which)        that row of the weights
-//   weights(), scales()     row-major constants; scales are read in aligned runs of 16 bytes
+//   column(unit, which)     that row of the weights
+//   weights()               their first element
 //   prologue(x, scratch)    all threads wait for the producer, and write x to shared memory
 //   spilled_x()             optional: global memory for an x too long for that. Every block writes
 //                           the same values to it.
@@ -28,24 +27,18 @@ namespace fl {
 template <class Op, int Blocks, int Warps, int Stages, int Ahead, int Rows, int Columns>
 FL_INLINE void gemv(const Op& op) {
   using T = typename Op::T;
-  using F = Format<T, Op::bits>;
   constexpr int depth = Op::depth, slices = ceil_div(depth, Columns);
   constexpr int most_groups = ceil_div(ceil_div(Op::units, Blocks) * Op::span, Rows);
   constexpr int slots =
       most_groups * slices < Warps * Stages ? most_groups * slices : Warps * Stages;
   static_assert(Blocks <= Op::units && Op::span <= 2);
-  static_assert(depth % (Op::bits ? 64 : 8) == 0 && (Columns == depth || Columns % 256 == 0));
-
-  // Scales that start off a 16-byte boundary are copied together with their neighbours.
-  constexpr bool aligned = F::scale_bytes(depth) % 16 == 0 && F::scale_bytes(Columns) % 16 == 0;
-  constexpr int pitch = F::bytes(Columns);
-  constexpr int scale_pitch = (ceil_div(F::scale_bytes(Columns), 16) + !aligned) * 16;
+  static_assert(depth % 8 == 0 && (Columns == depth || Columns % 256 == 0));
 
   constexpr bool spills = requires { op.spilled_x(); };
 
   // backends/cuda/decode_tiling.py adds up the same sizes.
   struct Shared {
-    alignas(128) char ring[slots][Rows * (pitch + scale_pitch)];
+    alignas(128) T ring[slots][Rows][Columns];
     alignas(16) T x[spills ? 8 : depth];
     int64_t scratch[32];
     Stream<Stages> streams[Warps];
@@ -57,12 +50,11 @@ FL_INLINE void gemv(const Op& op) {
   const int first_unit = uint64_t(blockIdx.x) * Op::units / Blocks;
   const int units = uint64_t(blockIdx.x + 1) * Op::units / Blocks - first_unit;
   const int rows = units * Op::span, pieces = ceil_div(rows, Rows) * slices;
-  // The shuffle tells the compiler that this, and all that follows from it, is the same in a warp.
-  const uint32_t warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0, 32);
+  const uint32_t warp = uniform(threadIdx.x / 32);
   Stream<Stages>& stream = shared.streams[warp];
 
   struct Piece {
-    char* slot;
+    T (&slot)[Rows][Columns];
     int row, slice, width;
   };
   const auto exists = [&](uint32_t turn) { return turn * Warps + warp < pieces; };
@@ -77,37 +69,25 @@ FL_INLINE void gemv(const Op& op) {
   const auto weight_row = [&](int i) {
     i = min(i, rows - 1);
     const bool second = Op::span == 2 && i >= units;
-    return int64_t(op.row(first_unit + i - second * units, second));
-  };
-  const auto scale_offset = [&](int64_t row, int slice) {
-    return row * F::scale_bytes(depth) + slice * F::scale_bytes(Columns);
+    return int64_t(op.column(first_unit + i - second * units, second));
   };
 
   // Starts a piece on its way to its slot or, if that is still taken, to L2. Rows that are adjacent
   // in memory go as one run.
   const auto request_piece = [&](uint32_t turn, bool has_slot) {
-    const auto move = [&](char* to, const char* from, int bytes) {
-      has_slot ? stream.copy(turn, to, from, bytes) : stream.prefetch(from, bytes);
-    };
     const Piece piece = piece_of(turn);
-    bool adjacent = slices == 1 && aligned;
+    bool adjacent = slices == 1;
 #pragma unroll
     for (int r = 1; r < Rows; ++r)
       adjacent &= weight_row(piece.row + r) == weight_row(piece.row) + r;
     const int run = adjacent ? Rows : 1;
 #pragma unroll 1
     for (int r = 0; r < min(Rows, rows - piece.row); r += run) {
-      const int64_t row = weight_row(piece.row + r);
-      const char* weights = reinterpret_cast<const char*>(op.weights());
-      move(piece.slot + r * pitch, weights + row * F::bytes(depth) + piece.slice * pitch,
-           run * F::bytes(piece.width));
-      if constexpr (Op::bits != 0) {
-        const int64_t offset = scale_offset(row, piece.slice);
-        const int skew = aligned ? 0 : offset & 15;
-        move(piece.slot + Rows * pitch + r * scale_pitch,
-             reinterpret_cast<const char*>(op.scales()) + offset - skew,
-             (skew + run * F::scale_bytes(piece.width) + 15) & ~15);
-      }
+      const T* first = op.weights() + weight_row(piece.row + r) * depth + piece.slice * Columns;
+      const char* from = reinterpret_cast<const char*>(first);
+      const int bytes = run * piece.width * sizeof(T);
+      has_slot ? stream.copy(turn, reinterpret_cast<char*>(piece.slot[r]), from, bytes)
+               : stream.prefetch(from, bytes);
     }
   };
   const auto request = [&](uint32_t turn) {
@@ -130,15 +110,8 @@ FL_INLINE void gemv(const Op& op) {
 #pragma unroll 1
   for (uint32_t turn = 0; exists(turn); ++turn) {
     const Piece piece = piece_of(turn);
-    WeightRow operands[Rows];
-#pragma unroll
-    for (int r = 0; r < Rows; ++r) {
-      const int skew = aligned ? 0 : scale_offset(weight_row(piece.row + r), piece.slice) & 15;
-      operands[r] = {piece.slot + r * pitch, piece.slot + Rows * pitch + r * scale_pitch + skew};
-    }
     stream.wait(turn);
-    Lanes<float, Rows> sums =
-        lane_dots<Op::bits, Columns>(x + piece.slice * Columns, operands, piece.width);
+    Lanes<float, Rows> sums = lane_dots(x + piece.slice * Columns, piece.slot, piece.width);
 #pragma unroll
     for (int r = 0; r < Rows; ++r) sums[r] = team_reduce<32>(sums[r], Sum{});
     if (threadIdx.x % 32 == 0) {

@@ -17,6 +17,10 @@ FL_INLINE char* dynamic_shared() {
   return bytes;
 }
 
+// The shuffle tells the compiler that `x` is the same in a warp, and keeps it from computing it
+// again.
+FL_INLINE uint32_t uniform(uint32_t x) { return __shfl_sync(0xffffffff, x, 0, 32); }
+
 FL_INLINE uint32_t shared_address(const void* p) { return uint32_t(__cvta_generic_to_shared(p)); }
 
 // Starts a copy of 16 bytes to shared memory. With `zeros`, `from` is not read. It is faster to
@@ -35,14 +39,6 @@ FL_INLINE void copy_async(void* to, const void* from, bool zeros) {
     FL_COPY("cg");
   }
 #undef FL_COPY
-}
-
-// Starts a copy of the first `size` bytes of an aligned word, with zeros for the rest.
-FL_INLINE void copy_word_async(void* to, const void* from, int size) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
-               :
-               : "r"(shared_address(to)), "l"(from), "r"(size)
-               : "memory");
 }
 
 FL_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

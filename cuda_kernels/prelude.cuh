@@ -101,6 +101,9 @@ FL_INLINE float minimum(float a, float b) {
   return a;
 }
 
+FL_INLINE float float_of_bits(int32_t bits) { return __int_as_float(bits); }
+FL_INLINE float half_of_bits(int32_t bits) { return widen(half{uint16_t(bits)}); }
+
 // An integer that sorts as the number does. Zeros are equal, and so are NaNs, which are greatest.
 FL_INLINE int32_t ordinal(float x) {
   const int32_t size = __float_as_uint(x) & 0x7fffffff;
@@ -137,10 +140,24 @@ FL_INLINE T across(Lanes<T, N> x, Combine combine) {
   return x[0];
 }
 
+// Some of a block's warps, with a shared word for each, and a barrier of their own.
+struct Team {
+  int64_t* scratch;
+  int number;  // of those in the block, unless it is the whole block
+
+  FL_INLINE Team(int64_t* scratch = nullptr, int number = -1) : scratch(scratch), number(number) {}
+
+  template <int Threads>
+  FL_INLINE void sync() const {
+    if (number < 0) return __syncthreads();
+    asm volatile("bar.sync %0, %1;" ::"r"(number + 1), "n"(Threads) : "memory");
+  }
+};
+
 // Gives every thread of a team the team's total. A team is an aligned group of up to 32 lanes, or
-// the whole block, which needs 32 shared words of `scratch`. Every lane of the warp must call.
+// else a `Team`. Every lane of the warp must call.
 template <int Threads, class T, class Combine>
-FL_INLINE T team_reduce(T value, Combine combine, int64_t* scratch = nullptr) {
+FL_INLINE T team_reduce(T value, Combine combine, Team team = {}) {
   constexpr bool power_of_two = (Threads & (Threads - 1)) == 0;
   static_assert(power_of_two || Threads % 32 == 0, "a team is part of a warp, or whole warps");
   if constexpr (Threads <= 32) {
@@ -151,11 +168,11 @@ FL_INLINE T team_reduce(T value, Combine combine, int64_t* scratch = nullptr) {
     return value;
   } else {
     constexpr int warps = Threads / 32;
-    T* totals = reinterpret_cast<T*>(scratch);
+    T* totals = reinterpret_cast<T*>(team.scratch);
     value = team_reduce<32>(value, combine);
-    __syncthreads();  // An earlier call may still be reading.
-    if (threadIdx.x % 32 == 0) totals[threadIdx.x / 32] = value;
-    __syncthreads();
+    team.sync<Threads>();  // An earlier call may still be reading.
+    if (threadIdx.x % 32 == 0) totals[threadIdx.x / 32 % warps] = value;
+    team.sync<Threads>();
     if constexpr (power_of_two && warps > 8) {
       return team_reduce<warps>(totals[threadIdx.x % warps], combine);
     } else {

@@ -10,7 +10,7 @@ namespace fl {
 //
 // Turn t fills slot t % Stages with any number of copies and one commit. The warp commits `Stages`
 // turns before its first wait, and one more after each, even if they are empty. What it reads
-// leaves L2 first.
+// leaves L2 first. If a turn has `Others`, it also waits for the warp's own calls of copy_async.
 template <int Stages>
 struct Stream {
   Barrier barriers[Stages];
@@ -32,11 +32,17 @@ struct Stream {
     if (leads()) prefetch_bulk(from, bytes);
   }
 
+  template <bool Others = false>
   FL_INLINE void commit(uint32_t turn) {
     if (leads()) barriers[turn % Stages].arrive();
+    if constexpr (Others) commit_copies();
   }
 
-  FL_INLINE void wait(uint32_t turn) { barriers[turn % Stages].wait(turn / Stages); }
+  template <bool Others = false>
+  FL_INLINE void wait(uint32_t turn) {
+    barriers[turn % Stages].wait(turn / Stages);
+    if constexpr (Others) wait_for_copies<Stages - 1>(), __syncwarp();
+  }
 
  private:
   static FL_INLINE bool leads() { return threadIdx.x % 32 == 0; }
@@ -49,8 +55,12 @@ struct Stream {
 
   FL_INLINE void prefetch(const char*, int) {}
 
-  FL_INLINE void commit(uint32_t) { commit_copies(); }
+  template <bool Others = false>
+  FL_INLINE void commit(uint32_t) {
+    commit_copies();
+  }
 
+  template <bool Others = false>
   FL_INLINE void wait(uint32_t) {
     wait_for_copies<Stages - 1>();
     __syncwarp();

@@ -5,10 +5,6 @@
 
 namespace fl {
 
-// The shuffle tells the compiler that `x` is the same in a warp, and keeps it from computing it
-// again.
-FL_INLINE uint32_t uniform(uint32_t x) { return __shfl_sync(0xffffffff, x, 0, 32); }
-
 // A swizzle goes by the bits of an address, so its tiles start where its pattern does.
 FL_INLINE void* swizzle_aligned_shared() {
   extern __shared__ __align__(1024) char aligned_bytes[];
@@ -126,28 +122,28 @@ FL_INLINE void pin(Accumulator (&c)[M][N]) {
   FL_INLINE void start_product(Accumulator (&c)[n / 8], uint64_t a, uint64_t b, int adds = 1) {    \
     FL_TYPED(n, "%" #p0 ", %" #p1, "%" #p2, "0, 0", "l"(a), "l"(b), "r"(adds));                    \
   }
-#define FL_HELD_WIDTH(n, p0, p1, p2, p3, p4)                                                       \
+#define FL_HELD_WIDTH(n, p0, p1, p2, p3, p4, p5)                                                   \
   FL_WIDTH(n, p0, p1, p2)                                                                          \
-  template <class T>                                                                               \
+  template <class T, bool Transposed = true>                                                       \
   FL_INLINE void start_product(Accumulator (&c)[n / 8], const Fragment& a, uint64_t b) {           \
-    FL_TYPED(n, "{%" #p0 ", %" #p1 ", %" #p2 ", %" #p3 "}, %" #p4, "1", "1", "r"(a[0]), "r"(a[1]), \
-             "r"(a[2]), "r"(a[3]), "l"(b));                                                        \
+    FL_TYPED(n, "{%" #p0 ", %" #p1 ", %" #p2 ", %" #p3 "}, %" #p4, "1", "%" #p5, "r"(a[0]),        \
+             "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(Transposed)));                       \
   }
 
 // start_product: c = a b', plus c if it `adds`, for a of 64 x 16 and b of n x 16. Each warp has 16
-// of the rows. From a width of 64, a warp may hold its rows of `a`, and b is then `transposed`.
+// of the rows. At some widths, a warp may hold its rows of `a`, and b may then be `Transposed`.
 // Such a fragment serves once: one that a loop kept from turn to turn has given wrong sums.
 FL_WIDTH(16, 8, 9, 10)
 FL_WIDTH(24, 12, 13, 14)
-FL_WIDTH(32, 16, 17, 18)
+FL_HELD_WIDTH(32, 16, 17, 18, 19, 20, 21)
 FL_WIDTH(40, 20, 21, 22)
 FL_WIDTH(48, 24, 25, 26)
-FL_HELD_WIDTH(64, 32, 33, 34, 35, 36)
-FL_HELD_WIDTH(80, 40, 41, 42, 43, 44)
-FL_HELD_WIDTH(96, 48, 49, 50, 51, 52)
-FL_HELD_WIDTH(128, 64, 65, 66, 67, 68)
-FL_HELD_WIDTH(192, 96, 97, 98, 99, 100)
-FL_HELD_WIDTH(256, 128, 129, 130, 131, 132)
+FL_HELD_WIDTH(64, 32, 33, 34, 35, 36, 37)
+FL_HELD_WIDTH(80, 40, 41, 42, 43, 44, 45)
+FL_HELD_WIDTH(96, 48, 49, 50, 51, 52, 53)
+FL_HELD_WIDTH(128, 64, 65, 66, 67, 68, 69)
+FL_HELD_WIDTH(192, 96, 97, 98, 99, 100, 101)
+FL_HELD_WIDTH(256, 128, 129, 130, 131, 132, 133)
 // clang-format on
 
 }  // namespace fl

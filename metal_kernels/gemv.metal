@@ -1,4 +1,5 @@
-// One row of activations times a matrix of constants, plain or quantised, at the speed of memory.
+// A few rows of activations times a matrix of constants, plain or quantised, at the speed of
+// memory. The grid is rows x threadgroups, so that rows read the same weights at the same time.
 //
 // A SIMD group takes four rows of weights at a time, straight from device memory, with neighbouring
 // threads on neighbouring runs. So each thread has four independent reads in flight, and each
@@ -10,11 +11,11 @@
 //   T, bits                 the type of x and of scales; weights are T (0), or 8- or 4-bit codes
 //   depth                   a multiple of 8, or of 64 for codes
 //   units, span             the epilogue needs the sums of a unit's 1 or 2 rows together
-//   row(unit, which)        that row of the weights
+//   column(unit, which)     that row of the weights
 //   weights(), scales()     row-major constants
-//   prologue(x, scratch)    all threads call it. It gives the address of x, which it has written to
+//   prologue(row, x, team)  all threads call it. It gives the address of x, which it has written to
 //                           threadgroup memory if it is `held` there
-//   store(unit, sums)
+//   store(row, unit, sums)
 #pragma once
 
 #include "prelude.metal"
@@ -78,18 +79,19 @@ struct Gemv {
       32 + (Op::held ? Op::depth * int(sizeof(compute_t)) / 8 : 0);  // A team's, then x.
 
   static void run(thread const Op& op, threadgroup Word* shared, uint3 block, int worker) {
-    const auto x =
-        op.prologue(reinterpret_cast<threadgroup compute_t*>(shared + 32), Team{shared, worker});
+    const int row = int(block.x);
+    const auto x = op.prologue(row, reinterpret_cast<threadgroup compute_t*>(shared + 32),
+                               Team{shared, worker});
     if (Op::held) sync_threadgroup();
 
     const int member = worker % 32;
     for (int turn = 0; turn < Turns; ++turn) {
-      const int first = ((int(block.x) * Turns + turn) * Groups + worker / 32) * units;
+      const int first = ((int(block.y) * Turns + turn) * Groups + worker / 32) * units;
       if (first >= Op::units) return;
       uint64_t chosen[rows];
       FL_UNROLL for (int r = 0; r < rows; ++r) {
         const int unit = minimum(first + r / Op::span, Op::units - 1);
-        chosen[r] = uint64_t(op.row(unit, r % Op::span));
+        chosen[r] = uint64_t(op.column(unit, r % Op::span));
       }
 
       Lanes<float, rows> sums = splat<rows>(0.0f);
@@ -106,7 +108,7 @@ struct Gemv {
         const float total = metal::simd_sum(sums[r]);
         if (member == r / Op::span) own[r % Op::span] = total;
       }
-      if (member < units && first + member < Op::units) op.store(first + member, own);
+      if (member < units && first + member < Op::units) op.store(row, first + member, own);
     }
   }
 };

@@ -126,9 +126,10 @@ class Oracle:
     With `quantize` both have the dequantised weights, so the usual contract holds for the kernels.
     """
 
-    def __init__(self, model, device, narrow=None, quantize=None):
+    def __init__(self, model, device, narrow=None, quantize=None, eager_on_cpu=False):
         self.device, self.narrow = device, narrow
-        self.eager = convert_model(model, device, narrow)
+        self.eager_device = "cpu" if eager_on_cpu else device
+        self.eager = convert_model(model, self.eager_device, narrow)
         self.exact = convert_model(model, "cpu", torch.float64)
         for follower in (self.eager, self.exact):
             for part in follower.modules() if hasattr(follower, "config") else ():
@@ -149,8 +150,10 @@ class Oracle:
 
     def check(self, program, *args, **kwargs):
         actual = call(program, args, kwargs, self.device)
-        eager = call(self.eager, args, kwargs, self.device, self.narrow)
+        eager = call(self.eager, args, kwargs, self.eager_device, self.narrow)
         exact = call(self.exact, args, kwargs, "cpu", torch.float64)
+        if self.eager_device != self.device:
+            eager = convert(eager, self.device)
         if self.narrow:
             eager = convert(eager, dtype=torch.float32)
         assert type(actual["returned"]) is type(eager["returned"])
@@ -171,7 +174,7 @@ def prepare(case, example, device):
 def check_on_device(case, device):
     example, fresh = case.example(), case.example(seed=1)
     (model, args, kwargs), options = prepare(case, example, device)
-    oracle = Oracle(model, device, case.narrow, case.quantize)
+    oracle = Oracle(model, device, case.narrow, case.quantize, example.eager_on_cpu)
     program = fuseline.compile(model, args, kwargs, device=device, **options)
 
     first = oracle.check(program, *args, **kwargs)

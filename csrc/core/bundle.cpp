@@ -16,7 +16,7 @@
 namespace fuseline {
 namespace {
 
-constexpr uint32_t kNewestVersion = 2;
+constexpr uint32_t kNewestVersion = 3;
 constexpr size_t kSectionAlignment = 16 << 10, kBlobAlignment = 256, kChunkBytes = 4 << 20;
 constexpr size_t kMaxHeaderBytes = 64 << 20;
 

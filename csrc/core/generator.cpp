@@ -4,6 +4,7 @@
 #include <chrono>
 #include <limits>
 #include <thread>
+#include <utility>
 
 #include "core/error.h"
 
@@ -24,10 +25,19 @@ constexpr auto kSleepTime = 50us;
 
 }  // namespace
 
-Generator::Generator(std::shared_ptr<Session> session, std::function<void()> interrupt)
-    : model_(std::move(session)),
+Generator::Generator(const std::shared_ptr<Session>& session, std::function<void()> interrupt,
+                     LanguageModel::Role role)
+    : model_(session, role),
       interrupt_(std::move(interrupt)),
-      cached_(model_.limits().max_batch) {}
+      is_draft_(role == LanguageModel::Role::Draft),
+      cached_(model_.limits().max_batch) {
+  if (const auto vocabulary = model_.limits().draft_vocabulary) {
+    auto draft = std::make_unique<Generator>(session, interrupt_, LanguageModel::Role::Draft);
+    drafter_ = model_drafter(std::move(draft), *vocabulary);
+  } else if (model_.limits().looks_up) {
+    drafter_ = lookup_drafter();
+  }
+}
 
 // After an error from the device, nothing is known of what the caches hold.
 template <class Work>
@@ -44,6 +54,7 @@ void Generator::abandon() noexcept {
   ++epoch_;
   rows_.clear();
   for (auto& tokens : cached_) tokens.clear();
+  if (drafter_) drafter_->reset();
   try {
     model_.session().synchronize();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it concerns results that nobody reads.
@@ -57,23 +68,33 @@ void Generator::start(Prompts prompts, const GenerationOptions& options) {
   check_options(options);
   check_prompts(limits, prompts, options.max_new_tokens);
   GenerationConfig config = read_config(limits, options.config);
-  const auto processing = plan_processing(limits, config, prompts, options);
+  auto processing = plan_processing(limits, config, prompts, options);
   stop();
   options_ = options;
   config_ = std::move(config);
-  processes_logits_ = processing.has_value();
+  processing_ = std::move(processing);
+  texts_.assign(prompts.begin(), prompts.end());
+  has_guessed_ = false;
+  speculation_ = {};
+  if (drafter_) drafter_->start(options);
   guarded([&] {
-    if (processing) model_.configure(*processing);
+    if (processing_) model_.configure(*processing_);
     if (options.temperature > 0) {
       model_.configure(options.temperature, options.top_p,
                        options.top_k < limits.vocabulary ? options.top_k : 0, options.seed);
     }
-    prefill(prompts);
+    // A draft is a token or two behind. A model's own bits must not turn on how far it is behind.
+    const bool is_near = trim_caches(prompts) <= limits.step_rows;
+    if (is_draft_ && is_near) {
+      decode_rest(prompts);
+    } else {
+      prefill(prompts);
+    }
     queued_ = delivered_ = 0;
     tokens_.resize(prompts.size());
     for (size_t row = 0; row < prompts.size(); ++row) {
       rows_.push_back({std::ssize(prompts[row])});
-      std::fill_n(&slot(row, 0), options.max_new_tokens, kPending);
+      std::fill_n(&logged(row, 0), options.max_new_tokens, kPending);
     }
     queue_step();
   });
@@ -83,8 +104,8 @@ std::span<const int64_t> Generator::next() {
   if (std::ranges::all_of(rows_, &Row::ended)) return {};
   interrupt_();
   guarded([&] {
-    queue_ahead();
-    await_tokens();
+    if (!speculate()) queue_ahead();
+    await_tokens(delivered_);
     deliver();
   });
   return tokens_;
@@ -94,10 +115,12 @@ void Generator::stop() {
   ++epoch_;
   if (rows_.empty()) return;
   guarded([&] { model_.session().synchronize(); });
-  // All but the last token went on to be decoded, even those past the end of their row.
+  // Steps that ran ahead have decoded more. But prefill gives a token other bits, so how far they
+  // got must not decide which of the two the next prompt's cache is from.
   for (size_t row = 0; row < rows_.size(); ++row) {
-    for (int64_t step = 0; step + 1 < queued_; ++step)
-      cached_[row].push_back(int64_t{slot(row, step)});
+    for (int64_t step = 0; step + 1 < rows_[row].reply_length; ++step) {
+      cached_[row].push_back(texts_[row][rows_[row].prompt_length + step]);
+    }
   }
   rows_.clear();
 }
@@ -110,7 +133,8 @@ std::vector<float> Generator::logits(Prompts prompts) {
     one_new_token &= shared_prefix(row, prompts[row]) + 1 == std::ssize(prompts[row]);
   }
   return guarded([&] {
-    one_new_token ? decode_last(prompts) : prefill(prompts);
+    trim_caches(prompts);
+    one_new_token ? decode_rest(prompts) : prefill(prompts);
     return model_.logits(std::ssize(prompts));
   });
 }
@@ -119,14 +143,23 @@ int64_t Generator::shared_prefix(size_t row, std::span<const int64_t> prompt) co
   return std::ranges::mismatch(prompt, cached_[row]).in1 - prompt.begin();
 }
 
+// To what they share with the prompts. Returns how many tokens they then lack in all.
+int64_t Generator::trim_caches(Prompts prompts) {
+  int64_t lacking = 0;
+  for (size_t row = 0; row < prompts.size(); ++row) {
+    // The last token always runs, for its logits.
+    const int64_t length = std::ssize(prompts[row]);
+    cached_[row].resize(std::min(shared_prefix(row, prompts[row]), length - 1));
+    lacking += length - std::ssize(cached_[row]);
+  }
+  return lacking;
+}
+
 void Generator::prefill(Prompts prompts) {
   const size_t rows = prompts.size();
   int64_t longest = 0;
   for (size_t row = 0; row < rows; ++row) {
-    // The last token always runs, for its logits.
-    const int64_t length = std::ssize(prompts[row]);
-    cached_[row].resize(std::min(shared_prefix(row, prompts[row]), length - 1));
-    longest = std::max<int64_t>(longest, length - std::ssize(cached_[row]));
+    longest = std::max<int64_t>(longest, std::ssize(prompts[row]) - std::ssize(cached_[row]));
   }
   const int64_t chunk = model_.limits().chunk;
   for (int64_t left = longest; left > 0; left -= chunk) {
@@ -147,26 +180,36 @@ void Generator::prefill(Prompts prompts) {
   }
 }
 
-void Generator::decode_last(Prompts prompts) {
-  std::vector<int32_t> tokens, positions;
-  for (const auto& prompt : prompts) {
-    tokens.push_back(static_cast<int32_t>(prompt.back()));
-    positions.push_back(static_cast<int32_t>(prompt.size() - 1));
+// The prompts' last tokens take the first rows, whose logits are then chosen from.
+void Generator::decode_rest(Prompts prompts) {
+  LanguageModel::Rows rows;
+  for (int64_t row = 0; row < std::ssize(prompts); ++row) {
+    rows.add(prompts[row].back(), std::ssize(prompts[row]) - 1, row);
   }
-  model_.force(tokens, positions);
-  model_.decode(std::ssize(prompts));
+  for (int64_t row = 0; row < std::ssize(prompts); ++row) {
+    for (int64_t n = std::ssize(cached_[row]); n + 1 < std::ssize(prompts[row]); ++n) {
+      rows.add(prompts[row][n], n, row);
+    }
+  }
+  model_.force(rows);
+  model_.decode(std::ssize(rows.tokens));
   std::ranges::copy(prompts, cached_.begin());
+}
+
+void Generator::choose(int64_t rows) {
+  if (processing_) model_.process(rows);
+  options_.temperature > 0 ? model_.sample(rows) : model_.greedy(rows);
 }
 
 // The first token comes from the logits that prefill left.
 void Generator::queue_step() {
   const int64_t rows = std::ssize(rows_);
+  if (has_guessed_) resume({});
   if (queued_ > 0) {
     model_.decode(rows);
     decoded_rows_ = rows;
   }
-  if (processes_logits_) model_.process();
-  options_.temperature > 0 ? model_.sample(rows) : model_.greedy(rows);
+  choose(rows);
   ++queued_;
 }
 
@@ -174,29 +217,29 @@ void Generator::queue_ahead() {
   const int64_t ahead = model_.asynchronous() ? kStepsAhead : 0;
   while (queued_ < std::min(delivered_ + 1 + ahead, options_.max_new_tokens)) {
     // The first token waits neither for a graph to be captured nor for later steps to be queued.
-    if (delivered_ == 0 && (decoded_rows_ != std::ssize(rows_) || arrived())) return;
+    if (delivered_ == 0 && (decoded_rows_ != std::ssize(rows_) || arrived(0))) return;
     queue_step();
   }
 }
 
-volatile int32_t& Generator::slot(size_t row, int64_t step) const {
+volatile int32_t& Generator::logged(size_t row, int64_t step) const {
   return model_.log(static_cast<int64_t>(row), rows_[row].prompt_length + step);
 }
 
-bool Generator::arrived() const {
+bool Generator::arrived(int64_t step) const {
   for (size_t row = 0; row < rows_.size(); ++row) {
-    if (slot(row, delivered_) == kPending) return false;
+    if (logged(row, step) == kPending) return false;
   }
   return true;
 }
 
-void Generator::await_tokens() {
+void Generator::await_tokens(int64_t step) {
   const auto patience = std::chrono::steady_clock::now() + kSpinTime;
-  while (!arrived()) {
+  while (!arrived(step)) {
     if (std::chrono::steady_clock::now() < patience) continue;
-    if (model_.session().idle() && !arrived()) {
+    if (model_.session().idle() && !arrived(step)) {
       model_.session().synchronize();  // An index out of range would be the better explanation.
-      fail("The program is malformed: it did not log new token ", delivered_, ".");
+      fail("The program is malformed: it did not log new token ", step, ".");
     }
     interrupt_();
     std::this_thread::sleep_for(kSleepTime);
@@ -210,17 +253,73 @@ void Generator::deliver() {
   for (size_t row = 0; row < rows_.size(); ++row) {
     if (rows_[row].ended) {
       tokens_[row] = config_.pad_token;
+      texts_[row].push_back(texts_[row].back());
       continue;
     }
-    const int64_t token = tokens_[row] = slot(row, delivered_);
+    const int64_t token = tokens_[row] = logged(row, delivered_);
     if (token < 0 || token >= limits.vocabulary) {
       fail("The model chose ", token, ", which is not a token: its logits may have overflowed.\n",
            "Compile with a wider dtype.");
     }
+    texts_[row].push_back(token);
+    ++rows_[row].reply_length;
+    if (processing_) processing_->marks[row * limits.vocabulary + token] |= Processing::kSeen;
     rows_[row].ended = delivered_ + 1 == options_.max_new_tokens ||
                        std::ranges::count(config_.end_tokens, token) > 0;
   }
   ++delivered_;
+}
+
+// Whether the next token needs no more steps to be queued.
+bool Generator::speculate() {
+  if (has_guessed_ && delivered_ < queued_) return true;
+  const int64_t rows = std::ssize(rows_), vocabulary = model_.limits().vocabulary;
+  const int64_t most =
+      std::min(model_.limits().step_rows / rows, options_.max_new_tokens - queued_) - 1;
+  if (!drafter_ || delivered_ == 0 || most < 1) return false;
+  Drafter::Texts texts{texts_};
+  for (const Row& row : rows_) texts.live.push_back(!row.ended);
+  if (!drafter_->is_hopeful(texts)) return false;
+  if (delivered_ < queued_) return true;
+  std::vector<int64_t> proposal = drafter_->propose(texts, most);
+  for (int64_t& token : proposal) token = std::min(token, vocabulary - 1);
+  if (!proposal.empty()) check(proposal);
+  return !proposal.empty();
+}
+
+void Generator::check(std::span<const int64_t> proposal) {
+  const int64_t rows = std::ssize(rows_), count = std::ssize(proposal) / rows;
+  resume(proposal);
+  model_.decode(rows * (count + 1));
+  choose(rows * (count + 1));
+  for (int64_t n = 0; n <= count; ++n) await_tokens(queued_ + n);
+  int64_t right = 0;
+  while (right < std::ssize(proposal) &&
+         (rows_[right % rows].ended ||
+          proposal[right] == logged(right % rows, queued_ + right / rows)))
+    ++right;
+  const int64_t accepted = right / rows;
+  queued_ += accepted + 1;
+  drafter_->learn(count, accepted);
+  speculation_ = {speculation_.steps + 1, speculation_.proposed + count,
+                  speculation_.accepted + accepted};
+}
+
+// Gives the device the last token of each text, and then these guesses. All steps are delivered.
+void Generator::resume(std::span<const int64_t> proposal) {
+  const int64_t rows = std::ssize(rows_);
+  LanguageModel::Rows next;
+  for (int64_t n = 0; n < rows + std::ssize(proposal); ++n) {
+    const auto& text = texts_[n % rows];
+    next.add(n < rows ? text.back() : proposal[n - rows], std::ssize(text) - 1 + n / rows,
+             n % rows);
+  }
+  const bool had_guessed = std::exchange(has_guessed_, true);
+  model_.force(next);  // Which waits for any step that was interrupted.
+  if (had_guessed && processing_) model_.configure(*processing_);
+  const int64_t stale = std::min(model_.limits().step_rows, options_.max_new_tokens - queued_);
+  for (int64_t row = 0; row < rows; ++row) std::fill_n(&logged(row, queued_), stale, kPending);
+  has_guessed_ = !proposal.empty();
 }
 
 }  // namespace fuseline

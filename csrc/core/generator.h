@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/drafter.h"
 #include "core/error.h"
 #include "core/language_model.h"
 #include "core/request.h"
@@ -9,6 +10,12 @@ namespace fuseline {
 // The token loop of a language model. A step reads its token and position from the device's
 // memory, so on a GPU a few steps are always queued, and the host only watches the log fill.
 //
+// With a drafter, the loop may instead let that queue run dry, and run a step with more rows: each
+// text's last token, and the guesses at its next ones. A choice is a function of a row's logits,
+// slot and position, and no row's bits depend on the others. So up to the first wrong guess, the
+// tokens are those that single steps would have given, sampled or not. The texts of a batch
+// advance together, as far as all their guesses were right.
+//
 //   generator.start(prompts, {.max_new_tokens = 100});
 //   for (auto tokens = generator.next(); !tokens.empty(); tokens = generator.next()) show(tokens);
 //
@@ -16,8 +23,15 @@ namespace fuseline {
 // any exception, unless the device itself has failed.
 class Generator {
  public:
+  // Of the latest generation.
+  struct Speculation {
+    int64_t steps = 0, proposed = 0, accepted = 0;  // The steps are those that checked a proposal.
+  };
+
   // `interrupt` is called between chunks and tokens and in long waits. It may throw.
-  explicit Generator(std::shared_ptr<Session> session, std::function<void()> interrupt = [] {});
+  explicit Generator(
+      const std::shared_ptr<Session>& session, std::function<void()> interrupt = [] {},
+      LanguageModel::Role role = LanguageModel::Role::Model);
   Generator(const Generator&) = delete;
   Generator& operator=(const Generator&) = delete;
   ~Generator() { abandon(); }
@@ -39,10 +53,12 @@ class Generator {
 
   // Changes whenever a generation is stopped or replaced.
   int64_t epoch() const { return epoch_; }
+  const Speculation& speculation() const { return speculation_; }
 
  private:
   struct Row {
     int64_t prompt_length = 0;
+    int64_t reply_length = 0;  // So far.
     bool ended = false;
   };
 
@@ -51,18 +67,26 @@ class Generator {
   void abandon() noexcept;
 
   int64_t shared_prefix(size_t row, std::span<const int64_t> prompt) const;
+  int64_t trim_caches(Prompts prompts);
   void prefill(Prompts prompts);
-  void decode_last(Prompts prompts);
+  void decode_rest(Prompts prompts);
 
+  void choose(int64_t rows);
   void queue_step();
   void queue_ahead();
-  volatile int32_t& slot(size_t row, int64_t step) const;
-  bool arrived() const;
-  void await_tokens();
+  volatile int32_t& logged(size_t row, int64_t step) const;
+  bool arrived(int64_t step) const;
+  void await_tokens(int64_t step);
   void deliver();
+
+  bool speculate();
+  void check(std::span<const int64_t> proposal);
+  void resume(std::span<const int64_t> proposal);
 
   LanguageModel model_;
   std::function<void()> interrupt_;
+  bool is_draft_;
+  std::unique_ptr<Drafter> drafter_;
   // For each row, the tokens in its cache. Those of the generation in progress join at `stop`.
   std::vector<std::vector<int64_t>> cached_;
   int64_t epoch_ = 0;
@@ -72,9 +96,13 @@ class Generator {
   std::vector<Row> rows_;
   GenerationOptions options_;
   GenerationConfig config_;
-  bool processes_logits_ = false;
+  std::optional<Processing> processing_;
   int64_t queued_ = 0, delivered_ = 0;  // Tokens of each row.
   std::vector<int64_t> tokens_;
+  // Each prompt and the tokens that were delivered. A row that has ended repeats its last.
+  std::vector<std::vector<int64_t>> texts_;
+  bool has_guessed_ = false;  // Whether the device's rows, marks and log may hold wrong guesses.
+  Speculation speculation_;
 };
 
 }  // namespace fuseline

@@ -1,6 +1,7 @@
 #include "core/language_model.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/error.h"
 
@@ -19,48 +20,68 @@ size_t input_bytes(const Method& method) {
   return total;
 }
 
-const Generation& generation_of(const Plan& plan) {
+Generation generation_of(const Plan& plan, LanguageModel::Role role) {
   if (!plan.generation) {
     fail(
         "The program is not a language model, so it cannot generate.\nOpen it with fuseline.load, "
         "or compile the model with fuseline.llm.compile.");
   }
-  return *plan.generation;
+  const Generation& own = *plan.generation;
+  if (role == LanguageModel::Role::Model) return own;
+  return {.max_length = own.max_length,
+          .max_batch = own.max_batch,
+          .chunk = own.chunk,
+          .vocabulary = own.draft_vocabulary.value_or(1),
+          .step_rows = own.step_rows};
 }
 
 }  // namespace
 
-LanguageModel::LanguageModel(std::shared_ptr<Session> session)
+void LanguageModel::Rows::add(int64_t token, int64_t position, int64_t slot) {
+  tokens.push_back(static_cast<int32_t>(token));
+  positions.push_back(static_cast<int32_t>(position));
+  slots.push_back(static_cast<int32_t>(slot));
+}
+
+LanguageModel::LanguageModel(std::shared_ptr<Session> session, Role role)
     : session_(std::move(session)),
-      limits_(generation_of(session_->program().plan())),
+      limits_(generation_of(session_->program().plan(), role)),
+      prefix_(role == Role::Draft ? "draft." : ""),
+      most_rows_(std::max(limits_.max_batch, limits_.step_rows)),
       asynchronous_(!session_->program().device().info().uses_host_memory),
-      prefill_(session_->program().method("prefill")),
-      configure_(session_->program().method("configure")),
-      greedy_(session_->program().method("greedy")),
-      sample_(session_->program().method("sample")),
-      decode_(session_->program().method("decode")),
-      decode_batch_(limits_.max_batch > 1 ? session_->program().method("decode_batch") : decode_),
-      token_(state("token", sizeof(int32_t))),
-      position_(state("position", sizeof(int32_t))),
-      logits_(state("logits", checked_multiply(limits_.vocabulary, sizeof(float)))),
-      log_(reinterpret_cast<int32_t*>(
-          state("log", checked_multiply(limits_.max_length, sizeof(int32_t)), true))),
+      prefill_(method("prefill")),
+      configure_(method("configure")),
+      greedy_(method("greedy")),
+      sample_(method("sample")),
+      decode_(method("decode")),
+      decode_batch_(limits_.max_batch > limits_.step_rows ? method("decode_batch") : decode_),
+      token_(state("token", most_rows_, sizeof(int32_t))),
+      position_(state("position", most_rows_, sizeof(int32_t))),
+      slot_(limits_.step_rows > 1 ? state("slot", most_rows_, sizeof(int32_t)) : nullptr),
+      logits_(state("logits", most_rows_, checked_multiply(limits_.vocabulary, sizeof(float)))),
+      log_(reinterpret_cast<int32_t*>(state(
+          "log", limits_.max_batch, checked_multiply(limits_.max_length, sizeof(int32_t)), true))),
       packed_(std::max({input_bytes(prefill_), input_bytes(configure_), kInputAlignment})),
       inputs_(session_->program().device().allocate(packed_.size())) {
   if (!limits_.config) return;
-  process_ = &session_->program().method("process");
-  penalty_ = state("penalty", sizeof(float));
-  marks_ = state("marks", limits_.vocabulary);
-  schedule_ = state("schedule", sizeof(Processing::Schedule));
+  process_ = &method("process");
+  penalty_ = state("penalty", limits_.max_batch, sizeof(float));
+  marks_ = state("marks", limits_.max_batch, limits_.vocabulary);
+  schedule_ = state("schedule", limits_.max_batch, sizeof(Processing::Schedule));
 }
 
-std::byte* LanguageModel::state(std::string_view name, int64_t row_bytes, bool visible) const {
+const Method& LanguageModel::method(const std::string& name) const {
+  return session_->program().method(prefix_ + name);
+}
+
+std::byte* LanguageModel::state(const std::string& name, int64_t rows, int64_t row_bytes,
+                                bool visible) const {
   const auto& states = session_->program().plan().states;
-  const auto found = std::ranges::find(states, name, &Plan::State::name);
-  const int64_t bytes = checked_multiply(limits_.max_batch, row_bytes);
+  const auto found = std::ranges::find(states, prefix_ + name, &Plan::State::name);
+  const int64_t bytes = checked_multiply(rows, row_bytes);
   if (found == states.end() || found->bytes < bytes || (visible && !found->visible)) {
     fail("The program is malformed: a language model needs a ", visible ? "visible " : "",
-         "state '", name, "' of ", bytes, " bytes.");
+         "state '", prefix_, name, "' of ", bytes, " bytes.");
   }
   return session_->state(found - states.begin());
 }
@@ -68,15 +89,20 @@ std::byte* LanguageModel::state(std::string_view name, int64_t row_bytes, bool v
 void LanguageModel::prefill(std::span<const int32_t> ids, std::span<const int32_t> start,
                             std::span<const int32_t> count) {
   const int64_t rows = std::ssize(start);
-  run(prefill_, {{DType::Int32, {rows, std::ssize(ids) / rows}, std::as_bytes(ids)},
-                 {DType::Int32, {rows}, std::as_bytes(start)},
-                 {DType::Int32, {rows}, std::as_bytes(count)}});
+  std::vector<int32_t> slots(rows);
+  std::iota(slots.begin(), slots.end(), 0);
+  const Input inputs[] = {{DType::Int32, {rows, std::ssize(ids) / rows}, std::as_bytes(ids)},
+                          {DType::Int32, {rows}, std::as_bytes(start)},
+                          {DType::Int32, {rows}, std::as_bytes(count)},
+                          {DType::Int32, {rows}, std::as_bytes(std::span(slots))}};
+  run(prefill_, std::span(inputs).first(slot_ ? 4 : 3));
 }
 
 void LanguageModel::configure(float temperature, float top_p, int64_t top_k, int64_t seed) {
   const std::array settings{temperature, top_p, static_cast<float>(top_k)};
-  run(configure_, {{DType::Float32, {3}, std::as_bytes(std::span(settings))},
-                   {DType::Int64, {1}, std::as_bytes(std::span(&seed, 1))}});
+  const Input inputs[] = {{DType::Float32, {3}, std::as_bytes(std::span(settings))},
+                          {DType::Int64, {1}, std::as_bytes(std::span(&seed, 1))}};
+  run(configure_, inputs);
 }
 
 void LanguageModel::configure(const Processing& processing) {
@@ -86,13 +112,10 @@ void LanguageModel::configure(const Processing& processing) {
   session_->upload(schedule_, std::as_bytes(std::span(processing.schedules)));
 }
 
-void LanguageModel::decode(int64_t rows) {
-  rows == 1 ? session_->run(decode_, {}, {}) : run_rows(decode_batch_, rows);
-}
-
-void LanguageModel::force(std::span<const int32_t> tokens, std::span<const int32_t> positions) {
-  session_->upload(token_, std::as_bytes(tokens));
-  session_->upload(position_, std::as_bytes(positions));
+void LanguageModel::force(const Rows& rows) {
+  session_->upload(token_, std::as_bytes(std::span(rows.tokens)));
+  session_->upload(position_, std::as_bytes(std::span(rows.positions)));
+  if (slot_) session_->upload(slot_, std::as_bytes(std::span(rows.slots)));
 }
 
 std::vector<float> LanguageModel::logits(int64_t rows) {
@@ -104,7 +127,7 @@ std::vector<float> LanguageModel::logits(int64_t rows) {
 
 // Given host tensors, the session would copy each by itself and wait for the call. Here one copy
 // serves all, and a shape always has the same addresses, so that its graph is never patched.
-void LanguageModel::run(const Method& method, std::initializer_list<Input> inputs) {
+void LanguageModel::run(const Method& method, std::span<const Input> inputs) {
   std::vector<Tensor> tensors;
   size_t end = 0;
   for (const Input& input : inputs) {

@@ -9,31 +9,41 @@ namespace fuseline {
 // It keeps no record of what the caches hold. On a GPU, no call waits for its own result.
 class LanguageModel {
  public:
+  enum class Role { Model, Draft };
+
+  // What `decode` runs: for each row a token, its position, and the slot of the cache that it has.
+  struct Rows {
+    std::vector<int32_t> tokens, positions, slots;
+
+    void add(int64_t token, int64_t position, int64_t slot);
+  };
+
   // Throws unless the session's program has all that generation needs.
-  explicit LanguageModel(std::shared_ptr<Session> session);
+  LanguageModel(std::shared_ptr<Session> session, Role role);
 
   Session& session() const { return *session_; }
   const Generation& limits() const { return limits_; }
   bool asynchronous() const { return asynchronous_; }
 
   // `start` and `count` have an element for each row, and `ids` has the rows one after another.
+  // Each row takes the slot of its number.
   void prefill(std::span<const int32_t> ids, std::span<const int32_t> start,
                std::span<const int32_t> count);
   void configure(float temperature, float top_p, int64_t top_k, int64_t seed);
   // Only if the model has a config.
   void configure(const Processing& processing);
-  void process() { session_->run(*process_, {}, {}); }
+  void process(int64_t rows) { run_rows(*process_, rows); }
   void greedy(int64_t rows) { run_rows(greedy_, rows); }
   void sample(int64_t rows) { run_rows(sample_, rows); }
-  void decode(int64_t rows);
+  void decode(int64_t rows) { run_rows(rows <= limits_.step_rows ? decode_ : decode_batch_, rows); }
 
-  // Gives `decode` these tokens in place of the chosen ones.
-  void force(std::span<const int32_t> tokens, std::span<const int32_t> positions);
+  // Gives `decode` these in place of the chosen tokens.
+  void force(const Rows& rows);
   // Waits, and returns float32[rows, vocabulary].
   std::vector<float> logits(int64_t rows);
   // The token that was chosen for a position. The device writes it while the host looks on.
-  volatile int32_t& log(int64_t row, int64_t position) const {
-    return log_[row * limits_.max_length + position];
+  volatile int32_t& log(int64_t slot, int64_t position) const {
+    return log_[slot * limits_.max_length + position];
   }
 
  private:
@@ -43,15 +53,19 @@ class LanguageModel {
     std::span<const std::byte> bytes;
   };
 
-  std::byte* state(std::string_view name, int64_t row_bytes, bool visible = false) const;
-  void run(const Method& method, std::initializer_list<Input> inputs);
+  const Method& method(const std::string& name) const;
+  std::byte* state(const std::string& name, int64_t rows, int64_t row_bytes,
+                   bool visible = false) const;
+  void run(const Method& method, std::span<const Input> inputs);
   void run_rows(const Method& method, int64_t rows);
 
   std::shared_ptr<Session> session_;
-  const Generation& limits_;
+  Generation limits_;
+  std::string prefix_;  // Of its methods and states.
+  int64_t most_rows_;
   bool asynchronous_;
   const Method &prefill_, &configure_, &greedy_, &sample_, &decode_, &decode_batch_;
-  std::byte *token_, *position_, *logits_;
+  std::byte *token_, *position_, *slot_, *logits_;
   volatile int32_t* log_;
   const Method* process_ = nullptr;
   std::byte *penalty_ = nullptr, *marks_ = nullptr, *schedule_ = nullptr;

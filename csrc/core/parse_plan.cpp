@@ -362,13 +362,19 @@ Port state_port(const Json& json) {
 
 Generation generation(const Json& json) {
   const auto size = [&](const char* name) { return small(1, json[name], name); };
+  const Json* draft = json.find("draft");
+  const bool looks_up = draft && draft->text() == R"("lookup")";
   return {size("max_length"),
           size("max_batch"),
           size("chunk"),
           size("vocabulary"),
           list(json["end_tokens"], [](const Json& item) { return item.integer(); }),
           json["pad_token"].integer(),
-          optional(json.find("config"), [](const Json& item) { return std::string(item.text()); })};
+          optional(json.find("config"), [](const Json& item) { return std::string(item.text()); }),
+          json.find("step_rows") ? size("step_rows") : 1,
+          looks_up,
+          optional(looks_up ? nullptr : draft,
+                   [](const Json& item) { return small(1, item["vocabulary"], "vocabulary"); })};
 }
 
 }  // namespace

@@ -189,6 +189,10 @@ struct Generation {
   int64_t pad_token = 0;
   // The checkpoint's settings, as JSON. Format version 1 has none, and no method `process`.
   std::optional<std::string> config;
+  // The most rows of `decode`. Before version 3 that is one, and a row is its own slot.
+  int64_t step_rows = 1;
+  bool looks_up = false;                    // Whether it drafts from the text so far.
+  std::optional<int64_t> draft_vocabulary;  // Of the smaller model that drafts for it, if any.
 };
 
 struct Plan {

@@ -62,10 +62,15 @@ py::bytearray logits(Generator& self, const std::vector<Tokens>& prompts) {
 
 void define_generator(py::module_& module) {
   py::class_<Generator>(module, "Generator")
-      .def(py::init([](std::shared_ptr<Session> session) {
-        return std::make_unique<Generator>(std::move(session), SignalCheck());
+      .def(py::init([](const std::shared_ptr<Session>& session) {
+        return std::make_unique<Generator>(session, SignalCheck());
       }))
       .def_property_readonly("epoch", &Generator::epoch)
+      .def_property_readonly("speculation",
+                             [](const Generator& self) {
+                               const auto [steps, proposed, accepted] = self.speculation();
+                               return py::make_tuple(steps, proposed, accepted);
+                             })
       .def("start", &start, ReleaseGil())
       .def("next", &next, ReleaseGil())
       .def("rest", &rest, ReleaseGil())

@@ -95,6 +95,10 @@ class Generator:
     def epoch(self) -> int:
         """Changes whenever a generation is stopped or replaced."""
 
+    @property
+    def speculation(self) -> tuple[int, int, int]:
+        """The steps that checked a proposal, and the tokens proposed and accepted."""
+
     def start(
         self,
         prompts: list[list[int]],

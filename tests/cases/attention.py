@@ -268,7 +268,10 @@ def known_bands():
 
 @case()
 def known_bands_over_values_that_are_not_finite():
-    """Eager adds a mask, so they reach the queries that do not see them."""
+    """Eager adds a mask, so they reach the queries that do not see them.
+
+    Its float32 kernel on CUDA splits an infinite value in two, which makes a NaN.
+    """
 
     def forward(m, q, k, v):
         return [attend(q, k, v, attn_mask=mask) for mask in (m.around, m.causal)]
@@ -277,7 +280,8 @@ def known_bands_over_values_that_are_not_finite():
     k[0, 1, 299, 3], v[1, 0, 0, 5], v[2, 1, 290, 63] = NAN, INF, NAN
     q[3, 0, 10, 7], k[3, 0, :40, 7] = INF, -1  # so that only hidden scores are +inf
     distance = torch.arange(300) - torch.arange(300)[:, None]
-    return Example(net(forward, around=distance.abs() <= 20, causal=distance <= 0), (q, k, v))
+    model = net(forward, around=distance.abs() <= 20, causal=distance <= 0)
+    return Example(model, (q, k, v), eager_on_cpu=True)
 
 
 @case()

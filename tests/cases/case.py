@@ -24,6 +24,7 @@ class Example:
     kwargs: dict = field(default_factory=dict)
     dynamic_shapes: Any = None
     other_args: tuple = ()  # further `args`, of other sizes
+    eager_on_cpu: bool = False  # where eager's own CUDA kernel departs from its definition
 
 
 @dataclass(frozen=True)

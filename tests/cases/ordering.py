@@ -18,11 +18,14 @@ def with_specials(*shape):
 
 @case((torch.float32, torch.bfloat16))
 def stable_sorts():
+    """A cast to bfloat16 gives a NaN a sign, and eager on CUDA then sorts it first."""
+
     def forward(short, tile, long):
         down = long.sort(descending=True, stable=True)
         return short.sort(stable=True), tile.sort(dim=0, stable=True), down
 
-    return Example(forward, (with_specials(70, 3), with_specials(300, 2), with_specials(2, 5000)))
+    args = with_specials(70, 3), with_specials(300, 2), with_specials(2, 5000)
+    return Example(forward, args, eager_on_cpu=True)
 
 
 @case(FLOAT32)

@@ -1,6 +1,6 @@
 """Makes the files of a format version, once, with the release that brings it.
 
-    FUSELINE_CPU_ARCH=x86-64-v2 python -m tests.files.make_version tests/files/version2
+    FUSELINE_CPU_ARCH=x86-64-v2 python -m tests.files.make_version tests/files/version3
 
 Beside each program is what eager PyTorch gave: the inputs and outputs of a few calls in a row.
 """
@@ -79,7 +79,7 @@ def language_model(folder):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 24, "initializer_range": 0.5}
     config = LlamaConfig(num_hidden_layers=1, num_attention_heads=1, eos_token_id=None, **sizes)
     model, ids = LlamaForCausalLM(config).eval(), torch.randint(24, (2, 5))
-    built = fuseline.llm.build(model, targets=TARGETS, max_length=32, max_batch=2)
+    built = fuseline.llm.build(model, targets=TARGETS, max_length=32, max_batch=2, draft="lookup")
     built.save(folder / "batch.fuse")
     replies = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=8)
     np.savez(folder / "batch.npz", prompts=ids, replies=replies)

@@ -44,6 +44,8 @@ FAMILIES = {
     "gemma2": GROUPED | GEMMA | {"head_dim": 128, "attn_logit_softcapping": 1.5},
     "gemma3_text": GROUPED | GEMMA | {"head_dim": 256, "num_key_value_heads": 1},
     "gpt2": {},
+    "phi3": GROUPED | {"partial_rotary_factor": 0.75},
+    "gpt_neox": {"intermediate_size": 448, "num_attention_heads": 2},
 }
 
 

@@ -1,7 +1,6 @@
 """A checkpoint's generation_config, and a call's overrides, give what they give in transformers."""
 
 import copy
-import ctypes
 import functools
 import pickle
 from pathlib import Path
@@ -13,6 +12,7 @@ import fuseline
 from fuseline import FuselineError
 from fuseline.llm.generation_config import describe_config
 from fuseline.runtime.language_model import LanguageModel
+from tests.llm.from_c import from_c
 from tests.llm.models import MAIN, PAD, VOCABULARY, causal_model, padded, tokens
 from tests.llm.served import on
 
@@ -291,31 +291,9 @@ def test_bad_setting_leaves_a_stream_running(settings, message):
     assert list(stream) == expected
 
 
-def from_c(path, prompt, config):
-    """The reply of fuseline_generate, or with a config of fuseline_generate_with; or its error."""
-    c = ctypes.CDLL(next(Path(fuseline._native.__file__).parent.glob("lib/libfuseline.*")))
-    c.fuseline_last_error.restype = ctypes.c_char_p
-    program, session, reply = ctypes.c_void_p(), ctypes.c_void_p(), []
-    status = c.fuseline_load(bytes(path), b"cpu", None, ctypes.c_size_t(), ctypes.byref(program))
-    assert status == 0, c.fuseline_last_error()
-    assert c.fuseline_session_create(program, ctypes.byref(session)) == 0
-    callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int64)
-    keep = callback(lambda _, token: reply.append(token) or 0)
-    ids = (ctypes.c_int64 * len(prompt))(*prompt)
-    arguments = session, ids, ctypes.c_size_t(len(ids)), ctypes.c_int64(NEW), None
-    if config:
-        status = c.fuseline_generate_with(*arguments, config, keep, None)
-    else:
-        status = c.fuseline_generate(*arguments, keep, None)
-    result = c.fuseline_last_error().decode() if status else [prompt + reply]
-    c.fuseline_session_free(session)
-    c.fuseline_program_free(program)
-    return result
-
-
 def test_c_follows_the_file(tmp_path):
     (model, lm), ids, path = compiled(), tokens(1, 5), tmp_path / "model.fuse"
-    reply = functools.partial(from_c, path, ids[0].tolist())
+    reply = functools.partial(from_c, path, ids[0].tolist(), NEW)
     expected = functools.partial(from_transformers, model, ids, max_new_tokens=NEW)
     lm.save(path)
     assert reply(None) == expected()

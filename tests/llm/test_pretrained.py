@@ -32,6 +32,7 @@ def test_64_greedy_tokens(name):
 def test_generate_command():
     program = Path(sys.executable).with_name("fuseline")
     command = program, "generate", SMOLLM2, "--prompt", "What is the capital of France?"
+    command += "--draft", "lookup"
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     printed = done.stdout + done.stderr
     assert done.returncode == 0, printed

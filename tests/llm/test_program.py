@@ -8,7 +8,7 @@ import torch
 
 import fuseline
 from fuseline.compiler.frontend.python_state.finder import StateFinder
-from fuseline.llm.export import export_model
+from fuseline.llm.export import export_models
 from tests.harness import CUDA_TARGET, assert_same_bits, built_variant, run_python
 from tests.llm.models import BFLOAT16, MAIN, SETUPS, Setup, causal_model, tokens
 from tests.llm.served import compile_once, on, teacher_forced
@@ -32,10 +32,19 @@ def test_weights_are_stored_once(served, setup):
     assert 0.5 * count * each < served.lm.report.weight_bytes <= 1.15 * count * each
 
 
-@on([BFLOAT16], ["cuda"])
+@on([BFLOAT16, Setup("qwen3", torch.bfloat16, max_batch=8)], ["cuda"])
 def test_five_dispatches_a_layer(lm, setup, device):
     deeper = compile_once(dataclasses.replace(setup, layers=setup.layers + 1), device).lm
     assert 0 < deeper.report.dispatches - lm.report.dispatches <= 5
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("family", "kernels"), [("phi3", 5), ("gpt_neox", 6)])
+def test_a_partial_rotary_embedding_is_an_epilogue(family, kernels):
+    """GPT-NeoX has Q, K and V side by side in each head, and a norm that serves two products."""
+    served = compile_once(Setup(family, torch.bfloat16, max_batch=3, layers=3), "cuda")
+    assert served.lm.report.dispatches <= 3 * kernels + 4
+    served.check_steps(tokens(3, 12), 9)
 
 
 @on(SETUPS, ["cuda"])
@@ -85,5 +94,5 @@ def test_builds_without_device(setup):
 
 def test_an_ordinary_model_is_traced_once(monkeypatch):
     monkeypatch.delattr(StateFinder, "find")
-    exported = export_model(causal_model("llama", num_hidden_layers=1), 1, 16, 16, None)
-    assert [*exported.methods] == ["forward"]
+    exported = export_models({"model": causal_model("llama", num_hidden_layers=1)}, 1, 16, 16, None)
+    assert [*exported.methods] == ["model"]

@@ -125,9 +125,9 @@ def test_shortest_cache():
 
 @pytest.mark.parametrize(
     ("version", "message"),
-    [("5.0.0", r"5\.17 or later, not 5\.0\.0"), ("5.2.0", "5.17"), ("5.27.0.dev0", "max_batch")],
+    [("5.0.0", r"5\.17 or later, not 5\.0\.0"), ("5.2.0", "5.17"), ("5.27.0.dev0", "quantize")],
 )
 def test_version_of_transformers(monkeypatch, version, message):
     monkeypatch.setattr("fuseline.llm.compiler.transformers.__version__", version)
     with pytest.raises(FuselineError, match=message):
-        compile_on_cpu(small_model(), max_batch=0)
+        compile_on_cpu(small_model(), quantize="int5")

@@ -116,7 +116,7 @@ def test_blobs_that_are_empty_or_span_several_checksums(path):
     ("offset", "message"),
     [
         (0, "not a Fuseline program"),
-        (8, "format is version 3"),
+        (9, "format is version 259"),
         (12, "header is damaged"),
         (23, "truncated or damaged"),
         (24, "truncated or damaged"),

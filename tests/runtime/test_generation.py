@@ -100,11 +100,11 @@ def test_one_new_token_is_decoded(lm):
         assert logits[:, [toy.PREFILLED, toy.DECODED]].tolist() == [[4, length - 4]] * 2
 
 
-def test_abandoned_stream(lm, device):
+def test_abandoned_stream(lm):
+    """Steps that ran ahead of the reader do not count."""
     expected = reply(PROMPT, 20)
     assert list(islice(lm.stream(PROMPT, 100), 4)) == expected[:4]
-    decoded = 3 if device == "cpu" else 6
-    assert work(lm, PROMPT + expected[:12]) == [5 + 12 - decoded, decoded]
+    assert work(lm, PROMPT + expected[:12])[0] == 5 + 12 - 3
     assert list(lm.stream(PROMPT + expected[:12], 8)) == expected[12:]
 
 

@@ -56,6 +56,9 @@ def generate(
     device: Device = "auto",
     dtype: Dtype = None,
     quantize: Quantize = None,
+    draft: Annotated[
+        str | None, Option(help="Guesses tokens ahead: 'lookup', or a smaller model's name.")
+    ] = None,
     max_length: Annotated[
         int | None, Option(min=1, help="Tokens in the cache. By default, enough for the reply.")
     ] = None,
@@ -68,8 +71,10 @@ def generate(
     saved = model.endswith(".fuse")
     if saved and tokenizer is None:
         raise typer.BadParameter("a .fuse file holds no tokenizer. Name one with --tokenizer.")
-    if saved and (dtype or quantize or max_length):
-        raise typer.BadParameter("a .fuse file has its --dtype, --quantize and --max-length fixed.")
+    if saved and (dtype or quantize or draft or max_length):
+        raise typer.BadParameter(
+            "a .fuse file has its --dtype, --quantize, --draft and --max-length fixed."
+        )
     with reporting_errors():
         from fuseline.cli import reply
         from fuseline.runtime.language_model import load
@@ -81,7 +86,7 @@ def generate(
             lm = load(model, device)
         else:
             length = max_length or reply.length_for(len(ids) + max_new_tokens)
-            lm = reply.compile_model(model, length, device, dtype, quantize)
+            lm = reply.compile_model(model, length, device, dtype, quantize=quantize, draft=draft)
         watch = reply.Stopwatch()
         tokens = lm.stream(
             ids,

@@ -18,13 +18,13 @@ def length_for(tokens: int) -> int:
 
 
 def compile_model(
-    name: str, max_length: int, device: str, dtype: str | None, quantize: str | None
+    name: str, max_length: int, device: str, dtype: str | None, **options: Any
 ) -> LanguageModel:
     import torch
 
     precision = getattr(torch, dtype) if dtype else None
     return fuseline.llm.compile(
-        name, max_length=max_length, device=device, dtype=precision, quantize=quantize
+        name, max_length=max_length, device=device, dtype=precision, **options
     )
 
 

@@ -8,7 +8,7 @@ Json = dict[str, Any]
 # For each "record" of a result, what builds the model's own class from the fields by name.
 Records = Mapping[str, Callable[[dict[str, Any]], Any]]
 
-VERSION = 2
+VERSION = 3
 FORWARD = "forward"  # the method that a call of the program runs
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from fuseline.format.file import Built
+from fuseline.llm.options import Options
 from fuseline.native.device import resolve_device
 from fuseline.progress import showing_progress
 from fuseline.runtime.language_model import DEFAULT_LENGTH, LanguageModel, load
@@ -23,6 +24,9 @@ def compile(
     device: str | torch.device = "auto",
     dtype: torch.dtype | None = None,
     quantize: str | None = None,
+    *,
+    draft: Any = None,
+    lossless: bool = True,
 ) -> LanguageModel:
     """Compile a language model, and load it onto a device with its cache.
 
@@ -34,6 +38,11 @@ def compile(
         device: "cuda", "cuda:1", "metal", "cpu", or "auto" for the first of these that is present.
         dtype: The type of weights and cache, if not the model's own.
         quantize: "int8" or "int4", for the weights of linear layers.
+        draft: What guesses the next few tokens, for one step to check: "lookup" takes them from
+            the text so far, and a smaller model with the same tokenizer generates them. The tokens
+            are those without a draft.
+        lossless: Whether bfloat16 weights are stored in 12 bits where that is faster. The logits
+            have the same bits either way.
 
     Raises:
         FuselineError: The architecture, an option or the device is not usable, or the logits of a
@@ -42,10 +51,10 @@ def compile(
     from fuseline.compiler.backends.targets import target_for
     from fuseline.llm.compiler import Compilation
 
+    options = Options(max_length, max_batch, dtype, quantize, draft, lossless)
     found = resolve_device(str(device))
     with showing_progress("Compiling"):
-        targets = [target_for(found)]
-        return Compilation(targets, model, max_length, max_batch, dtype, quantize).load(found)
+        return Compilation([target_for(found)], model, options).load(found)
 
 
 def build(
@@ -56,6 +65,8 @@ def build(
     targets: Sequence[str],
     dtype: torch.dtype | None = None,
     quantize: str | None = None,
+    draft: Any = None,
+    lossless: bool = True,
 ) -> Built:
     """As `compile`, with no device at hand, for targets such as "cuda:sm_90" and "cpu".
 
@@ -64,6 +75,6 @@ def build(
     from fuseline.compiler.backends.targets import targets_named
     from fuseline.llm.compiler import Compilation
 
+    options = Options(max_length, max_batch, dtype, quantize, draft, lossless)
     with showing_progress("Compiling"):
-        found = Compilation(targets_named(targets), model, max_length, max_batch, dtype, quantize)
-        return Built(found.compiled.flat())
+        return Built(Compilation(targets_named(targets), model, options).compiled.flat())

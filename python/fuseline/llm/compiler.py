@@ -1,8 +1,8 @@
 """From a transformers model to a flat program that generates."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,14 +24,16 @@ except ImportError as error:
         'compiling a language model needs transformers: pip install ".[llm]".'
     ) from error
 
-from fuseline.llm.export import export_model, vocabulary_of
+from fuseline.llm.export import STEP_ROWS, export_models, vocabulary_of
 from fuseline.llm.generation_config import describe_config
-from fuseline.llm.limits import check_model
-from fuseline.llm.methods import Methods
+from fuseline.llm.limits import blaming, check_model
+from fuseline.llm.methods import module_of
+from fuseline.llm.options import Options
 from fuseline.llm.trial import Trial
 
 # In earlier versions some models count positions by themselves, which shows only in a long text.
 OLDEST_TRANSFORMERS = "5.17"
+_PADDING = 50  # Models of one tokenizer pad their vocabularies by less than one part in so many.
 
 
 def _check_version() -> None:
@@ -63,59 +65,65 @@ def _within_positions(config: Any, max_length: int) -> int:
     return table
 
 
-@contextmanager
-def _blaming(model: Any) -> Iterator[None]:
-    try:
-        yield
-    except FuselineError as error:
-        raise FuselineError(f"cannot generate with {type(model).__name__}: {error}") from error
+def _check_vocabularies(own: int, draft: int) -> None:
+    if abs(own - draft) > own // _PADDING:
+        raise FuselineError(
+            f"the draft has {draft} tokens and the model {own}, so their tokenizers differ.\n"
+            'Take a smaller model of the same family, or draft="lookup".'
+        )
 
 
 class Compilation:
     """A model's program, which has passed as much of its trial as needs no device."""
 
-    def __init__(
-        self,
-        targets: Sequence[Target],
-        model: Any,
-        max_length: int,
-        max_batch: int,
-        dtype: torch.dtype | None,
-        quantize: str | None,
-    ) -> None:
+    def __init__(self, targets: Sequence[Target], model: Any, options: Options) -> None:
         _check_version()
+        dtype, quantize, max_length = options.dtype, options.quantize, options.max_length
         settings = Settings(dtype, quantize, extensions=Plugins())
-        for name, size, least in (("max_length", max_length, 2), ("max_batch", max_batch, 1)):
-            if not isinstance(size, int) or size < least:
-                raise FuselineError(f"{name} must be an int of at least {least}, not {size!r}.")
-        if isinstance(model, str | os.PathLike):
-            model = _pretrained(model, dtype)
-        with compile_turn(), _blaming(model):
-            check_model(model)
-            max_length = _within_positions(model.config.get_text_config(), max_length)
-            chunk = min(max_length, *(x.prefill_chunk for x in targets))
-            dtype = None if dtype == model.dtype else dtype
-            sizes = max_batch, max_length, chunk
-            with stage("Exporting"):
-                exported = export_model(model, *sizes, dtype)
-            vocabulary, matcher = vocabulary_of(exported), settings.extensions.matcher
-            self.compiled = compile_model(
-                exported, targets, settings, lambda: Methods(exported, matcher, *sizes).all(), sizes
+        given = {"model": model} | ({"draft": options.draft} if options.has_draft_model else {})
+        models = {
+            role: _pretrained(x, dtype) if isinstance(x, str | os.PathLike) else x
+            for role, x in given.items()
+        }
+        self._model = model = models["model"]
+        for target in targets:
+            target.layouts.lossless = options.lossless
+        with compile_turn():
+            for each in models.values():
+                with blaming(each):
+                    check_model(each)
+                    max_length = _within_positions(each.config.get_text_config(), max_length)
+            sizes = (
+                options.max_batch,
+                max_length,
+                min(max_length, *(x.prefill_chunk for x in targets)),
             )
-            self._model, self._trial = model, Trial(model, max_length, vocabulary, dtype, quantize)
-            self._trial.check_reading()
+            with stage("Exporting"):
+                exported = export_models(models, *sizes, dtype)
+            vocabularies = {role: vocabulary_of(exported, role) for role in models}
+            vocabulary, matcher = vocabularies["model"], settings.extensions.matcher
+            with blaming(model):
+                _check_vocabularies(vocabulary, vocabularies.get("draft", vocabulary))
+                module = partial(module_of, exported, matcher, *sizes)
+                recipe = *sizes, options.lossless
+                self.compiled = compile_model(exported, targets, settings, module, recipe)
+                narrowed = None if dtype == model.dtype else dtype
+                self._trial = Trial(model, max_length, vocabulary, narrowed, quantize)
+                self._trial.check_reading()
+        generation = dict(zip(("max_batch", "max_length", "chunk"), sizes, strict=True))
+        drafts = {"vocabulary": vocabularies["draft"]} if options.has_draft_model else options.draft
         for variant in self.compiled.header["variants"]:
             variant["generation"] = {
-                "max_length": max_length,
-                "max_batch": max_batch,
-                "chunk": chunk,
+                **generation,
                 "vocabulary": vocabulary,
+                "step_rows": STEP_ROWS,
+                **({"draft": drafts} if drafts else {}),
                 **describe_config(model, vocabulary),
             }
 
     def load(self, device: Device) -> LanguageModel:
         """Puts the program on a device, and tries it there."""
         lm = LanguageModel(self.compiled.load(device))
-        with compile_turn(), _blaming(self._model), stage("Trying the program"):
+        with compile_turn(), blaming(self._model), stage("Trying the program"):
             self._trial.check_program(lm)
         return lm

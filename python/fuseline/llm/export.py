@@ -1,6 +1,6 @@
 """One export of a transformers model, with its attention turned into our cached operator."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -18,15 +18,19 @@ from fuseline.compiler.frontend.parameters import Parameters, named_tensors
 from fuseline.compiler.frontend.specializations import ExportedMethod
 from fuseline.compiler.ops.registry import lowerings
 from fuseline.errors import FuselineError
-from fuseline.format.flat import FORWARD
-from fuseline.llm.limits import check_attention, check_windows
+from fuseline.llm.limits import blaming, check_attention, check_windows
+
+STEP_ROWS = 16  # of `decode`. Every program has as many, so that all fuse and round alike.
+PREFIXES = {"model": "", "draft": "draft."}  # of the methods and the states of each role
 
 
 @dataclass
 class _Trace:
     positions: Tensor
     count: Tensor
+    slots: Tensor
     capacity: list[int]
+    prefix: str
     windows: list[int | None] = field(default_factory=list)  # of each layer so far
 
 
@@ -46,10 +50,11 @@ def _attention(
 ) -> tuple[Tensor, None]:
     check_attention(module, attention_mask, others)
     trace = _trace.get()
-    cache, scale = f"cache{len(trace.windows)}", q.shape[3] ** -0.5 if scaling is None else scaling
+    scale = q.shape[3] ** -0.5 if scaling is None else scaling
+    cache = f"{trace.prefix}cache{len(trace.windows)}", trace.capacity
     trace.windows.append(sliding_window)
     mixed = torch.ops.fuseline.cached_attention(
-        q, k, v, trace.positions, trace.count, cache, trace.capacity, scale, sliding_window, softcap
+        q, k, v, trace.positions, trace.count, trace.slots, *cache, scale, sliding_window, softcap
     )
     return mixed.transpose(1, 2), None
 
@@ -62,23 +67,27 @@ def _last_only(_head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
 class _LastLogits(nn.Module):
     """Runs `ids[batch, token]` at `positions`, for the logits after `count[batch]` of them."""
 
-    def __init__(self, model: Any, capacity: list[int]) -> None:
+    def __init__(self, role: str, model: Any, capacity: list[int]) -> None:
         super().__init__()
-        self.model, self.capacity = model, capacity
+        self.role, self.capacity = role, capacity
+        self.add_module(role, model)
 
-    def forward(self, ids: Tensor, positions: Tensor, count: Tensor) -> Tensor:
+    def forward(self, ids: Tensor, positions: Tensor, count: Tensor, slots: Tensor) -> Tensor:
         for size, same in (
-            (positions.shape[0], count.shape[0]),
+            *((positions.shape[0], x.shape[0]) for x in (count, slots)),
             *zip(ids.shape, positions.shape, strict=True),
         ):
             torch._check(size == same)
-        trace = _Trace(positions, count, self.capacity)
+        model, trace = (
+            getattr(self, self.role),
+            _Trace(positions, count, slots, self.capacity, PREFIXES[self.role]),
+        )
         token = _trace.set(trace)
         try:
-            result = self.model(input_ids=ids, position_ids=positions, use_cache=False)
+            result = model(input_ids=ids, position_ids=positions, use_cache=False)
         finally:
             _trace.reset(token)
-        check_windows(self.model.config.get_text_config(), trace.windows, self.capacity[1])
+        check_windows(model.config.get_text_config(), trace.windows, self.capacity[1])
         logits: Tensor = result.logits
         if logits.shape[1] != 1:
             raise FuselineError("it does not compute its logits with its output embeddings.")
@@ -103,33 +112,39 @@ def attending_with(model: Any, name: str) -> Iterator[None]:
             config._attn_implementation_internal = implementation
 
 
-def export_model(
-    model: Any, max_batch: int, max_length: int, chunk: int, dtype: torch.dtype | None
+def export_models(
+    models: Mapping[str, Any],
+    max_batch: int,
+    max_length: int,
+    chunk: int,
+    dtype: torch.dtype | None,
 ) -> ExportedModel:
-    """A graph from (ids, positions, count) to logits, for any batch and up to `chunk` tokens."""
+    """For each role, a graph from (ids, positions, count, slots) to logits, at any batch."""
     lowerings()  # defines the operator
     # The methods have their own bounds. With a narrow one here, export would take a size as known.
-    batch = {0: Dim("batch", min=1, max=max(max_batch, 4))} if max_batch > 1 else {}
+    batch = {0: Dim("batch", min=1, max=max(max_batch, STEP_ROWS))}
     tokens = {**batch, 1: Dim("tokens", min=1, max=max(chunk, 4))}
-    rows, device = min(max_batch, 2), next(model.parameters()).device
-    shapes = ((rows, 3), (rows, 3), (rows,))
-    args = tuple(torch.ones(shape, dtype=torch.int32, device=device) for shape in shapes)
-    with (
-        attending_with(model, registered("fuseline", _attention)),
-        model.get_output_embeddings().register_forward_pre_hook(_last_only),
-    ):
-        module: nn.Module = _LastLogits(model, [max_batch, max_length])
-        parameters = Parameters(named_tensors(module))
-        narrowed = None if dtype is None else MixedPrecision(module, dtype, (), torch.float32)
-        if narrowed:
-            parameters.add_casts(module := narrowed.module)
-        method = Method(
-            narrowed.wrap(module) if narrowed else module, args, {}, (tokens, tokens, batch)
-        )
-        (exported,) = Exporter(module, [method]).exported
-    return ExportedModel({FORWARD: ExportedMethod(exported, two_is_meant=False)}, parameters)
+    parameters, methods = Parameters(named_tensors(nn.ModuleDict(models))), {}
+    for role, model in models.items():
+        with (
+            blaming(model),
+            attending_with(model, registered("fuseline", _attention)),
+            model.get_output_embeddings().register_forward_pre_hook(_last_only),
+        ):
+            module: nn.Module = _LastLogits(role, model, [max_batch, max_length])
+            casts = dtype not in (None, model.dtype)
+            narrowed = MixedPrecision(module, dtype, (), torch.float32) if dtype and casts else None
+            if narrowed:
+                parameters.add_casts(module := narrowed.module)
+            shapes, device = ((2, 3), (2, 3), (2,), (2,)), next(model.parameters()).device
+            args = tuple(torch.ones(x, dtype=torch.int32, device=device) for x in shapes)
+            call = narrowed.wrap(module) if narrowed else module
+            method = Method(call, args, {}, (tokens, tokens, batch, batch))
+            (exported,) = Exporter(module, [method]).exported
+        methods[role] = ExportedMethod(exported, two_is_meant=False)
+    return ExportedModel(methods, parameters)
 
 
-def vocabulary_of(model: ExportedModel) -> int:
-    *_, logits = model.methods[FORWARD].general.program.graph.output_node().args[0]
+def vocabulary_of(model: ExportedModel, role: str) -> int:
+    *_, logits = model.methods[role].general.program.graph.output_node().args[0]
     return int(logits.meta["val"].shape[1])

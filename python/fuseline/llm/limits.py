@@ -3,6 +3,8 @@
 Each check raises with the reason. A model that slipped through would give wrong tokens.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,6 +25,14 @@ _BYSTANDERS = {
     *("position_ids", "cache_position", "use_cache", "past_key_values", "encoder_hidden_states"),
     *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
 }
+
+
+@contextmanager
+def blaming(model: Any) -> Iterator[None]:
+    try:
+        yield
+    except FuselineError as error:
+        raise FuselineError(f"cannot generate with {type(model).__name__}: {error}") from error
 
 
 def check_model(model: Any) -> None:

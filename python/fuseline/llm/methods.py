@@ -5,19 +5,20 @@ from functools import partial
 
 from fuseline.compiler.frontend.capture import ExportedModel
 from fuseline.compiler.frontend.fx_importer import Matcher
+from fuseline.compiler.frontend.program_importer import ProgramImporter
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.build import at, loop, scatter
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Graph, Input, Origin, Scatter, State, Value, originating
-from fuseline.compiler.ir.index import Index, Shape, Symbol
+from fuseline.compiler.ir.index import FewRows, Index, Shape, Symbol
 from fuseline.compiler.ir.module import Method, Module
 from fuseline.compiler.ir.scalar import Scalar
 from fuseline.compiler.ops.constants import filled
 from fuseline.compiler.ops.registry import Result
 from fuseline.compiler.ops.views import narrow, reshape
-from fuseline.format.flat import FORWARD
 from fuseline.llm import sampling
+from fuseline.llm.export import PREFIXES, STEP_ROWS
 from fuseline.llm.limits import check_graph
 from fuseline.llm.processing import process
 
@@ -26,58 +27,55 @@ def _input(name: str, shape: Shape, dtype: DType = DType.INT32) -> Value:
     return Value(Input(name), (), shape, dtype)
 
 
-def _state(name: str, shape: Shape, dtype: DType, *, visible: bool = False) -> Value:
-    return Value(State(name, None, visible), (), shape, dtype)
-
-
-class Methods:
-    """The model is read once for each method, with the sizes that the method fixes."""
+class _Methods:
+    """Those of one role. The model is read once for each, with the sizes that it fixes."""
 
     def __init__(
-        self,
-        model: ExportedModel,
-        matcher: Matcher | None,
-        max_batch: int,
-        max_length: int,
-        chunk: int,
+        self, importer: ProgramImporter, prefix: str, max_batch: int, max_length: int, chunk: int
     ) -> None:
-        self._importer = model.importers(matcher)[FORWARD]
-        self._rows: Index = Symbol("s0", 1, max_batch) if max_batch > 1 else 1
-        self._prefill = self._importer.graph({(0, 0): self._rows, (0, 1): Symbol("s1", 1, chunk)})
+        self._importer, self._prefix, most = importer, prefix, max(max_batch, STEP_ROWS)
+        self._few = FewRows("s0", 1, STEP_ROWS)
+        self._rows = Symbol("s0", 1, most) if most > STEP_ROWS else self._few
+        prompts = Symbol("s0", 1, max_batch) if max_batch > 1 else 1
+        self._prefill = importer.graph({(0, 0): prompts, (0, 1): Symbol("s1", 1, chunk)})
         check_graph(self._prefill)
         vocabulary = ix.upper(self._prefill.outputs[0].shape[1])
-        self._token = _state("token", (max_batch,), DType.INT32)
-        self._position = _state("position", (max_batch,), DType.INT32)
-        self._logits = _state("logits", (max_batch, vocabulary), DType.FLOAT32)
-        self._log = _state("log", (max_batch, max_length), DType.INT32, visible=True)
-        self._settings = _state("settings", (3,), DType.FLOAT32)
-        self._seed = _state("seed", (1,), DType.INT64)
+        self._token, self._position, self._slot = (
+            self._state(name, (most,), DType.INT32) for name in ("token", "position", "slot")
+        )
+        self._logits = self._state("logits", (most, vocabulary), DType.FLOAT32)
+        self._log = self._state("log", (max_batch, max_length), DType.INT32, visible=True)
 
-    def all(self) -> Module:
-        graphs = {"decode": self._decode(1), "prefill": self._run_prompt()}
-        if self._rows != 1:
-            graphs["decode_batch"] = self._decode(self._rows)
+    def _state(self, name: str, shape: Shape, dtype: DType, *, visible: bool = False) -> Value:
+        return Value(State(self._prefix + name, None, visible), (), shape, dtype)
+
+    def all(self) -> dict[str, Method]:
+        settings = self._state("settings", (3,), DType.FLOAT32)
+        seed = self._state("seed", (1,), DType.INT64)
+        given = [_input("settings", (3,), DType.FLOAT32), _input("seed", (1,), DType.INT64)]
+        methods = {
+            "decode": Method.of(self._decode(self._few), scalars=[self._few]),
+            "prefill": Method.of(self._run_prompt()),
+            "configure": Method.of(Graph(given, [], {settings: given[0], seed: given[1]})),
+        }
+        by_rows = {} if self._rows is self._few else {"decode_batch": self._decode(self._rows)}
         sample = partial(
-            sampling.sample, settings=self._settings, seed=self._seed, position=self._position
+            sampling.sample, settings=settings, seed=seed, position=self._position, slot=self._slot
         )
         for name, choose in (("greedy", sampling.greedy), ("sample", sample)):
             with originating(Origin(f"fuseline.{name}")):
-                graphs[name] = self._choose(choose)
-        with originating(Origin("fuseline.process")):
-            graphs["process"] = Graph([], [], process(self._logits, self._token, self._position))
-        given = [_input("settings", (3,), DType.FLOAT32), _input("seed", (1,), DType.INT64)]
-        graphs["configure"] = Graph(given, [], {self._settings: given[0], self._seed: given[1]})
-        rows = [self._rows] if isinstance(self._rows, Symbol) else []
-        scalars = dict.fromkeys(("decode_batch", "greedy", "sample"), rows)
-        return Module(
-            {name: Method.of(x, scalars=scalars.get(name, ())) for name, x in graphs.items()}
-        )
+                by_rows[name] = self._choose(choose)
+        if not self._prefix:
+            states = self._logits, self._token, self._position, self._slot
+            with originating(Origin("fuseline.process")):
+                by_rows["process"] = Graph([], [], process(*states, self._rows, self._log.shape[0]))
+        methods |= {name: Method.of(x, scalars=[self._rows]) for name, x in by_rows.items()}
+        return {self._prefix + name: method for name, method in methods.items()}
 
-    def _wire(
-        self, graph: Graph, inputs: list[Value], ids: Value, positions: Value, count: Value
-    ) -> Graph:
+    def _wire(self, graph: Graph, inputs: list[Value], *fed: Value) -> Graph:
         """Feed the model's graph, and make its caches and its logits state."""
-        graph.transform(dict(zip(graph.inputs, (ids, positions, count), strict=True)).get)
+        graph.transform(dict(zip(graph.inputs, fed, strict=True)).get)
+        count = fed[2]
         (logits,) = graph.outputs
         appends = (value for value in graph.nodes() if isinstance(value.op, Scatter))
         updates = {x.inputs[0]: x for x in appends if isinstance(x.inputs[0].op, State)}
@@ -90,11 +88,8 @@ class Methods:
 
     def _run_prompt(self) -> Graph:
         shape = self._prefill.inputs[0].shape
-        ids, start, count = (
-            _input("ids", shape),
-            _input("start", shape[:1]),
-            _input("count", shape[:1]),
-        )
+        ids = _input("ids", shape)
+        start, count, slot = (_input(name, shape[:1]) for name in ("start", "count", "slot"))
 
         def position(b: Index, i: Index) -> Scalar:
             nearest = sc.apply("minimum", sc.of_index(i, DType.INT32), at(count, b) - 1)
@@ -103,17 +98,24 @@ class Methods:
         def last(b: Index) -> tuple[Shape, Scalar, Scalar]:
             return (b,), at(start, b) + at(count, b) - 1, at(count, b) > 0
 
+        def own(b: Index) -> tuple[Shape, Scalar, Scalar]:
+            return (b,), at(slot, b), at(count, b) > 0
+
         positions = loop(shape, DType.INT32, position)
-        graph = self._wire(self._prefill, [ids, start, count], ids, positions, count)
+        graph = self._wire(self._prefill, [ids, start, count, slot], ids, positions, count, slot)
         graph.updates[self._position] = scatter(self._position, shape[:1], last)
+        graph.updates[self._slot] = scatter(self._slot, shape[:1], own)
         return graph
 
     def _decode(self, rows: Index) -> Graph:
         graph = self._importer.graph({(0, 0): rows, (0, 1): 1})
-        ids, positions = (
-            reshape(narrow(x, 0, 0, rows), [rows, 1]) for x in (self._token, self._position)
+        ids, positions, slots = (
+            narrow(x, 0, 0, rows) for x in (self._token, self._position, self._slot)
         )
-        return self._wire(graph, [], ids, positions, filled(Result((rows,), DType.INT32), 1))
+        count = filled(Result((rows,), DType.INT32), 1)
+        return self._wire(
+            graph, [], *(reshape(x, [rows, 1]) for x in (ids, positions)), count, slots
+        )
 
     def _choose(self, choose: Callable[[Value], Value]) -> Graph:
         chosen = choose(narrow(self._logits, 0, 0, self._rows))
@@ -125,9 +127,16 @@ class Methods:
         position = loop(token.shape, DType.INT32, lambda b: at(self._position, b) + 1)
 
         def record(b: Index) -> tuple[Shape, Scalar, Scalar]:
-            slot, in_range = sc.lookup(at(position, b), self._log.shape[1])
-            return (b, slot), at(token, b), in_range
+            place, in_range = sc.lookup(at(position, b), self._log.shape[1])
+            slot = sc.clamped(at(self._slot, b), self._log.shape[0])
+            return (slot, place), at(token, b), in_range
 
         log = scatter(self._log, (self._rows,), record)
         updates = {self._log: log, self._token: token, self._position: position}
         return Graph([], [], updates)
+
+
+def module_of(model: ExportedModel, matcher: Matcher | None, *sizes: int) -> Module:
+    """`sizes` are max_batch, max_length and the chunk."""
+    roles = (_Methods(x, PREFIXES[role], *sizes) for role, x in model.importers(matcher).items())
+    return Module({name: method for each in roles for name, method in each.all().items()})

@@ -7,18 +7,37 @@ from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.build import at, loop
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Value
-from fuseline.compiler.ir.index import Index
+from fuseline.compiler.ir.index import Index, ceil_div
 from fuseline.compiler.ir.scalar import Scalar, apply, where
 from fuseline.compiler.ops.reductions import position_of, reduce
 
 _NEGLIGIBLE = 64  # a token this many temperatures below the best is never drawn
+_PIECE = 2048  # of the logits, whose best a block finds while it has them in registers
 _CANDIDATES = 16
 _ROUNDS = 6  # which finds a threshold to 24 bits
 
 
 def greedy(logits: Value) -> Value:
     """`[rows, 1]`, from logits of `[rows, vocabulary]`."""
-    return position_of("maximum", logits, 1)
+    rows, vocabulary = logits.shape
+
+    def padded(b: Index, piece: Index, i: Index) -> Scalar:
+        token = piece * _PIECE + i
+        return where(sc.below(token, vocabulary), at(logits, b, token), -math.inf)
+
+    pieces = loop((rows, ceil_div(vocabulary, _PIECE), _PIECE), DType.FLOAT32, padded)
+    places = position_of("maximum", pieces, 2)
+
+    def finalist(b: Index, piece: Index) -> Scalar:
+        return at(pieces, b, piece, sc.clamped(at(places, b, piece, 0), _PIECE))
+
+    best = position_of("maximum", loop(pieces.shape[:2], DType.FLOAT32, finalist), 1)
+
+    def token(b: Index, _: Index) -> Scalar:
+        piece = at(best, b, 0)
+        return piece * _PIECE + at(places, b, sc.clamped(piece, pieces.shape[1]), 0)
+
+    return loop((rows, 1), DType.INT64, token)
 
 
 def _per_row(like: Value, body: Callable[[Index], Scalar]) -> Value:
@@ -71,7 +90,7 @@ def _mix(x: Scalar) -> Scalar:
     return x
 
 
-def sample(logits: Value, settings: Value, seed: Value, position: Value) -> Value:
+def sample(logits: Value, settings: Value, seed: Value, position: Value, slot: Value) -> Value:
     """`[rows, 1]`. `settings` is the temperature, top-p and top-k, as transformers means them."""
     temperature, top_p, top_k = (at(settings, n) for n in range(3))
     peak = reduce("maximum", logits, 1)
@@ -95,9 +114,8 @@ def sample(logits: Value, settings: Value, seed: Value, position: Value) -> Valu
     nucleus = _threshold(gaps, least, lambda b, v: at(weights, b, v), wanted)
 
     def stream(b: Index) -> Scalar:
-        return _mix(
-            _mix(_mix(at(seed, 0)) + sc.of_index(b)) + sc.cast(at(position, b), DType.INT64)
-        )
+        own, place = (sc.cast(at(x, b), DType.INT64) for x in (slot, position))
+        return _mix(_mix(_mix(at(seed, 0)) + own) + place)
 
     streams = loop(logits.shape[:1], DType.INT64, stream)
 

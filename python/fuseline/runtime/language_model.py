@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,6 +14,14 @@ from fuseline.runtime.report import Report
 from fuseline.runtime.request import Batch, distinct_pad_token, read_request
 
 DEFAULT_LENGTH = 4096
+
+
+class Speculation(NamedTuple):
+    """What a draft did in a generation. A step gives one token more than it accepts."""
+
+    steps: int  # that checked a proposal
+    proposed: int
+    accepted: int
 
 
 class LanguageModel:
@@ -135,6 +143,12 @@ class LanguageModel:
         with self._lock:
             self._generator.start(*request)
             return self._tokens(self._generator.epoch)
+
+    @property
+    def speculation(self) -> Speculation:
+        """Of the latest generation, counted for one row of a batch."""
+        with self._lock:
+            return Speculation(*self._generator.speculation)
 
     def reset(self) -> None:
         """Forgets the cache, so that the next prompt is prefilled from its start."""

@@ -1,5 +1,6 @@
 """What a program is made of."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -20,22 +21,25 @@ class Report:
     arena_bytes: int
     weight_bytes: int
     state_bytes: int
+    weight_formats: dict[str, int]  # How many products read weights that are packed in each.
 
     @classmethod
     def of(cls, loaded: Loaded, methods: Sequence[Json]) -> Self:
         """The dispatches are those of `forward` if that is among them, and else the most of any."""
         steps = (step for method in methods for step in method["steps"])
-        counts = {
+        calls = {
             x["name"]: _dispatches(x["steps"], {y["name"]: y["max"] for y in x["symbols"]})
             for x in methods
         }
+        call = calls.get(FORWARD, max(calls.values(), key=Counter.total))
         return cls(
             loaded.device.name,
-            counts.get(FORWARD, max(counts.values())),
+            call.total(),
             operator_names(step for step in steps if step["kind"] == "host"),
             loaded.native.arena_bytes,
             loaded.native.weight_bytes,
             sum(state["bytes"] for state in loaded.variant["states"]),
+            {name: count for name, count in call.items() if name},
         )
 
     def __str__(self) -> str:
@@ -46,21 +50,27 @@ class Report:
             "arena": _readable(self.arena_bytes),
             "weights": _readable(self.weight_bytes),
         }
+        if self.weight_formats:
+            rows["products"] = ", ".join(f"{n} {name}" for name, n in self.weight_formats.items())
         if self.state_bytes:
             rows["state"] = _readable(self.state_bytes)
         return "\n".join(f"{name:<14}{value}" for name, value in rows.items())
 
 
-def _dispatches(steps: list[Json], sizes: Mapping[str, int]) -> int:
-    """The longer branch counts, and one turn of a loop whose length depends on the data."""
+def _dispatches(steps: list[Json], sizes: Mapping[str, int]) -> Counter[str]:
+    """By the format of their weights, if they have one.
 
-    def of(step: Json) -> int:
+    The longer branch counts, and one turn of a loop whose length depends on the data.
+    """
+    found = Counter[str]()
+    for step in (x for x in steps if evaluate(x.get("guard", 1), sizes) > 0):
         inner = [_dispatches(body, sizes) for body in json_bodies(step)]
         if step["kind"] == "if":
-            return max(inner)
-        return sum(inner) * evaluate(step.get("count", 1), sizes) if inner else 1
-
-    return sum(of(step) for step in steps if evaluate(step.get("guard", 1), sizes) > 0)
+            inner = [max(inner, key=Counter.total)]
+        turns = evaluate(step.get("count", 1), sizes)
+        for part in inner or [Counter([step.get("notes", {}).get("weights", "")])]:
+            found += {name: count * turns for name, count in part.items()}
+    return found
 
 
 def operator_names(calls: Iterable[Json]) -> list[str]:

@@ -73,7 +73,7 @@ std::span<Warp> warpgroup(Warp& w) {
 
 // The operands are `count` sums, A, B's descriptor, and whether to add. `mode` negates.
 // A is a descriptor, or is `Held` in four registers.
-template <class H, bool Held>
+template <class H, bool Held, bool Transposed>
 void run_product(Warp& w, const Instruction& i, Mask mask) {
   if (!whole_warp(w, mask)) return;
   warpgroup(w);
@@ -100,7 +100,7 @@ void run_product(Warp& w, const Instruction& i, Mask mask) {
   }
   for (uint32_t tile = 0; tile < i.count / 4; ++tile) {
     Right b;
-    read_right<H, Held>(w, right, 8 * tile, b);
+    read_right<H, Transposed>(w, right, 8 * tile, b);
     const Operand* sums = &i.operands[4 * tile];
     multiply(w, a, b, adds ? sums : nullptr, sums);
   }
@@ -121,9 +121,13 @@ void product(Decoder& d) {
   d.in(4);
   i.mode = d.immediate() != d.immediate();
   if (!held && d.immediate()) fail("the emulator does not know wgmma with A transposed");
-  if (d.immediate() != held) fail("the emulator transposes B just where A is in registers");
-  with_half(d, type,
-            [&]<class H>(H) { i.run = held ? run_product<H, true> : run_product<H, false>; });
+  const bool transposed = d.immediate();
+  if (transposed && !held) fail("the emulator transposes B only where A is in registers");
+  with_half(d, type, [&]<class H>(H) {
+    i.run = transposed ? run_product<H, true, true>
+            : held     ? run_product<H, true, false>
+                       : run_product<H, false, false>;
+  });
 }
 
 void fence(Warp& w, const Instruction&, Mask mask) { w.pending.fences += whole_warp(w, mask); }

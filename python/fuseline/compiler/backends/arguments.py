@@ -7,7 +7,7 @@ from fuseline.compiler.fusion.group import Store
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.dtype import DType
-from fuseline.compiler.ir.graph import Value
+from fuseline.compiler.ir.graph import Local, Value
 from fuseline.compiler.ir.index import Index, Symbol
 from fuseline.compiler.ir.scalar import Scalar
 from fuseline.compiler.memory.storage import Buffer, Ref, Storage
@@ -53,13 +53,10 @@ class Arguments:
     def refs(self) -> list[steps.Ref]:
         return [Ref(pointer.access, pointer.buffer) for pointer in self.pointers]
 
-    def provide(self, value: Value, pointer: Pointer) -> None:
-        """`value` lives in memory of the kernel's own, and is no parameter."""
-        self._own[value] = pointer
-
     def pointer(self, value: Value, access: str) -> Pointer:
-        if value in self._own:
-            return self._own[value]
+        if isinstance(value.op, Local):
+            own = Pointer(value.op.name, value.dtype, Buffer("shared", value))
+            return self._own.setdefault(value, own)
         buffer = self._storage[value]
         if buffer not in self._pointers:
             role = "out" if access == "w" else "weight" if buffer.space == "weight" else "in"

@@ -70,8 +70,8 @@ def write_loops(out: Renderer, nest: Nest, wait: str) -> Launch:
     lanes, inside = _lanes(nest), nest.lanes_inside
     rows = extent(nest.outer) // (1 if inside else lanes)
     strips = extent(nest.inner) // (lanes if inside else 1)
-    team = _team(ix.upper(rows), ix.upper(strips), lanes_inside=inside)
-    threads = team if team > WARP else 128 if ix.upper(rows) * team > _BUSY_THREADS // 8 else 64
+    team = _team(ix.usual(rows), ix.upper(strips), lanes_inside=inside)
+    threads = team if team > WARP else 128 if ix.usual(rows) * team > _BUSY_THREADS // 8 else 64
     per_block, last = threads // team, out.index(rows - 1).code
     first = f"{c_type(out.index_type)}(block)" if out.index_type.itemsize == 8 else "block"
     position = (

@@ -4,23 +4,21 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from fuseline.compiler.backends.arguments import Pointer
 from fuseline.compiler.backends.gpu_loops import write_block_row
 from fuseline.compiler.backends.hooks import Hooks
 from fuseline.compiler.backends.kernel_selection import FLOATS, with_rows
-from fuseline.compiler.backends.nest import Nest, extent
+from fuseline.compiler.backends.nest import Nest
 from fuseline.compiler.backends.operands import Layouts
 from fuseline.compiler.backends.syntax import lanes_type
 from fuseline.compiler.backends.target import as_loops
+from fuseline.compiler.fusion.few_rows import FewRowProduct, row_axis, unit_axis
 from fuseline.compiler.fusion.group import RESULT
-from fuseline.compiler.fusion.one_row import OneRow
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Value
-from fuseline.compiler.ir.index import Index
+from fuseline.compiler.ir.index import FewRows, Index
 from fuseline.compiler.ir.scalar import Scalar
-from fuseline.compiler.memory.storage import Buffer
 from fuseline.compiler.ops.attention import LARGEST_HEAD, Attention
 from fuseline.compiler.ops.constants import is_known
 from fuseline.compiler.ops.joining import pad_axis
@@ -66,14 +64,14 @@ def write_gemm_operands(hooks: Hooks, format: WeightFormat, a_run: int, b_run: i
             hooks.give_address(part, (i, n, format.column(part, k)))
 
 
-def is_one_row(product: Value) -> bool:
-    """Whether a product is one row of whole runs times a known weight."""
-    x, weight = product.inputs[:2]
+def has_few_rows(product: Value) -> bool:
+    """Whether a product is one row of whole runs, or a decode step's, times a known weight."""
+    (x, weight), (batches, rows, _) = product.inputs[:2], product.shape
     fits = product.dtype in FLOATS and x.shape[2] % CHUNK == 0
-    return fits and product.shape[:2] == (1, 1) and is_known(weight)
+    return fits and batches == 1 and (rows == 1 or isinstance(rows, FewRows)) and is_known(weight)
 
 
-def as_one_row(product: Value, op: OneRow, layouts: Layouts) -> Value:
+def as_gemv(product: Value, op: FewRowProduct, layouts: Layouts) -> Value:
     """The product by `op`, on row-major weights. Its bias is left for fusion to attach."""
     x, *rest = product.inputs
     count = len(format_of(product).parts)
@@ -82,36 +80,38 @@ def as_one_row(product: Value, op: OneRow, layouts: Layouts) -> Value:
 
 
 def units_of(hooks: Hooks) -> tuple[int, int]:
-    """The units of a product with one row, and the columns that each has."""
-    return ix.upper(extent(hooks.group.outer)), len(hooks.group.hooks)
+    """The units of a product with few rows, and the columns that each has."""
+    return ix.upper(unit_axis(hooks.group)) + 1, len(hooks.group.hooks)
 
 
-def write_units(hooks: Hooks, format: WeightFormat) -> None:
-    """The weights of a product with one row, and which of their rows each unit needs."""
+def write_columns(hooks: Hooks) -> None:
+    """The sizes of a product with few rows, and the columns that each unit needs."""
     group, (units, span) = hooks.group, units_of(hooks)
-    depth = ix.upper(group.root.inputs[0].shape[2])
-    hooks.constants(bits=format.bits, depth=depth, units=units, span=span)
-    for part, name in zip(format.parts, ("weights", "scales"), strict=False):
-        head, pointer = f"{hooks.address_type(part)} {name}()", hooks.pointers[part].name
-        hooks.out.line(f"FL_INLINE {head} const {{ return {pointer}; }}")
-    with hooks.method("int row", {"unit": units, "which": span}) as (unit, which):
-        columns = sc.rewrite(hooks.expressions, dict.fromkeys(group.outer, unit))
+    hooks.constants(depth=ix.upper(group.root.inputs[0].shape[2]), units=units, span=span)
+    with hooks.method("int column", {"unit": units, "which": span}) as (unit, which):
+        columns = sc.rewrite(hooks.expressions, ix.bind([unit_axis(group)], [unit]))
         hooks.give(sc.where(sc.below(which, 1), columns[0], columns[-1]))
 
 
-def write_prologue(hooks: Hooks, worker: str, wait: str, threads: int) -> None:
-    """The body of the member in which all threads fill the array `x`."""
+def write_row_major(hooks: Hooks, format: WeightFormat) -> None:
+    for part, name in zip(format.parts, ("weights", "scales"), strict=False):
+        head, pointer = f"{hooks.address_type(part)} {name}()", hooks.pointers[part].name
+        hooks.out.line(f"FL_INLINE {head} const {{ return {pointer}; }}")
+
+
+def write_prologue(hooks: Hooks, row: Index, worker: str, wait: str, threads: int) -> None:
+    """The body of the member in which so many threads fill the array `x`."""
     out, prologue = hooks.out, hooks.group.prologue
     assert prologue is not None
-    (row,) = prologue.writes()
-    out.arguments.provide(row, Pointer("x", row.dtype, Buffer("shared", row), "w"))
     out.line(f"const int worker = {worker};")
-    write_block_row(out, Nest.of(prologue, out.arguments), wait, threads)
+    own = prologue.substituted(ix.bind([row_axis(hooks.group)], [row]))
+    write_block_row(out, Nest.of(own, out.arguments), wait, threads)
 
 
-def unit_epilogue(hooks: Hooks, unit: Index) -> list[Scalar]:
+def unit_epilogue(hooks: Hooks, row: Index, unit: Index) -> list[Scalar]:
     hooks.out.hooks.update({f"{RESULT}{n}": f"{RESULT}[{n}]" for n in range(2)})
-    return sc.rewrite(hooks.writes, dict.fromkeys(hooks.group.outer, unit))
+    axes = row_axis(hooks.group), unit_axis(hooks.group)
+    return sc.rewrite(hooks.writes, ix.bind(axes, [row, unit]))
 
 
 def has_flash_attention(value: Value) -> bool:

@@ -135,13 +135,28 @@ class Hooks:
         self.constants(head_size=ix.upper(size), value_size=ix.upper(v.shape[3]))
         self.constants(safe=attention.safe, causal=attention.causal, shrink=attention.shrink)
         self.sizes(batches=batches, heads=heads, queries=queries, keys=k.shape[2])
-        for name in "qkv":
-            self.address(name, name, "batch head position")
+        self.address("q", "q", "batch head position")
+        for name in "kv":
+            if attention.slot is None:
+                self.address(name, name, "batch head position")
+                continue
+            sizes = {"batch": batches, "head": heads, "position": k.shape[2]}
+            with self.method(f"{self.address_type(name)} {name}", sizes) as (b, h, j):
+                self.give_address(name, (self.slot(b), h, j))
         kind = c_type(self.out.index_type) if self.out.dialect.wide_indices else "int"
-        for name, edge in zip(("visible", "first"), self.expressions[1:], strict=True):
+        for name, edge in zip(("visible", "first"), self.expressions[1:3], strict=True):
             with self.method(f"{kind} {name}", {"batch": batches, "query": queries}) as (b, i):
                 self.give(self.of_scores(edge, (b, 0, i, 0)))
         return {"batch": batches, "head": heads, "query": queries, "key": k.shape[2]}
+
+    def slot(self, batch: Index) -> Index:
+        """Where an attention has the keys and values of a batch."""
+        if not self.expressions[3:]:
+            return batch
+        own = self.of_scores(self.expressions[3], (batch, 0, 0, 0))
+        index = sc.clamped(own, self.group.operand("k").value.shape[0])
+        self.out.hoist([x.scalar for x in ix.walk(index) if isinstance(x, ix.Lookup)])
+        return index
 
     def of_scores(self, expression: Scalar, point: Shape) -> Scalar:
         axes = score_axes(*(self.group.operand(name).value for name in "qk"))

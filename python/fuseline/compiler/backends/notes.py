@@ -6,6 +6,7 @@ from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.graph import Call, Value
 from fuseline.compiler.ir.index import Index
 from fuseline.compiler.ir.scalar import Scalar
+from fuseline.compiler.ops.weight_formats import PLAIN
 from fuseline.format.flat import Json
 
 
@@ -35,7 +36,9 @@ def work(group: Group) -> Json:
     if isinstance(group.root.op, Call):
         return {"flops": 0, "bytes": 0}
     product = getattr(group.root.op, "flops", None)
+    format = getattr(group.root.op, "format", PLAIN)
     return {
+        **({} if format is PLAIN else {"weights": format.name}),
         "flops": product(group.root) if product else _arithmetic(group),
         "bytes": _bytes(group),
         "narrow": product is not None and group.root.dtype.is_narrow_float,

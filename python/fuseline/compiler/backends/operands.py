@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from fuseline.compiler.ir.build import at, copy, loop
 from fuseline.compiler.ir.graph import Constant, Graph, Loop, Value
-from fuseline.compiler.ir.index import Index
+from fuseline.compiler.ir.index import Index, Shape
 from fuseline.compiler.ir.operand import Operand, is_zero_padding, locate
 from fuseline.compiler.ops.constants import constant, is_known, weight_of
 from fuseline.compiler.ops.convolution import Conv
@@ -19,17 +19,24 @@ def dense(value: Value) -> Value:
     return constant(weight_of(value)) if is_known(value) else copy(value)
 
 
+def _viewed(value: Value, point: Shape, like: Value) -> Value:
+    return loop(like.shape, like.dtype, lambda *_: at(value, *point))
+
+
 class Layouts:
     """Rearranges each operand once, however many templates read it."""
 
+    lossless = True  # whether weights may be compressed where that changes no bit
+
     def __init__(self) -> None:
         self._made: dict[tuple[Value, object], Value] = {}
-        self._moved: dict[Value, Value] = {}
+        self._moved: dict[Value, list[tuple[Value, Callable[[], Value]]]] = {}
         self._movers: set[Value] = set()
         # Weights that something else needs row by row. Packing would store them twice.
         self.shared: set[Value] = set()
         # For a weight that products of several shapes pack: the one form that they all read.
         self.forms: dict[Value, object] = {}
+        self.decoded: set[Value] = set()  # weights that a decode step reads
 
     def ensure(self, value: Value, suits: Callable[[Operand], bool]) -> Value:
         """`value` where it lies if that suits, and dense if not."""
@@ -58,14 +65,19 @@ class Layouts:
             result = self._made[value, kind] = dense(arranged)
             self._movers |= {result, arranged}
             if is_known(value) or result.rank == value.rank:
-                self._move(locate(value), restore(result))
+                self.moved(value, partial(restore, result))
         return self._made[value, kind]
 
-    def _move(self, operand: Operand, restored: Value) -> None:
-        base, point = operand.base, operand.point_of_base()
-        if point is not None and isinstance(base.op, Constant | Loop):
-            view = loop(base.shape, base.dtype, lambda *_: at(restored, *point))
-            self._moved.setdefault(base, view)
+    def moved(self, value: Value, restore: Callable[[], Value]) -> None:
+        """`restore` gives `value` again, from where it now lies."""
+        self._moved.setdefault(locate(value).base, []).append((value, restore))
+
+    def _restored(self, base: Value) -> Value:
+        for value, restore in self._moved.get(base, ()):
+            point = locate(value).point_of_base()
+            if point is not None and isinstance(base.op, Constant | Loop):
+                return _viewed(restore(), point, base)
+        return base
 
     def leave(self, value: Value) -> None:
         """A template relies on where this loop reads."""
@@ -76,10 +88,11 @@ class Layouts:
 
         That keeps a tied weight single, and padded channels padded from one layer to the next.
         """
+        restored = cache(self._restored)
         for value in graph.nodes():
             in_place = value.is_view or is_zero_padding(value)  # a template may rely on its layout
             if isinstance(value.op, Loop) and not in_place and value not in self._movers:
-                value.inputs = tuple(self._moved.get(x, x) for x in value.inputs)
+                value.inputs = tuple(map(restored, value.inputs))
 
     def with_aligned_columns(self, value: Value, axis: int, multiple: int) -> Value:
         """A product or convolution whose known weight has zeros added, cut off its result again."""

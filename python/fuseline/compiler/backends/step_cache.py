@@ -8,7 +8,7 @@ from fuseline.compiler.backends.notes import work
 from fuseline.compiler.backends.sources import label
 from fuseline.compiler.fusion.group import Group, Store
 from fuseline.compiler.ir import scalar as sc
-from fuseline.compiler.ir.graph import Template, Value
+from fuseline.compiler.ir.graph import Local, Template, Value
 from fuseline.compiler.ir.index import Binary, Fresh, Lookup, Sum
 from fuseline.compiler.ir.operand import Operand
 from fuseline.compiler.ir.scalar import Scalar
@@ -40,7 +40,7 @@ class _Signature:
                 op = x.root.op if isinstance(x.root.op, Template) else None
                 given = [(y.shape, y.dtype) for y in x.root.inputs] if op else ()
                 parts = x.root, given, x.outer, x.inner, x.operands, x.stores, x.hooks, x.prologue
-                return op, self._of(parts)
+                return op, self._of((*parts, x.stages))
             case Store():
                 return self._of((x.place, x.value, x.valid, x.over, x.result))
             case Operand():
@@ -56,6 +56,8 @@ class _Signature:
                 for earlier in sc.walk(x.children, stop=self._numbers):  # so as not to recurse far
                     self._of(earlier)
                 return x.op, x.dtype, self._of((x.args, x.indices, x.attr))
+            case Value(op=Local() as op):
+                return op, x.shape, x.dtype
             case Value():
                 buffer = self._storage[x]
                 number = self.buffers.setdefault(buffer, len(self.buffers))

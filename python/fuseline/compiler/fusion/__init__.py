@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
+from fuseline.compiler.fusion.few_rows import FewRowProduct, fuse_few_rows
 from fuseline.compiler.fusion.group import Group
 from fuseline.compiler.fusion.inline import form_groups
 from fuseline.compiler.fusion.limits import Limits
 from fuseline.compiler.fusion.merge import merge_groups
-from fuseline.compiler.fusion.one_row import OneRow, fuse_one_row
 from fuseline.compiler.fusion.schedule import Schedule
 from fuseline.compiler.ir.build import copy
 from fuseline.compiler.ir.graph import (
@@ -85,6 +85,6 @@ def fuse(graph: Graph, accepts: Callable[[Group], bool], limits: Limits) -> list
     schedule = Schedule(form_groups(graph, limits), results, limits)
     merge_groups(schedule, accepts)
     for group in schedule.in_order():
-        if isinstance(group.root.op, OneRow):
-            fuse_one_row(group, schedule)
+        if isinstance(group.root.op, FewRowProduct):
+            fuse_few_rows(group, schedule)
     return schedule.in_order()

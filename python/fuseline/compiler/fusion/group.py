@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.build import at
-from fuseline.compiler.ir.graph import Call, Loop, Origin, Template, Value
+from fuseline.compiler.ir.graph import Call, Local, Loop, Origin, Template, Value
 from fuseline.compiler.ir.index import Binary, Index, Var
 from fuseline.compiler.ir.operand import Operand
 from fuseline.compiler.ir.scalar import Scalar
@@ -52,6 +52,7 @@ class Group:
     operands: tuple[Operand, ...] = ()
     hooks: list[Scalar] = field(default_factory=list)
     prologue: "Group | None" = None  # makes the template's first operand, within the dispatch
+    stages: "tuple[Group, ...]" = ()  # of an epilogue that needs a whole head; `stores` has theirs
     members: list[Value] = field(default_factory=list)
     reason: str = ""  # why the root is not part of a later dispatch
 
@@ -96,7 +97,8 @@ class Group:
         bases = (operand.base for operand in self.operands)
         over = (store.over for store in self.stores if store.over)
         before = self.prologue.reads() if self.prologue else []
-        return list(dict.fromkeys([*before, *bases, *(load.attr for load in self.loads()), *over]))
+        loaded = (x.attr for x in self.loads() if not isinstance(x.attr.op, Local))
+        return list(dict.fromkeys([*before, *bases, *loaded, *over]))
 
     def overwritten(self) -> list[Value]:
         """What its scatters write over a copy of, and so may write over itself."""
@@ -104,7 +106,7 @@ class Group:
         return [x.inputs[0] for x in copies]
 
     def writes(self) -> list[Value]:
-        return [store.target for store in self.stores]
+        return [x.target for x in self.stores if not isinstance(x.target.op, Local)]
 
     def rewritten(self, change: Callable[[list[Scalar]], list[Scalar]]) -> "Group":
         new = iter(change(self.expressions()))
@@ -115,6 +117,16 @@ class Group:
 
     def substituted(self, mapping: Mapping[Var, Index]) -> "Group":
         return self.rewritten(lambda roots: sc.rewrite(roots, mapping))
+
+    def along(self, index: Index, row: Index, pitch: Index) -> "Group | None":
+        """With `row` in place of the outer axis by which `index` goes from one row to the next."""
+        if not isinstance(row, Var):
+            return self
+        for axis in self.outer:
+            if axis.extent == row.extent and ix.stride(index, axis) == pitch:
+                others = tuple(x for x in self.outer if x is not axis)
+                return replace(self.substituted({axis: row}), outer=others)
+        return None
 
     def split(self, axis: Var, size: Index) -> "Group":
         """The same, with `axis` as two, of which the second has `size`."""

@@ -164,6 +164,13 @@ class Scratch(Op):
 
 
 @dataclass(frozen=True)
+class Local(Op):
+    """An array within one kernel, by its name there."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Workspace(Op):
     """Scratch that is zero when a kernel starts, and that it leaves so. One name is one memory."""
 

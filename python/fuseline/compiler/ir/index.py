@@ -107,6 +107,10 @@ class Symbol(Atom):
         return self.name
 
 
+class FewRows(Symbol):
+    """The rows of a decode step. A row's bits must not depend on how many there are."""
+
+
 class Counter(Symbol):
     """The turn of a loop of steps. No shape depends on it."""
 
@@ -430,6 +434,13 @@ def evaluate(x: Index, values: Mapping[Any, Any]) -> Any:
             return a // b if x.op == "/" else a % b
         return (a + b + abs(a - b) * (1 if x.op == "max" else -1)) // 2
     return x if isinstance(x, int) else values[x]
+
+
+def usual(x: Index) -> int:
+    """The size to choose a tiling for: the largest, but with one of a step's few rows."""
+    symbols = (part for part in walk(x) if isinstance(part, Symbol))
+    sizes = {y: 1 if isinstance(y, FewRows) else y.hi for y in symbols}
+    return int(evaluate(x, sizes)) if any(isinstance(y, FewRows) for y in sizes) else upper(x)
 
 
 def stride(x: Index, var: Var) -> Index | None:

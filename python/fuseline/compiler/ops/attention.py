@@ -33,6 +33,11 @@ def score_axes(q: Value, k: Value) -> Shape:
     return ix.axes((*q.shape[:3], k.shape[2]))
 
 
+def _in_slots(x: Value, slot: Scalar, batches: Index) -> Value:
+    index = sc.clamped(slot, x.shape[0])
+    return loop((batches, *x.shape[1:]), x.dtype, lambda _, *rest: at(x, index, *rest))
+
+
 @dataclass(frozen=True)
 class Attention(Template):
     """q, k and v of `[batch, head, position, size]` give `[batch, query, head, size]`.
@@ -43,13 +48,13 @@ class Attention(Template):
     score: Scalar  # scales and masks the hook "dot"
     visible: Scalar  # how many keys a query sees, from the first
     group: int  # heads in a row that share their keys and values
-    cached: bool  # whether the keys are a cache, to which the queries' own were just appended
     safe: bool  # whether a query that sees nothing gives zeros, and not NaN
     # Where the keys of a query start. It does not decrease, and `score` hides those before it too.
     first: Scalar = NO_WINDOW
     shrink: int = 1  # a power of two that divides the queries, so that their products stay finite
     joined: tuple[str, ...] = ()
     band: tuple[int, int] | None = None  # how far back and ahead `score` lets a query see
+    slot: Scalar | None = None  # where a batch's keys and values are, among more or fewer
 
     @property
     def operand_names(self) -> tuple[str, ...]:
@@ -57,7 +62,12 @@ class Attention(Template):
 
     @property
     def hooks(self) -> tuple[Scalar, ...]:
-        return self.score, self.visible, self.first
+        return self.score, self.visible, self.first, *([] if self.slot is None else [self.slot])
+
+    @property
+    def cached(self) -> bool:
+        """Whether the keys are a cache, to which the queries' own were just appended."""
+        return self.slot is not None
 
     @property
     def causal(self) -> bool:
@@ -67,11 +77,13 @@ class Attention(Template):
     def decompose(self, value: Value) -> Value:
         q, k, v = (convert(x, x.dtype.compute) for x in value.inputs[:3])
         shape = (*q.shape[:3], k.shape[2])
+        for slot in attach(self.hooks[3:], value.inputs):
+            k, v = (_in_slots(x, slot, q.shape[0]) for x in (k, v))
         q = widened(q, lambda x: x * (1 / self.shrink)) if self.shrink > 1 else q
         dots = matmul(Result(shape, q.dtype), q, transpose(k))
 
         def body(*i: Index) -> Scalar:
-            score, visible, _ = attach(self.hooks, value.inputs)
+            score, visible = attach(self.hooks[:2], value.inputs)
             (score,) = sc.rewrite([score], change=lambda x: at(dots, *i) if x.op == "hook" else x)
             return sc.where(sc.of_index(i[3], visible.dtype) < visible, score, -math.inf)
 
@@ -88,24 +100,26 @@ def attention(
     visible: Callable[..., Scalar],
     first: Callable[..., Scalar] = lambda *_: NO_WINDOW,
     *,
-    cached: bool = False,
+    slot: Callable[[Index], Scalar] | None = None,
     safe: bool = True,
     band: tuple[int, int] | None = None,
 ) -> Value:
-    """`score(dot, b, h, i, j)`, `visible(b, i)` and `first(b, i)` shape it. Keys may be shared."""
+    """`score(dot, b, h, i, j)`, `visible(b, i)` and `first(b, i)` shape it. Keys may be shared.
+
+    With `slot(b)`, the keys and values are a cache.
+    """
 
     def per_head(x: Value) -> Value:
         group = q.shape[1] // x.shape[1]
-        shape = (*q.shape[:2], *x.shape[2:])
+        shape = ((x if slot else q).shape[0], q.shape[1], *x.shape[2:])
         return loop(shape, x.dtype, lambda b, h, j, d: at(x, b, h // group, j, d))
 
     b, h, i, j = axes = score_axes(q, k)
     dot = sc.hook("dot", q.dtype.compute, axes)
-    (scored, seen, start), inputs = detach(
-        [score(dot, b, h, i, j), visible(b, i), first(b, i)], q, per_head(k), per_head(v)
-    )
-    shape = (q.shape[0], q.shape[2], q.shape[1], v.shape[3])
-    op = Attention(scored, seen, ix.upper(q.shape[1] // k.shape[1]), cached, safe, start, band=band)
+    hooks = [score(dot, b, h, i, j), visible(b, i), first(b, i), *([slot(b)] if slot else [])]
+    (scored, seen, start, *own), inputs = detach(hooks, q, per_head(k), per_head(v))
+    shape, group = (q.shape[0], q.shape[2], q.shape[1], v.shape[3]), q.shape[1] // k.shape[1]
+    op = Attention(scored, seen, ix.upper(group), safe, start, band=band, slot=(*own, None)[0])
     return permute(Value(op, inputs, shape, q.dtype), 0, 2, 1, 3)
 
 

@@ -12,12 +12,11 @@ from fuseline.compiler.ir.scalar import Scalar
 from fuseline.compiler.ops.attention import NO_WINDOW, attention
 from fuseline.compiler.ops.pointwise import convert
 from fuseline.compiler.ops.registry import Result, lowers
-from fuseline.compiler.ops.views import narrow
 
 _library = torch.library.Library("fuseline", "FRAGMENT")
 _library.define(
-    "cached_attention(Tensor q, Tensor k, Tensor v, Tensor positions, Tensor count, str cache,"
-    " int[] capacity, float scale, int? window, float? cap) -> Tensor"
+    "cached_attention(Tensor q, Tensor k, Tensor v, Tensor positions, Tensor count, Tensor slots,"
+    " str cache, int[] capacity, float scale, int? window, float? cap) -> Tensor"
 )
 
 
@@ -36,6 +35,7 @@ def cached_attention(
     v: Value,
     positions: Value,
     count: Value,
+    slots: Value,
     cache: str,
     capacity: list[int],
     scale: float,
@@ -45,8 +45,8 @@ def cached_attention(
     """q, k and v are `[batch, head, token, size]`, at `positions[batch, token]`.
 
     The first `count[batch]` tokens of a row are real, and the rest repeat the last position.
-    `capacity` is the rows and the length of the cache. A query sees the last `window` keys, and
-    `cap` bounds a score softly.
+    `capacity` is the slots and the length of the cache, and rows may share a slot. A query sees the
+    last `window` keys, and `cap` bounds a score softly.
     """
 
     def appended(new: Value, name: str) -> Value:
@@ -54,12 +54,16 @@ def cached_attention(
         new = convert(new, out.dtype)
 
         def body(b: Index, h: Index, i: Index, d: Index) -> tuple[list[Index], Scalar, Scalar]:
-            slot, in_range = sc.lookup(at(positions, b, i), capacity[1])
+            position, in_range = sc.lookup(at(positions, b, i), capacity[1])
             real = sc.of_index(i, count.dtype) < at(count, b)
-            return [b, h, slot, d], at(new, b, h, i, d), in_range & real
+            return (
+                [sc.clamped(at(slots, b), capacity[0]), h, position, d],
+                at(new, b, h, i, d),
+                in_range & real,
+            )
 
         old = Value(State(f"{cache}.{name}", None), (), shape, out.dtype)
-        return narrow(scatter(old, new.shape, body), 0, 0, new.shape[0])
+        return scatter(old, new.shape, body)
 
     def score(dot: Scalar, b: Index, _h: Index, i: Index, j: Index) -> Scalar:
         scaled = dot * scale if cap is None else sc.apply("tanh", dot * (scale / cap)) * cap
@@ -78,4 +82,4 @@ def cached_attention(
         return sc.apply("maximum", visible(b, i) - window, 0)
 
     keys, values = appended(k, "keys"), appended(v, "values")
-    return attention(q, keys, values, score, visible, first, cached=True)
+    return attention(q, keys, values, score, visible, first, slot=lambda b: at(slots, b))

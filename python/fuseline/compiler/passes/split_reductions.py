@@ -30,7 +30,7 @@ def _split(value: Value) -> Value | None:
         return None
     whole = element(value, value.axes)
     body, over = whole.args[0], whole.attr[1]
-    is_across = ix.upper(value.size) <= _FEW_COLUMNS and _is_across(body, over)
+    is_across = ix.usual(value.size) <= _FEW_COLUMNS and _is_across(body, over)
     if ix.upper(length) <= _LONGEST_ROW and not is_across:
         return None
     width = _COLUMN_PIECE if is_across else _PIECE

@@ -33,7 +33,7 @@ from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Value
-from fuseline.compiler.ir.index import Binary, Index, Var
+from fuseline.compiler.ir.index import Binary, FewRows, Index, Var
 from fuseline.compiler.ir.operand import Operand, locate
 from fuseline.compiler.ops.attention import Attention
 from fuseline.compiler.ops.constants import is_known
@@ -71,6 +71,7 @@ class PackedGemm(SelectedMatmul):
         depth = hooks.group.operand("a").value.shape[2]
         hooks.sizes(batches=batches, rows=rows, columns=columns, depth=depth, run=self.run)
         hooks.sizes(step=self.step)
+        hooks.constants(few_rows=isinstance(rows, FewRows))
         hooks.address("a", "a", "batch m k", self.run)
         hooks.presence("has", "a", "batch m k", self.run)
         hooks.address("b", "b", "batch panel")
@@ -160,6 +161,7 @@ def select_matmul(value: Value, arch: str, layouts: Layouts, config: KernelConfi
     run, step = _longest_run(locate(a))
     sizes = tiling.typical(batches, rows, columns, depth, run)
     task = config if isinstance(config, tiling.Task) else None
+    task = tiling.STREAMING if isinstance(rows, FewRows) else task
     tiles = tiling.gemm_tiling(arch, value.dtype.itemsize, *sizes, bits=format.bits, task=task)
     packed = [_in_panels(x, tiles.panel, layouts) for x in others[: len(format.parts)]]
     inputs = (a, *packed, *others[len(packed) :])

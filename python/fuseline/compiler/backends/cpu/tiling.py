@@ -85,6 +85,8 @@ class Task(NamedTuple):
 
 # For tuning: the small ones suit many threads, and the deep ones a large cache.
 TASKS = [Task(48, 64, 384), Task(48, 256, 192), Task(256, 64, 768), Task(256, 256, 768)]
+# For a decode step: all its rows by one panel, which streams fastest in the order it is stored.
+STREAMING = Task(32, 0, _CHUNK)
 
 
 def _panel_vectors(arch: str, columns: int) -> int:
@@ -112,7 +114,7 @@ def gemm_tiling(
     height = ceil_div(rows, ceil_div(rows, _tile_heights(arch)[vectors]))
     all_tiles, all_panels = ceil_div(rows, height), ceil_div(columns, lanes * vectors)
     if task:
-        tiles, panels = task.rows // height, task.columns // (lanes * vectors)
+        tiles, panels = task.rows // height, max(task.columns // (lanes * vectors), 1)
         shape = min(tiles, all_tiles), ceil_div(all_panels, ceil_div(all_panels, panels))
         return GemmTiling(lanes, height, vectors, *shape, min(task.chunk, max(depth, _CHUNK)))
 

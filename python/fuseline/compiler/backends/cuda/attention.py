@@ -40,8 +40,9 @@ def suit_copy_engine(operands: Sequence[Operand]) -> bool:
 
 def _write_tensor_map(hooks: Hooks, name: str, box_rows: int) -> TensorMap:
     x = hooks.group.operand(name)
-    batches, heads, rows, columns = x.value.shape
-    with hooks.method(f"int {name}_start", {"batch": batches, "head": heads}) as point:
+    (_, heads, rows, columns), batches = x.value.shape, hooks.group.root.shape[0]
+    with hooks.method(f"int {name}_start", {"batch": batches, "head": heads}) as (b, h):
+        point = b if name == "q" else hooks.slot(b), h
         start = ix.substitute(x.offset, ix.bind(x.value.axes, (*point, 0, 0)))
         hooks.give(sc.of_index(start // CHUNK))
     buffer = hooks.out.arguments.pointers.index(hooks.pointers[name])

@@ -14,32 +14,33 @@ from fuseline.compiler.backends.cuda.launch import IF_PORTABLE, WAIT, Forms, wri
 from fuseline.compiler.backends.cuda.tiling import PORTABLE, shared_limit
 from fuseline.compiler.backends.gpu_templates import (
     Launch,
-    as_one_row,
-    is_one_row,
+    as_gemv,
+    has_few_rows,
     sums,
     unit_epilogue,
     units_of,
+    write_columns,
     write_prologue,
-    write_units,
+    write_row_major,
 )
 from fuseline.compiler.backends.hooks import Hooks
 from fuseline.compiler.backends.operands import Layouts
 from fuseline.compiler.backends.target import SelectedAttention, SelectedMatmul
+from fuseline.compiler.fusion.few_rows import FewRowProduct
 from fuseline.compiler.fusion.group import RESULT
-from fuseline.compiler.fusion.one_row import OneRow
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Scratch, State, Value, Workspace
 from fuseline.compiler.ops.attention import Attention
-from fuseline.compiler.ops.quantized import format_of
+from fuseline.compiler.ops.weight_formats import PLAIN
 
 _LARGEST_GROUP = 16
 _MOST_BATCHES = 64
 
 
 @dataclass(frozen=True)
-class Gemv(SelectedMatmul, OneRow):
+class Gemv(SelectedMatmul, FewRowProduct):
     arch: str
     multiprocessors: int
 
@@ -48,7 +49,6 @@ class Gemv(SelectedMatmul, OneRow):
     ) -> GemvTiling | None:
         sizes = (
             value.dtype.itemsize,
-            self.format.bits,
             ix.upper(value.inputs[0].shape[2]),
             units,
             span,
@@ -67,12 +67,13 @@ class Gemv(SelectedMatmul, OneRow):
 
         def prologue(tiles: GemvTiling) -> None:
             with hooks.method("void prologue", {}, "T* x, int64_t* scratch"):
-                write_prologue(hooks, "threadIdx.x", WAIT, tiles.threads)
+                write_prologue(hooks, 0, "threadIdx.x", WAIT, tiles.threads)
 
         def launch(tiles: GemvTiling) -> Launch:
             return Launch("gemv", tiles.arguments, (tiles.blocks,), tiles.threads, tiles.scratch)
 
-        write_units(hooks, self.format)
+        write_columns(hooks)
+        write_row_major(hooks, self.format)
         if spills or portable.threads != native.threads:
             out.line(IF_PORTABLE)
             prologue(portable)
@@ -84,16 +85,16 @@ class Gemv(SelectedMatmul, OneRow):
             out.line("#endif")
         else:
             prologue(native)
-        write_fetch(hooks, {"unit": units}, span, partial(unit_epilogue, hooks))
+        write_fetch(hooks, {"unit": units}, span, partial(unit_epilogue, hooks, 0))
         return Forms(launch(native), launch(portable))
 
 
 def select_gemv(value: Value, arch: str, multiprocessors: int, layouts: Layouts) -> Value | None:
     """A product of one row with a known weight, if it is one and the row fits in shared memory."""
-    op = Gemv(format_of(value), arch, multiprocessors)
-    if not is_one_row(value) or op.tiles(arch, value, ix.upper(value.size), 1) is None:
+    op = Gemv(PLAIN, arch, multiprocessors)
+    if not has_few_rows(value) or op.tiles(arch, value, ix.upper(value.size), 1) is None:
         return None
-    return as_one_row(value, op, layouts)
+    return as_gemv(value, op, layouts)
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class DecodeAttention(SelectedAttention):
         group, out = hooks.group, hooks.out
         q, k, v = (operand.value for operand in group.operands)
         batches, heads, keys, shared = *q.shape[:2], k.shape[2], self.attention.group
-        # State is as the last call left it, but for the one row that this call appends.
+        # State is as the last call left it, but for the rows that this call appends.
         lengths = all(isinstance(load.attr.op, State) for load in sc.loads(group.hooks[1:]))
         cached = all(
             x and x.space == "state" for x in (hooks.pointers[name].buffer for name in "kv")
@@ -117,10 +118,12 @@ class DecodeAttention(SelectedAttention):
         hooks.sizes(batches=batches, keys=keys)
         hooks.address("q", "q", "batch head")
         for name in "kv":
-            sizes = {"batch": batches, "head": heads // shared, "position": keys}
+            sizes = {"slot": k.shape[0], "head": heads // shared, "position": keys}
             with hooks.method(f"const T* {name}", sizes) as (b, h, j):
                 hooks.give_address(name, (b, h * shared, j))
-        for name, edge in zip(("visible", "first"), hooks.expressions[1:], strict=True):
+        with hooks.method("int slot", {"batch": batches}) as (b,):
+            hooks.give(sc.of_index(hooks.slot(b)))
+        for name, edge in zip(("visible", "first"), hooks.expressions[1:3], strict=True):
             with hooks.method(f"int {name}", {"batch": batches}) as (b,):
                 hooks.give(hooks.of_scores(edge, (b, 0, 0, 0)))
         sizes = {"batch": batches, "head": heads}
@@ -152,7 +155,8 @@ def select_decode_attention(value: Value, arch: str, multiprocessors: int) -> Va
     batches, heads, queries, size = map(ix.upper, q.shape)
     if not op.cached or queries != 1 or op.group > _LARGEST_GROUP or batches > _MOST_BATCHES:
         return None
-    sizes = (size, ix.upper(v.shape[3]), batches, heads // op.group, op.group, ix.upper(k.shape[2]))
+    rows = ix.usual(q.shape[0]), batches
+    sizes = (size, ix.upper(v.shape[3]), *rows, heads // op.group, op.group, ix.upper(k.shape[2]))
     tiles, portable = (
         decode_attention_tiling(x, multiprocessors, value.dtype.itemsize, *sizes)
         for x in (arch, PORTABLE)

@@ -10,10 +10,7 @@ from functools import cache
 from fuseline.compiler.backends.cuda.tiling import Grid, generation, shared_limit
 from fuseline.compiler.ir.index import Index, ceil_div, round_up
 
-# A block's shared memory and warps. Plain weights want a deep queue. Codes want warps to widen
-# them, and room for the next kernel to start.
-PLAIN_BLOCK = 150 * 1024, 8
-CODE_BLOCK = 104 * 1024, 16
+BLOCK_BYTES, BLOCK_WARPS = 150 * 1024, 8
 PIECE_BYTES = 6 * 1024  # the most weights that a warp waits for at once
 PIECE_ROWS = 2
 MANY_ROWS = 256  # for a multiprocessor, from which short ones go in larger pieces
@@ -49,15 +46,6 @@ class GemvTiling:
         return 32 * self.warps
 
 
-def _slot_bytes(dtype_bytes: int, bits: int, depth: int, rows: int, columns: int) -> int:
-    """A piece's weights and scales. Scales off a 16-byte boundary bring their neighbours."""
-    if bits == 0:
-        return rows * columns * dtype_bytes
-    whole, part = (n // (64 if bits == 8 else 16) * dtype_bytes for n in (depth, columns))
-    scales = round_up(part, 16) + (16 if whole % 16 or part % 16 else 0)
-    return rows * (columns * bits // 8 + scales)
-
-
 def _piece_columns(depth: int, most: int, groups: int, warps: int) -> int:
     """The width that leaves the busiest warp least to do, counting a step for a piece's sums."""
 
@@ -72,7 +60,6 @@ def gemv_tiling(
     arch: str,
     units_of_device: int,
     dtype_bytes: int,
-    bits: int,
     depth: int,
     units: int,
     span: int,
@@ -84,24 +71,23 @@ def gemv_tiling(
     If it `spills`, the row lies in global memory.
     """
     x_bytes = dtype_bytes * (8 if spills else depth)
-    rows, (budget, most_warps) = PIECE_ROWS, CODE_BLOCK if bits else PLAIN_BLOCK
-    budget = min(budget, shared_limit(arch))
-    if not bits and units * span >= MANY_ROWS * units_of_device:  # a copy should not be tiny
+    rows, budget, most_warps = PIECE_ROWS, min(BLOCK_BYTES, shared_limit(arch)), BLOCK_WARPS
+    if units * span >= MANY_ROWS * units_of_device:  # a copy should not be tiny
         rows = min(max(1 << (PIECE_BYTES // (dtype_bytes * depth)).bit_length() >> 2, rows), 8)
     room = (budget - x_bytes) // (2 * most_warps)  # for each of two stages
-    fitting = 8 * min(PIECE_BYTES, max(room, 2048)) // (rows * (bits or 8 * dtype_bytes))
+    fitting = min(PIECE_BYTES, max(room, 2048)) // (rows * dtype_bytes)
     most_columns = min(max(fitting // 256, 1) * 256, MOST_COLUMNS)
     sums = units * span * ceil_div(depth, most_columns)
     blocks = min(units, units_of_device * ceil_div(sums, MOST_SUMS * units_of_device))
     groups = ceil_div(ceil_div(units, blocks) * span, rows)
     columns = _piece_columns(depth, most_columns, groups, most_warps)
     pieces = groups * ceil_div(depth, columns)
-    slot = _slot_bytes(dtype_bytes, bits, depth, rows, columns)
+    slot = rows * columns * dtype_bytes
 
     def tiling(warps: int, stages: int) -> GemvTiling:
         ring = min(pieces, warps * stages) * slot
         rest = x_bytes + 8 * (32 + warps * stages) + 4 * rows * pieces
-        ahead = int(not bits and pieces > warps * (2 * stages + 1))  # it pays on long streams only
+        ahead = int(pieces > warps * (2 * stages + 1))  # it pays on long streams only
         return GemvTiling(blocks, warps, stages, ahead, rows, columns, round_up(ring + rest, 128))
 
     # A long x takes from the next kernel's room first, and only then from this one's warps.
@@ -152,6 +138,7 @@ def decode_attention_tiling(
     dtype_bytes: int,
     head_size: int,
     value_size: int,
+    usual_batches: int,
     batches: int,
     kv_heads: int,
     group: int,
@@ -167,7 +154,7 @@ def decode_attention_tiling(
     partials = warps * group * (4 * (round_up(value_size, 16) | 8) + 8)
     scratch = round_up(max(tiles, result + partials), 16)
 
-    splits = max(1, units_of_device // (kv_heads * ceil_div(batches, BATCH_WAVES)))
+    splits = max(1, units_of_device // (kv_heads * ceil_div(usual_batches, BATCH_WAVES)))
     blocks = min(CLUSTER_BLOCKS if generation(arch) == 90 else 1, 1 << splits.bit_length() - 1)
     clusters = min(splits // blocks, ceil_div(keys, blocks * stages * warps * 16))
     workspace = COUNTER_BYTES + (batches * kv_heads * clusters * result if clusters > 1 else 0)

@@ -14,18 +14,19 @@ from fuseline.compiler.backends.cuda.warpgroup_tiling import (
     WarpgroupTiling,
     ranked_warpgroup_tilings,
 )
-from fuseline.compiler.backends.gpu_templates import CHUNK
+from fuseline.compiler.backends.gpu_templates import CHUNK, has_few_rows
 from fuseline.compiler.backends.kernel_selection import bounds, is_tiled
 from fuseline.compiler.backends.operands import Layouts
 from fuseline.compiler.backends.target import LIBRARY, KernelConfig
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir.graph import Graph, Value
-from fuseline.compiler.ir.index import Index
+from fuseline.compiler.ir.index import FewRows, Index
 from fuseline.compiler.ir.operand import locate
 from fuseline.compiler.ops.constants import is_known
 from fuseline.compiler.ops.convolution import Conv
 from fuseline.compiler.ops.joining import pad_axis
 from fuseline.compiler.ops.matmul import Matmul
+from fuseline.compiler.ops.quantized import QuantizedMatmul
 from fuseline.compiler.ops.views import narrow, permute, reshape
 from fuseline.compiler.ops.weight_formats import PLAIN
 
@@ -108,10 +109,20 @@ class Products:
             ):
                 uses[locate(operand).base][value.op, value.shape, n, locate(operand).load] = value
         for base, each in uses.items():
-            if len(each) > 1 and (lanes := self._common_lanes(base, [*each.values()])):
+            if any(isinstance(x.shape[1], FewRows) and has_few_rows(x) for x in each.values()):
+                self.layouts.decoded.add(base)
+                self.layouts.shared.add(base)
+            elif len(each) > 1 and (lanes := self._common_lanes(base, [*each.values()])):
                 self.layouts.forms[base] = lanes
             elif len(each) > 1:
                 self.layouts.shared.add(base)
+
+    def takes_strips(self, value: Value) -> bool:
+        if not isinstance(value.op, Matmul):
+            return isinstance(value.op, QuantizedMatmul)
+        weight = value.inputs[1]
+        fits = value.shape[0] == 1 and weight.shape[2] % CHUNK == 0 and is_known(weight)
+        return fits and locate(weight).base in self.layouts.decoded
 
     def _common_lanes(self, weight: Value, readers: Sequence[Value]) -> int:
         """Those of the bands that the largest reader wants, if all the others can read them."""

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fuseline.compiler.backends.cuda import libraries, tiling
+from fuseline.compiler.backends.cuda import libraries
 from fuseline.compiler.backends.cuda.attention import FlashAttention, suit_copy_engine
 from fuseline.compiler.backends.cuda.attention_tiling import Tiling, ranked_attention_tilings
 from fuseline.compiler.backends.cuda.decode import select_decode_attention, select_gemv
@@ -13,14 +13,14 @@ from fuseline.compiler.backends.cuda.depthwise import (
     select_depthwise,
 )
 from fuseline.compiler.backends.cuda.products import Product, Products
-from fuseline.compiler.backends.cuda.templates import TiledGemm
+from fuseline.compiler.backends.cuda.strip_gemm import select_in_strips
 from fuseline.compiler.backends.cuda.tiling import GemmTiling
 from fuseline.compiler.backends.cuda.warpgroup_tiling import WarpgroupTiling
 from fuseline.compiler.backends.cuda.windows import gathered_width, with_gathered_rows
 from fuseline.compiler.backends.gpu_templates import (
     CHUNK,
+    has_few_rows,
     has_flash_attention,
-    is_one_row,
     select_attention,
 )
 from fuseline.compiler.backends.kernel_selection import (
@@ -46,7 +46,6 @@ from fuseline.compiler.ops.attention import Attention
 from fuseline.compiler.ops.constants import is_known
 from fuseline.compiler.ops.convolution import Conv
 from fuseline.compiler.ops.matmul import Matmul
-from fuseline.compiler.ops.quantized import QuantizedMatmul
 
 _TINY = 1 << 18  # multiplications; a loop does fewer than this before a library has started
 _DEEPEST_FOR_LIBRARY = 4608  # of a convolution; beyond it, cuDNN has taken twice the time of ours
@@ -76,15 +75,15 @@ class _WithProducts(Selector):
 
 class CudaMatmul(_WithProducts):
     def configs(self, value: Value) -> list[KernelConfig]:
-        if isinstance(value.op, QuantizedMatmul):
+        if self.products.takes_strips(value):
             return []
         if is_tiled(value):
             return self.products.configs(Product.of(value))
-        return [LIBRARY] if is_one_row(value) else []
+        return [LIBRARY] if has_few_rows(value) else []
 
     def select(self, value: Value, config: KernelConfig | None) -> Value:
-        if isinstance(value.op, QuantizedMatmul):
-            return self._quantized(value)
+        if self.products.takes_strips(value):
+            return select_in_strips(value, self.arch, self.units, self.layouts)
         (_, rows, columns), depth = value.shape, value.inputs[0].shape[2]
         if config is None:
             if gemv := select_gemv(value, self.arch, self.units, self.layouts):
@@ -98,19 +97,6 @@ class CudaMatmul(_WithProducts):
         if isinstance(config, GemmTiling | WarpgroupTiling):
             return self.products.select(value, config)
         return libraries.select_gemm(value, self.layouts)
-
-    def _quantized(self, value: Value) -> Value:
-        assert isinstance(value.op, QuantizedMatmul)
-        if gemv := select_gemv(value, self.arch, self.units, self.layouts):
-            return gemv
-        if not value.dtype.is_narrow_float:
-            return as_loops(value, "in float32, quantised weights are expanded before a product")
-        a, *others = value.inputs
-        problem = Product((*value.shape, a.shape[2]), others[0], padded=False).problem
-        tiles = tiling.ranked_gemm_tilings(self.arch, self.units, problem, value.op.format.bits)[0]
-        return replace(
-            value, op=TiledGemm(value.op.format, tiles), inputs=(self.products.in_runs(a), *others)
-        )
 
 
 class CudaConv(_WithProducts):
@@ -154,7 +140,11 @@ class CudaConv(_WithProducts):
 
 def likely_config(value: Value, products: Products) -> KernelConfig | None:
     """That of a product or a convolution that goes by its shape, if it takes tiles or a library."""
-    if not isinstance(value.op, Matmul | Conv) or not is_tiled(value):
+    if (
+        not isinstance(value.op, Matmul | Conv)
+        or not is_tiled(value)
+        or products.takes_strips(value)
+    ):
         return None
     product = _product_of(value) if isinstance(value.op, Conv) else Product.of(value)
     return product and products.config(product)

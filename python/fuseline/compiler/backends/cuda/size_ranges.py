@@ -2,17 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 from fuseline.compiler.backends.cuda.attention import FlashAttention, suit_copy_engine
 from fuseline.compiler.backends.cuda.attention_tiling import ranked_attention_tilings
+from fuseline.compiler.backends.cuda.few_rows import FewRowsGemm
+from fuseline.compiler.backends.cuda.few_rows_tiling import RANGES
+from fuseline.compiler.backends.cuda.strip_gemm import StripGemm
+from fuseline.compiler.backends.cuda.strip_tiling import strip_tiling
 from fuseline.compiler.backends.cuda.templates import NormalisingGemm, TiledGemm
 from fuseline.compiler.backends.cuda.tiling import GemmTiling, Problem, ranked_gemm_tilings
 from fuseline.compiler.backends.cuda.warpgroup_tiling import ranked_warpgroup_tilings
 from fuseline.compiler.backends.kernel_selection import bounds
 from fuseline.compiler.fusion.group import Group
 from fuseline.compiler.ir import index as ix
+from fuseline.compiler.ir.graph import Op
 from fuseline.compiler.ir.index import Index
 from fuseline.compiler.ops.attention import Attention
 
@@ -54,7 +60,14 @@ def by_size(group: Group, arch: str, units: int) -> list[tuple[Index, Group]]:
     """The tiles that it has serve the largest. Those of a folded norm serve all."""
     root, op = group.root, group.root.op
     folds = isinstance(op, NormalisingGemm) or any(store.result for store in group.stores)
-    if isinstance(op, TiledGemm) and not folds:
+    if isinstance(op, FewRowsGemm):
+        rows = root.shape[1]
+        ends = [n for n in RANGES if ix.lower(rows) <= n <= op.rows]
+        return _guarded(group, rows, [(n, replace(op, rows=n)) for n in ends])
+    choose: Choose
+    if isinstance(op, StripGemm):
+        rows, choose = root.shape[1], partial(strip_tiling, arch, units, op.format)
+    elif isinstance(op, TiledGemm) and not folds:
         rows, choose = root.shape[1], _of_product(group, op, arch, units)
     elif isinstance(op, FlashAttention):
         rows, choose = (
@@ -65,10 +78,16 @@ def by_size(group: Group, arch: str, units: int) -> list[tuple[Index, Group]]:
         return [(1, group)]
     ends = [n for n in _ENDS if ix.lower(rows) <= n <= ix.upper(rows) // 2]
     ranges = [*((n, choose(n)) for n in ends), (ix.upper(rows), op.tiles)]
+    tiled: Any = op
+    return _guarded(group, rows, [(n, replace(tiled, tiles=tiles)) for n, tiles in ranges])
+
+
+def _guarded(group: Group, rows: Index, ranges: list[tuple[int, Op]]) -> list[tuple[Index, Group]]:
+    """Each template serves the rows up to its number."""
     forms, start = [], -1
-    for tiles, alike in groupby(ranges, lambda x: x[1]):
+    for op, alike in groupby(ranges, lambda x: x[1]):
         end = max(n for n, _ in alike)
         guard = ix.minimum(ix.minimum(rows - start, end + 1 - rows), 1)
-        forms.append((guard, replace(group, root=replace(root, op=replace(op, tiles=tiles)))))
+        forms.append((guard, replace(group, root=replace(group.root, op=op))))
         start = end
     return forms if forms[1:] else [(1, group)]

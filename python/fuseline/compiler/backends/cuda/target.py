@@ -13,6 +13,7 @@ from fuseline.compiler.backends.cuda.epilogue_moments import (
     sources_of,
     stores_patches,
 )
+from fuseline.compiler.backends.cuda.few_rows import FewRowsGemm
 from fuseline.compiler.backends.cuda.folded_norms import fold_norms
 from fuseline.compiler.backends.cuda.launch import IF_PORTABLE, WAIT, Forms
 from fuseline.compiler.backends.cuda.libraries import (
@@ -31,6 +32,7 @@ from fuseline.compiler.backends.cuda.selectors import (
     likely_config,
 )
 from fuseline.compiler.backends.cuda.size_ranges import by_size
+from fuseline.compiler.backends.cuda.strip_gemm import StripGemm
 from fuseline.compiler.backends.cuda.summed_products import join_summed_products
 from fuseline.compiler.backends.cuda.templates import TiledGemm
 from fuseline.compiler.backends.gpu_loops import write_loops
@@ -63,6 +65,8 @@ from fuseline.format.steps import KernelStep, LaunchSizes, Step
 
 OwnTemplate = (
     TiledGemm
+    | StripGemm
+    | FewRowsGemm
     | Gemv
     | Depthwise
     | FlashAttention
@@ -119,7 +123,8 @@ class CudaTarget(Target):
         return epilogue is not None and callers.isdisjoint([epilogue.target, epilogue.residual])
 
     def _in_tiles(self, value: Value) -> Value | None:
-        config = self._products.config(Product.of(value)) if is_tiled(value) else LIBRARY
+        is_plain = is_tiled(value) and not self._products.takes_strips(value)
+        config = self._products.config(Product.of(value)) if is_plain else LIBRARY
         return None if config == LIBRARY else self._selector(value).select(value, config)
 
     def find_shared_weights(self, graphs: Sequence[Graph]) -> None:

@@ -17,7 +17,6 @@ from fuseline.compiler.ir.graph import Constant, Value
 from fuseline.compiler.ir.index import Index, upper
 from fuseline.compiler.ir.scalar import Scalar
 from fuseline.compiler.ops.spatial_moments import patch_width
-from fuseline.compiler.ops.weight_formats import PLAIN
 
 _SECTOR = 16  # elements
 BAND_MOMENTS = "band_moments"  # a result of a product: of the rows that its epilogue stores
@@ -65,8 +64,6 @@ class TiledGemm(SelectedMatmul):
         else:
             lanes = tiles.lanes(upper(columns))
         hooks.constants(constant_b=isinstance(b.base.op, Constant), store_lanes=lanes)
-        if self.format is not PLAIN:
-            hooks.constants(bits=self.format.bits)
         self._write_operands(hooks)
 
         def epilogue(i: Index, m: Index, n: Index) -> list[Scalar]:

@@ -48,9 +48,8 @@ class GemmCost(NamedTuple):
 
 
 GEMM_PRICES = GemmCost(1.06, 0.19, 0.0047, 0.0074, 0.0057, 0.0165, 0.1, 0.73, 0.04, 1.2)
-FLOAT_BITS = 32  # in place of a quantised weight's, for a product in float32
+FLOAT_BITS = 32
 RING_BYTES = 200 * 1024  # a deep ring gains more than room for the next kernel would
-CODE_SLOWDOWN = 2.5  # of making a fragment from codes against loading it, with eight warps
 _CACHED_MEGABYTES = 20
 _RANKED = 64
 
@@ -79,11 +78,8 @@ def price(cost: tuple[float, ...], prices: tuple[float, ...]) -> float:
 
 
 def slice_bytes(rows: int, columns: int, depth: int, bits: int) -> int:
-    """A stage of the GEMM's ring. Codes have a chunk of padding, and a word for each group."""
-    if bits == FLOAT_BITS:
-        return (rows + columns) * (4 * depth + 16)
-    weights = depth * bits // 8 + 16 + 4 * (depth // (8 * bits) | 1) if bits else 2 * depth
-    return 2 * rows * depth + columns * weights
+    """A stage of the GEMM's ring. Floats have a chunk of padding."""
+    return (rows + columns) * (4 * depth + 16 if bits == FLOAT_BITS else 2 * depth)
 
 
 def gemm_grid(
@@ -95,7 +91,7 @@ def gemm_grid(
 
 @dataclass(frozen=True)
 class GemmTiling:
-    """The template arguments of `fl::gemm`, in order, and the bits of a quantised weight."""
+    """The template arguments of `fl::gemm`, in order, and how its operands are stored."""
 
     rows: int
     columns: int
@@ -105,11 +101,19 @@ class GemmTiling:
     depth_warps: int
     stages: int
     split: int
-    bits: int = 0
+    bits: int = 0  # unless they are 16
+    group_bytes: int = 0  # of weights in strips
 
     @property
     def arguments(self) -> tuple[int, ...]:
-        return tuple(vars(self).values())[:-1]
+        return tuple(vars(self).values())[:-2]
+
+    @property
+    def stage_bytes(self) -> int:
+        plain = slice_bytes(
+            self.rows, 0 if self.group_bytes else self.columns, self.depth, self.bits
+        )
+        return plain + self.columns // 8 * self.group_bytes
 
     @property
     def threads(self) -> int:
@@ -121,8 +125,7 @@ class GemmTiling:
 
     @property
     def scratch(self) -> int:
-        stage = slice_bytes(self.rows, self.columns, self.depth, self.bits)
-        return max(self.stages * stage, self.partial_bytes)
+        return max(self.stages * self.stage_bytes, self.partial_bytes)
 
     def grid(self, batches: Index, rows: Index, columns: Index) -> Grid:
         return gemm_grid(batches, rows, columns, (self.rows, self.columns), self.split)
@@ -150,11 +153,9 @@ class GemmTiling:
         part = ceil_div(depth, 64 * self.split) * 64
         slices = ceil_div(part, self.depth)
         padded = slices * self.depth
-        weight = self.bits / 8 or 2  # bytes
-        read = (size * min(self.rows, rows) + weight * min(self.columns, columns)) * part
-        preloaded = weight * self.columns * min(part, self.stages * self.depth) * (load < resident)
-        slowdown = CODE_SLOWDOWN * (256 / self.threads) ** 0.5 if self.bits in (4, 8) else 1
-        fragments = self.rows * self.column_warps + self.columns * self.row_warps * slowdown
+        read = size * (min(self.rows, rows) + min(self.columns, columns)) * part
+        preloaded = size * self.columns * min(part, self.stages * self.depth) * (load < resident)
+        fragments = self.rows * self.column_warps + self.columns * self.row_warps
         return GemmCost(
             waves=waves,
             slices=waves * slices,

@@ -40,10 +40,10 @@ def product_configs(value: Value) -> list[KernelConfig]:
 def select_matmul(value: Value, layouts: Layouts, config: KernelConfig | None) -> Value:
     a, b, *others = value.inputs
     format = format_of(value)
-    if gpu.is_one_row(value):
+    if gpu.has_few_rows(value):
         op = Gemv(format)
         x = a if op.holds(a) else layouts.ensure(a, Operand.is_dense)
-        return gpu.as_one_row(replace(value, inputs=(x, b, *others)), op, layouts)
+        return gpu.as_gemv(replace(value, inputs=(x, b, *others)), op, layouts)
     thin = format is PLAIN and 1 in (*value.shape[1:], a.shape[2])
     if loops := matmul_as_loops(value, thin=thin):
         return loops

@@ -8,8 +8,8 @@ from fuseline.compiler.backends.gpu_templates import Launch
 from fuseline.compiler.backends.hooks import Hooks
 from fuseline.compiler.backends.metal import tiling
 from fuseline.compiler.backends.target import SelectedAttention, SelectedMatmul
+from fuseline.compiler.fusion.few_rows import FewRowProduct
 from fuseline.compiler.fusion.group import RESULT
-from fuseline.compiler.fusion.one_row import OneRow
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.operand import Operand
@@ -49,25 +49,27 @@ class Gemm(SelectedMatmul):
 
 
 @dataclass(frozen=True)
-class Gemv(SelectedMatmul, OneRow):
-    def holds(self, row: Value) -> bool:
-        return ix.upper(row.size) * row.dtype.itemsize <= tiling.HELD_BYTES
+class Gemv(SelectedMatmul, FewRowProduct):
+    def holds(self, x: Value) -> bool:
+        return ix.upper(x.shape[2]) * x.dtype.itemsize <= tiling.HELD_BYTES
 
     def write(self, hooks: Hooks) -> Launch:
         (units, span), held = gpu.units_of(hooks), hooks.group.prologue is not None
         blocks, groups, turns = tiling.gemv_tiling(units * span, held=held)
-        hooks.constants(held=held)
-        gpu.write_units(hooks, self.format)
+        rows = hooks.group.root.shape[1]
+        hooks.constants(held=held, bits=self.format.bits)
+        gpu.write_columns(hooks)
+        gpu.write_row_major(hooks, self.format)
         head = f"{'threadgroup' if held else 'device'} const T* prologue"
-        with hooks.method(head, {}, "threadgroup T* x, fl::Team scratch"):
+        with hooks.method(head, {"row": rows}, "threadgroup T* x, fl::Team scratch") as (row,):
             if held:
-                gpu.write_prologue(hooks, "scratch.member", "", WARP * groups)
+                gpu.write_prologue(hooks, row, "scratch.member", "", WARP * groups)
                 hooks.out.line("return x;")
             else:
-                hooks.give_address("a", ())
-        with hooks.method("void store", {"unit": units}, gpu.sums(span)) as (unit,):
-            hooks.out.emit(gpu.unit_epilogue(hooks, unit))
-        return Launch("gemv", (groups, turns), (blocks,), WARP * groups)
+                hooks.give_address("a", (0, row))
+        with hooks.method("void store", {"row": rows, "unit": units}, gpu.sums(span)) as point:
+            hooks.out.emit(gpu.unit_epilogue(hooks, *point))
+        return Launch("gemv", (groups, turns), (rows, blocks), WARP * groups)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,81 @@
+"""Products with weights in strips: those that are quantised, and those that a decode step reads."""
+
+from dataclasses import dataclass, replace
+
+from fuseline.compiler.backends.cuda.few_rows import FewRowsGemm
+from fuseline.compiler.backends.cuda.few_rows_tiling import RANGES
+from fuseline.compiler.backends.cuda.launch import Forms, write_fetch
+from fuseline.compiler.backends.cuda.strip_tiling import StripTiling, strip_tiling, warp_tiling
+from fuseline.compiler.backends.cuda.strips import Strips, in_strips
+from fuseline.compiler.backends.cuda.tiling import PORTABLE, GemmTiling
+from fuseline.compiler.backends.gpu_templates import CHUNK, Launch
+from fuseline.compiler.backends.hooks import Hooks
+from fuseline.compiler.backends.operands import Layouts
+from fuseline.compiler.backends.target import SelectedMatmul
+from fuseline.compiler.fusion.group import RESULT
+from fuseline.compiler.ir import index as ix
+from fuseline.compiler.ir.graph import Value
+from fuseline.compiler.ir.index import Index
+from fuseline.compiler.ir.operand import Operand
+from fuseline.compiler.ir.scalar import Scalar
+from fuseline.compiler.ops.matmul import with_bias
+from fuseline.compiler.ops.quantized import format_of
+from fuseline.format.steps import TensorMap
+
+
+def _is_matrix(x: Operand) -> bool:
+    """Whether a tensor map can describe it."""
+    strides = x.strides()
+    return bool(strides and ix.lower(strides[1]) > 0 and x.has_runs(x.value.shape[2], CHUNK))
+
+
+@dataclass(frozen=True)
+class StripGemm(SelectedMatmul):
+    format: Strips
+    tiles: StripTiling | GemmTiling
+    multiprocessors: int
+    swaps = True
+
+    def write(self, hooks: Hooks) -> Forms:
+        root, a = hooks.group.root, hooks.group.operand("a")
+        (_, rows, columns), run = root.shape, 16 // root.dtype.itemsize
+        lanes = next(n for n in (run, 4, 2, 1) if columns % n == 0)
+        self.format.write(hooks)
+        hooks.constants(constant_b=True, store_lanes=lanes)
+        hooks.sizes(rows=rows, columns=columns, depth=a.value.shape[2])
+        hooks.address("a", "a", "batch m k", run)
+        hooks.presence("has", "a", "batch m k", run)
+
+        def epilogue(i: Index, m: Index, n: Index) -> list[Scalar]:
+            return hooks.epilogue((i, m, hooks.across(n, lanes, RESULT, RESULT)))
+
+        reads = write_fetch(hooks, {"batch": 1, "m": rows, "n": columns}, lanes, epilogue)
+
+        def by_warps(x: GemmTiling) -> Launch:
+            return Launch("gemm", x.arguments, x.grid(1, rows, columns), x.threads, x.scratch)
+
+        tiles = self.tiles
+        portable = by_warps(
+            warp_tiling(PORTABLE, self.multiprocessors, self.format, tiles.rows * 4)
+        )
+        if isinstance(tiles, GemmTiling):
+            return Forms(by_warps(tiles), portable)
+        hooks.sizes(a_start=a.start() // CHUNK)
+        buffer, strides = hooks.out.arguments.pointers.index(hooks.pointers["a"]), a.strides()
+        assert strides
+        matrix = TensorMap(buffer, ix.upper(a.value.shape[2]), rows, 2 * strides[1], tiles.rows)
+        arguments = tiles.arguments(CHUNK // lanes * sum(n for _, n in reads))
+        shape = tiles.grid(rows), tiles.threads, tiles.scratch
+        return Forms(Launch("strip_gemm", arguments, *shape, None, 1, (matrix,)), portable)
+
+
+def select_in_strips(value: Value, arch: str, units: int, layouts: Layouts) -> Value:
+    source, rows = format_of(value), ix.upper(value.shape[1])
+    a, bias = value.inputs[0], value.inputs[1 + len(source.parts) :]
+    format, b = in_strips(value, source, layouts)
+    if rows <= RANGES[-1]:
+        op = FewRowsGemm(format, arch, units, next(n for n in RANGES if n >= rows))
+        return with_bias(value, replace(value, op=op, inputs=(a, b)), *bias)
+    tiles = strip_tiling(arch, units, format, rows)
+    inputs = layouts.ensure(a, _is_matrix), b, *bias
+    return replace(value, op=StripGemm(format, tiles, units), inputs=inputs)

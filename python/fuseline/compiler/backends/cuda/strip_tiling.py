@@ -1,0 +1,108 @@
+"""Tilings of the products of many rows with weights in strips."""
+
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+
+from fuseline.compiler.backends.cuda.strips import GROUP, STRIP, Strips
+from fuseline.compiler.backends.cuda.tiling import (
+    FLOAT_BITS,
+    GemmTiling,
+    Grid,
+    generation,
+    shared_limit,
+)
+from fuseline.compiler.ir.index import Index, ceil_div, minimum, upper
+
+HEIGHTS = 32, 64, 96, 128, 192, 256
+_MOST_STAGES = 8
+# In cycles of an H100's multiprocessor.
+_BYTES_PER_CYCLE = 45  # from L2
+_UNPACKING = 260  # of a group, by one warpgroup that has nothing to hide it behind
+_EPILOGUE = 12  # for each row
+
+
+@dataclass(frozen=True)
+class StripTiling:
+    """Of `fl::strip_gemm`."""
+
+    rows: int
+    groups: int
+    format: Strips
+    blocks: int
+
+    @property
+    def threads(self) -> int:
+        return 128 * (1 + self.groups)
+
+    @property
+    def _slab_bytes(self) -> int:
+        return 128 * self.rows
+
+    @property
+    def _weight_bytes(self) -> int:
+        return 4 * STRIP * self.groups * self.format.words
+
+    @property
+    def _other_bytes(self) -> int:
+        return 4 * self.groups * 16 * 20 * 4 + 512
+
+    @property
+    def stages(self) -> tuple[int, int]:
+        """Of each operand. A group of weights meets two slabs."""
+        room = shared_limit("sm_90") - self._other_bytes
+        weights = min(max(room // (self._weight_bytes + 2 * self._slab_bytes), 2), _MOST_STAGES)
+        return min(
+            (room - weights * self._weight_bytes) // self._slab_bytes, 2 * weights + 1
+        ), weights
+
+    @property
+    def scratch(self) -> int:
+        slabs, weights = self.stages
+        return slabs * self._slab_bytes + weights * self._weight_bytes + self._other_bytes
+
+    def arguments(self, run_registers: int) -> tuple[int, ...]:
+        """Given what the epilogue reads for 8 columns."""
+        registers = {1: 0, 2: 232, 3: 160}[self.groups]
+        ahead = min(max(32 // max(run_registers, 1), 1), self.rows // 16)
+        return self.rows, self.groups, *self.stages, registers, ahead
+
+    def _tiles(self, rows: Index) -> Index:
+        return ceil_div(rows, self.rows) * ceil_div(self.format.strips, STRIP * self.groups)
+
+    def grid(self, rows: Index) -> Grid:
+        return minimum(self._tiles(rows), self.blocks), 1, 1
+
+    def cycles(self, rows: int) -> float:
+        products = 4 * self.rows
+        loads = (self._weight_bytes + 2 * self._slab_bytes) / _BYTES_PER_CYCLE
+        group = max(self.groups * products, products + _UNPACKING, loads) + loads / 8
+        tile = self.format.groups * group + _EPILOGUE * self.rows
+        return ceil_div(upper(self._tiles(rows)), self.blocks) * tile
+
+
+@cache
+def warp_tiling(arch: str, units: int, format: Strips, rows: int) -> GemmTiling:
+    """Of `fl::gemm`: the largest tile that fills the device. No warps share the depth."""
+    bits, group_bytes = FLOAT_BITS * (not format.dtype.is_narrow_float), 4 * format.words
+    shapes = (128, 128, 2, 4), (64, 128, 1, 8), (64, 64, 1, 4), (32, 64, 1, 4), (16, 32, 1, 4)
+    found = []
+    for m, n, row_warps, column_warps in shapes[1:] if bits else shapes:
+        bare = GemmTiling(m, n, GROUP, row_warps, column_warps, 1, 1, 1, bits, group_bytes)
+        stages = min(shared_limit(arch) // bare.stage_bytes, 4)
+        if stages >= 2 and m < max(2 * rows, 32):
+            found.append(
+                GemmTiling(m, n, GROUP, row_warps, column_warps, 1, stages, 1, bits, group_bytes)
+            )
+    filling = (x for x in found if upper(x.grid(1, rows, format.columns)[0]) >= units * 3 // 4)
+    return next(filling, found[-1])
+
+
+@cache
+def strip_tiling(arch: str, units: int, format: Strips, rows: int) -> StripTiling | GemmTiling:
+    if generation(arch) != 90 or not format.dtype.is_narrow_float:
+        return warp_tiling(arch, units, format, rows)
+    shapes = ((m, n) for m, n in product(HEIGHTS, (1, 2, 3)) if m <= 128 or n < 3)
+    return min(
+        (StripTiling(*shape, format, units) for shape in shapes), key=lambda x: x.cycles(rows)
+    )
