@@ -18,12 +18,10 @@ from torch import nn
 
 import fuseline
 
-from .architectures import architecture, perturbed
+from .architectures import architecture
+from .llm.models import LARGEST, SMOLLM2, shaped
 from .table import line, machine, markdown
 from .workloads import bert
-
-QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
-QWEN3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 
 Figures = dict[str, float]
 
@@ -52,12 +50,8 @@ def check(actual: torch.Tensor, expected: torch.Tensor, allowed: float) -> None:
 
 def qwen3(device: str) -> Figures:
     """`llm.compile` checks its logits itself."""
-    import transformers
-
-    with torch.device(device):
-        config = transformers.Qwen3Config(**QWEN3_8B)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    lm, figures = compiled(partial(fuseline.llm.compile, perturbed(model).eval(), device=device))
+    model = shaped(LARGEST, device, torch.bfloat16)
+    lm, figures = compiled(partial(fuseline.llm.compile, model, device=device))
     prompt, seconds = torch.randint(1000, 100_000, (1, 4095)), []
     for _ in range(5):
         lm.reset()
@@ -66,8 +60,6 @@ def qwen3(device: str) -> Figures:
 
 
 def by_name(device: str) -> Figures:
-    from .llm.models import SMOLLM2
-
     return compiled(partial(fuseline.llm.compile, SMOLLM2, device=device))[1]
 
 

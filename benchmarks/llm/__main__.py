@@ -1,8 +1,9 @@
-"""Times generation at batch 1, with logits checked first.
+"""Times generation, with logits checked first.
 
-On CUDA the model has Qwen2.5-1.5B's shape and random bfloat16 weights; on the CPU it is
-SmolLM2-135M-Instruct. Each contender compiles in a process of its own, all at once, and then the
-rows are timed one at a time. The cold-compile row makes the others wait, so it must be named.
+On CUDA the models have random bfloat16 weights, and Qwen2.5-1.5B's shape unless a row names
+another; on the CPU it is SmolLM2-135M-Instruct. Each contender compiles in a process of its own,
+many at once, and then the rows are timed one at a time. The cold-compile row makes the others wait,
+so it must be named.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import torch
 from ..contenders import Figures
 from ..table import line, machine, markdown
 from ..worker import Worker
+from .models import LARGEST
 from .rows import CONTENDERS, ROWS, Row
 
 
@@ -66,12 +68,17 @@ class Run:
     def run(self) -> None:
         if "cold-compile" in self.rows:
             self.start({self.rows["cold-compile"].contender})
-        loader = {"loader"} if "load" in self.rows else set()
-        self.start({row.contender for row in self.rows.values()} | loader)
-        for name, row in self.rows.items():
+        large = {name: x for name, x in self.rows.items() if x.contender.startswith(LARGEST)}
+        self.run_together({name: x for name, x in self.rows.items() if name not in large})
+        self.run_together(large)  # The device has no room for all.
+
+    def run_together(self, rows: dict[str, Row]) -> None:
+        loader = {"loader"} if "load" in rows else set()
+        self.start({row.contender for row in rows.values()} | loader)
+        for name, row in rows.items():
             self.record("rows", name, partial(self.measure, row))
-        for worker in self.workers.values():
-            worker.stop()
+        while self.workers:
+            self.workers.popitem()[1].stop()
 
 
 def parse_options() -> argparse.Namespace:

@@ -3,7 +3,8 @@
 import gc
 import statistics
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 import fuseline
 
 from ..contenders import Figures
-from .models import CHECKED_STEPS, Reference, cache_bytes, model_for, text, weight_bytes
+from .models import CHECKED_STEPS, USUAL, Reference, cache_bytes, model_for, text, weight_bytes
 
 ROUNDS = 5
 TIMED_TOKENS = {"cuda": 128, "cpu": 32}
@@ -39,6 +40,7 @@ class Decoder:
     device: str
     figures: Figures
     cache_bytes: int
+    unread_bytes = 0  # of an embedding that is not tied
 
     def prefill(self, ids: torch.Tensor) -> None:
         """Empty the cache, read a prompt and choose the next token."""
@@ -50,15 +52,15 @@ class Decoder:
     def describe(self) -> Figures:
         return self.figures
 
-    def token(self, position: int) -> Figures:
-        """The mean time of a token in a run that has `position` in its middle."""
+    def token(self, position: int, rows: int = 1) -> Figures:
+        """The mean time of a step in a run that has `position` in its middle."""
         count, samples = TIMED_TOKENS[self.device], []
         for _ in range(1 + ROUNDS):  # The first warms caches and clocks.
-            self.prefill(text(position - count // 2))
+            self.prefill(text(position - count // 2, rows))
             samples.append(seconds(lambda: self.decode(count), self.device) / count)
         median = statistics.median(samples[1:])
-        read = self.figures["weight_bytes"] + position * self.cache_bytes
-        return {"ms": median * 1e3, "tokens/s": 1 / median, "GB/s": read / median / 1e9}
+        read = self.figures["weight_bytes"] - self.unread_bytes + rows * position * self.cache_bytes
+        return {"ms": median * 1e3, "tokens/s": rows / median, "GB/s": read / median / 1e9}
 
 
 class Fuseline(Decoder):
@@ -68,20 +70,22 @@ class Fuseline(Decoder):
         dtype: torch.dtype,
         positions: list[int],
         max_length: int,
-        quantize: str | None = None,
+        shape: str = USUAL,
+        **options: Any,
     ) -> None:
-        reference = Reference(device, dtype, positions, quantize)
+        reference = Reference(model_for(device, dtype, shape), positions, options.get("quantize"))
         release_memory()
-        model = model_for(device, dtype)
+        model = model_for(device, dtype, shape)
+        if not model.config.tie_word_embeddings:
+            self.unread_bytes = weight_bytes(model.get_input_embeddings())
+        self.vocabulary = range(model.config.vocab_size)
         self.device, self.cache_bytes = device, cache_bytes(model)
-        self.needed_bytes = weight_bytes(model) + max_length * self.cache_bytes
 
         start = time.perf_counter()
-        self.lm = fuseline.llm.compile(
-            model, max_length=max_length, device=device, quantize=quantize
-        )
+        self.lm = fuseline.llm.compile(model, max_length=max_length, device=device, **options)
         self.lm.generate(text(8), 2, **ENDLESS)
         self.figures = {"compile_s": time.perf_counter() - start}
+        self.needed_bytes = self.lm.report.weight_bytes + max_length * self.cache_bytes
         del model
         release_memory()
 
@@ -118,6 +122,36 @@ class Fuseline(Decoder):
             self.lm.reset()
             samples.append(seconds(lambda: self.lm.generate(prompt, 1, **ENDLESS), self.device))
         return {"ms": statistics.median(samples) * 1e3}
+
+    def among(self, tokens: range, position: int, count: int, **options: Any) -> Iterator[int]:
+        """A prompt and a reply of these tokens alone. The reply has begun."""
+        others = [x for x in self.vocabulary if x not in tokens]
+        prompt = text(position - count // 2, tokens=tokens)
+        reply = self.lm.stream(prompt, count + 1, suppress_tokens=others, **ENDLESS, **options)
+        next(reply)
+        return reply
+
+    def unforeseeable_token(self, position: int) -> Figures:
+        """The prompt has most pairs of its tokens, and the reply is noise: a draft's worst case."""
+        count, samples = TIMED_TOKENS[self.device], []
+        for seed in range(1 + ROUNDS):
+            reply = self.among(range(100, 120), position, count, temperature=50.0, seed=seed)
+            start = time.perf_counter()
+            list(reply)
+            samples.append((time.perf_counter() - start) / count)
+        return {"ms": statistics.median(samples[1:]) * 1e3, **self.lm.speculation._asdict()}
+
+    def checking_step(self, position: int) -> Figures:
+        """By the number of drafted tokens. All are right, and a reply's end makes them fewer."""
+        samples = defaultdict(list)
+        for count in range(40, 56):
+            reply = self.among(range(100, 101), position, count)
+            proposed, start = 0, time.perf_counter()
+            for _ in reply:
+                taken, now = time.perf_counter() - start, self.lm.speculation.proposed
+                samples[now - proposed].append(taken)
+                proposed, start = now, time.perf_counter()
+        return {f"ms for {n}": statistics.median(samples[n]) * 1e3 for n in (7, 15)}
 
     def cold_compile(self) -> Figures:
         return {"s": self.figures["compile_s"]}
@@ -167,7 +201,7 @@ class Transformers(Decoder):
     ) -> None:
         import transformers
 
-        reference = Reference(device, dtype, positions)
+        reference = Reference(model_for(device, dtype), positions)
         release_memory()
         self.model = model_for(device, dtype)
         self.device, self.cache_bytes = device, cache_bytes(self.model)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ..contenders import Figures
 from .contenders import ROUNDS, seconds
-from .models import qwen, weight_bytes
+from .models import USUAL, shaped, weight_bytes
 
 BLOCKS = 2048, 8192, 16_384  # words for a block of threads to read; the fastest counts
 LAUNCHES = 20
@@ -22,7 +22,8 @@ def add_up(words, totals, BLOCK: tl.constexpr):
 
 class Floor:
     def __init__(self) -> None:
-        count = weight_bytes(qwen("meta", torch.bfloat16)) // 4 // max(BLOCKS) * max(BLOCKS)
+        words = weight_bytes(shaped(USUAL, "meta", torch.bfloat16)) // 4
+        count = words // max(BLOCKS) * max(BLOCKS)
         self.words = torch.randint(1 << 16, (count,), dtype=torch.int32, device="cuda")
         self.totals = torch.empty(count // min(BLOCKS), dtype=torch.int32, device="cuda")
         for block in BLOCKS:

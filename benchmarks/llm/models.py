@@ -8,37 +8,38 @@ from torch import nn
 from ..architectures import perturbed
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QWEN2_5 = {  # 1.5B
-    "vocab_size": 151_936,
-    "hidden_size": 1536,
-    "intermediate_size": 8960,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 32_768,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
-    "tie_word_embeddings": True,
+SIZES = "num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads"
+SIZES += "head_dim", "intermediate_size", "vocab_size", "tie_word_embeddings"
+SHAPES = {
+    "Qwen3-0.6B": ("qwen3", 28, 1024, 16, 8, 128, 3072, 151_936, True),
+    "Llama-3.2-1B": ("llama", 16, 2048, 32, 8, 64, 8192, 128_256, True),
+    "Qwen2.5-1.5B": ("qwen2", 28, 1536, 12, 2, 128, 8960, 151_936, True),
+    "Qwen3-8B": ("qwen3", 36, 4096, 32, 8, 128, 12_288, 151_936, False),
 }
+USUAL, LARGEST = "Qwen2.5-1.5B", "Qwen3-8B"
 CHECKED_STEPS = 4
 CHUNK = 2048  # In float32, PyTorch may build the whole score matrix of a prompt.
 
 
-def qwen(device: str, dtype: torch.dtype) -> Any:
+def shaped(shape: str, device: str, dtype: torch.dtype) -> Any:
     """Random weights, the same each time, made where they are used because that is quickest."""
     import transformers
 
+    family, *sizes = SHAPES[shape]
+    rope = {"rope_type": "default", "rope_theta": 1e6}
+    config = dict(zip(SIZES, sizes, strict=True), max_position_embeddings=32_768)
+    config = transformers.AutoConfig.for_model(family, rope_parameters=rope, **config)
     torch.manual_seed(0)
     with torch.device(device):
-        config = transformers.Qwen2Config(**QWEN2_5)
         return perturbed(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)).eval()
 
 
-def model_for(device: str, dtype: torch.dtype) -> Any:
+def model_for(device: str, dtype: torch.dtype, shape: str = USUAL) -> Any:
     import transformers
 
     if device == "cuda":
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a kernel for each new shape.
-        return qwen(device, dtype)
+        return shaped(shape, device, dtype)
     transformers.logging.disable_progress_bar()
     return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype)
 
@@ -50,12 +51,21 @@ def weight_bytes(model: nn.Module) -> int:
 def cache_bytes(model: Any) -> int:
     """Of the keys and values of one token."""
     config = model.config
-    width = config.hidden_size // config.num_attention_heads * config.num_key_value_heads
+    width = config.head_dim * config.num_key_value_heads
     return 2 * config.num_hidden_layers * width * model.dtype.itemsize
 
 
-def text(length: int) -> torch.Tensor:
-    return torch.randint(100, 30_000, (1, length), generator=torch.Generator().manual_seed(0))
+def text(length: int, rows: int = 1, tokens: range = range(100, 30_000)) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(tokens.start, tokens.stop, (rows, length), generator=generator)
+
+
+def widen(model: nn.Module, dtype: torch.dtype) -> None:
+    """A module at a time, while it runs, so that a large model still fits beside the others."""
+    wide = torch.float64 if dtype is torch.float32 else torch.float32
+    for module in (x for x in model.modules() if not any(x.children()) and [*x.parameters()]):
+        module.register_forward_pre_hook(lambda x, _: x.to(wide) and None)
+        module.register_forward_hook(lambda x, *_: x.to(dtype) and None)
 
 
 def last_logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
@@ -71,19 +81,18 @@ def last_logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
 class Reference:
     """Eager's logits at some positions, and those of the same weights in a wider type."""
 
-    def __init__(
-        self, device: str, dtype: torch.dtype, positions: list[int], quantize: str | None = None
-    ) -> None:
-        model, self.dtype = model_for(device, dtype), dtype
+    def __init__(self, model: Any, positions: list[int], quantize: str | None = None) -> None:
+        """It spoils the model."""
+        self.dtype = model.dtype
         if quantize:
             from fuseline.compiler.ops.weight_formats import FORMATS
 
-            bits = int(quantize.removeprefix("int"))
-            for weight in [x.weight for x in model.modules() if isinstance(x, nn.Linear)]:
-                weight.copy_(FORMATS[f"int{bits}"].round_trip(weight))
+            weights = (x.weight for x in model.modules() if isinstance(x, nn.Linear))
+            for rows in (x for weight in weights for x in weight.split(CHUNK)):
+                rows.copy_(FORMATS[quantize].round_trip(rows))
         self.texts = {position: text(position + CHECKED_STEPS) for position in positions}
         self.eager = {position: last_logits(model, ids) for position, ids in self.texts.items()}
-        model.to(torch.float64 if dtype is torch.float32 else torch.float32)
+        widen(model, self.dtype)
         self.exact = {position: last_logits(model, ids) for position, ids in self.texts.items()}
 
     def check(self, position: int, logits: torch.Tensor) -> float:
