@@ -13,6 +13,7 @@ struct Shape {
 template <class Storage>
 struct Convolution {
   using T = Storage;
+  static constexpr bool few_rows = !std::is_same_v<T, float>;  // So that both ways are tried.
   Shape shape;
   int64_t width;
   const T* input;
