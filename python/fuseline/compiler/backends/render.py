@@ -237,7 +237,7 @@ class Renderer:
 
     def _swap(self, node: Scalar) -> None:
         assert self.lane
-        (x,), own, other = node.args, self.fresh("s"), self.fresh("s")
+        (x,), own, other = node.args, self.fresh("pair"), self.fresh("pair")
         self.line(f"{lanes_type(x.dtype, str(self.lane.extent))} {own};")
         with self.each_lane():
             self.hoist([x])
