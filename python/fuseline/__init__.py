@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fuseline import llm, testing
     from fuseline.api import build, check, compile, verify
     from fuseline.compiler.frontend.example import Example
+    from fuseline.dropin import accelerate
     from fuseline.native.device import devices
     from fuseline.program import Method, Program, load
 
@@ -31,6 +32,7 @@ __all__ = [
     "FuselineWarning",
     "Method",
     "Program",
+    "accelerate",
     "backend",
     "build",
     "check",
@@ -54,6 +56,7 @@ __all__ = [
 _HOMES = dict.fromkeys(("build", "check", "compile", "verify"), "api")
 _HOMES |= dict.fromkeys(("Method", "Program", "load"), "program")
 _HOMES |= {"Example": "compiler.frontend.example", "devices": "native.device"}
+_HOMES |= {"accelerate": "dropin"}
 
 
 def __getattr__(name: str) -> Any:
