@@ -13,6 +13,7 @@ from torch import nn
 from torch.export import Dim
 from typer.testing import CliRunner
 
+from fuseline import compile
 from fuseline.cli.app import app
 from tests.cases.case import net
 from tests.cases.models import architecture
@@ -81,6 +82,8 @@ def test_run_reads_every_kind_of_file(saved):
         ("run model.fuse model.pt2", "must be .npy"),
         ("run model.fuse absent.npy", "No such file"),
         ("run model.fuse x.npy gain.npy --dtype float16", "fixed"),
+        ("run model.fuse x.npy gain.npy --max-batch 4", "fixed"),
+        ("check model.pt2 --max-length 4", "has its shapes"),
         ("run model.fuse empty.npz", "has no tensor"),
         ("check model.pt2 gain.npy gain.npy", "was exported as"),
         ("run x.npy", "must be a .pt2 or a .fuse"),
@@ -136,8 +139,43 @@ def test_a_hugging_face_folder():
     np.save("ids.npy", ids := torch.randint(0, 50, (1, 128)))
     assert "Did you mean 'attention_mask'" in fuseline("run bert ids.npy attn_mask=ids.npy", 1)
     fuseline("compile bert --out bert.fuse")
-    assert "output0.npy: float32[1, 2]" in fuseline("run bert.fuse ids.npy")
+    assert "output0.npy: float32[1, 2]  logits" in fuseline("run bert.fuse ids.npy")
     torch.testing.assert_close(torch.from_numpy(np.load("output0.npy")), model(ids).logits)
+    listed = fuseline("inspect bert.fuse")
+    assert "attention_mask: int64[1..8, 1..512]" in listed and "logits: float32[1..8, 2]" in listed
+
+    ids, mask = torch.randint(0, 50, (3, 9)), (torch.arange(9) < torch.tensor([[9], [4], [1]])) * 1
+    np.savez("padded.npz", input_ids=ids, attention_mask=mask)
+    fuseline("run bert.fuse padded.npz --out all.npz")
+    torch.testing.assert_close(torch.tensor(np.load("all.npz")["logits"]), model(ids, mask).logits)
+    listed = fuseline("compile bert --out short.fuse --max-batch 1 --max-length 20")
+    assert "attention_mask: int64[1, 1..20]" in listed
+    assert "mask" not in fuseline("compile bert ids.npy --out bare.fuse")
+    assert "--max-batch is 2" in fuseline("run bert padded.npz --max-batch 2", 1)
+    assert "match" in fuseline("verify bert padded.npz")
+
+
+def test_an_image_model_is_static_without_a_flag():
+    model = architecture("ResNetForImageClassification", hidden_sizes=[8], depths=[1])
+    model.save_pretrained("resnet")
+    np.save("image.npy", torch.randn(1, 3, 16, 16))
+    line = "compile resnet image.npy --out resnet.fuse"
+    assert "float32[1, 3, 16, 16]" in fuseline(line)
+    assert "float32[1..4, 3, 16, 16]" in fuseline(f"{line} --max-batch 4")
+    assert "is for sequences" in fuseline(f"{line} --max-length 4", 1)
+
+
+def test_outputs_have_the_names_of_their_places():
+    def names(function):
+        return [x.name for x in compile(function, (torch.ones(2),), device="cpu").outputs]
+
+    assert names(lambda x: (x + 1, {"a": x * 2, "b": [x * 3, None, x * 4]})) == [
+        "output0",
+        "1.a",
+        "1.b.0",
+        "1.b.2",
+    ]
+    assert names(lambda x: (x + 1, {"a.b": x * 2, "a": {"b": x * 3}}))[1:] == ["output1", "output2"]
 
 
 def test_doctor(monkeypatch):
@@ -173,7 +211,7 @@ def test_the_examples_that_assume_a_model(tmp_path, monkeypatch):
     scopes = {
         "../README.md": {"model": vision, "pixels": torch.randn(1, 3, 16, 16)},
         "usage.md": {"model": nn.Embedding(50, 4), "args": (ids,), "kwargs": {}, "ids": ids},
-        "llm.md": {},
+        "llm.md": {"model": decoder},
     }
     for page, scope in scopes.items():
         scope.update(torch=torch, input_ids=ids[:1])

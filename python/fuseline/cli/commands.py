@@ -13,6 +13,7 @@ from fuseline.cli.console import reporting_errors, show, working
 from fuseline.errors import FuselineError
 
 if TYPE_CHECKING:
+    from fuseline.cli.models import Source
     from fuseline.program import Program
 
 Model = Annotated[str, Argument(help="A .pt2, a .fuse, or a Hugging Face name or folder.")]
@@ -29,31 +30,50 @@ Quantize = Annotated[Literal["int8", "int4"] | None, Option(help="Of weights onl
 Kept = Annotated[
     list[str] | None, Option(help="A module that --dtype leaves alone. It may repeat.")
 ]
+MaxBatch = Annotated[
+    int | None, Option(min=1, help="The largest batch of a Hugging Face model. For text, 8.")
+]
+MaxLength = Annotated[
+    int | None, Option(min=1, help="Its longest sequence. For text, 512 if the model allows.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-def _options(dtype: str | None, quantize: str | None, kept: list[str] | None) -> dict[str, Any]:
+Flags = tuple[int | None, int | None]  # --max-batch and --max-length
+
+
+def _source(model: str, inputs: list[str] | None, flags: Flags) -> "Source":
+    from fuseline.cli.files import read_tensors
+    from fuseline.cli.models import SizeFlags, open_source
+
+    return open_source(model, read_tensors(inputs or ()), SizeFlags(*flags))
+
+
+def _options(
+    source: "Source", dtype: str | None, quantize: str | None, kept: list[str] | None
+) -> dict[str, Any]:
     import torch
 
     return {
         "dtype": dtype and getattr(torch, dtype),
         "quantize": quantize,
         "keep_float32": kept or (),
+        "dynamic_shapes": source.dynamic_shapes,
     }
 
 
 def _loaded(
-    model: str, inputs: list[str] | None, device: str, *options: Any
+    model: str, inputs: list[str] | None, device: str, flags: Flags, *options: Any
 ) -> tuple["Program", list[Any]]:
     """The program, and tensors for it: those given, the model's examples, or made-up ones."""
     from fuseline.cli.files import read_tensors
-    from fuseline.cli.models import inputs_of, open_source
+    from fuseline.cli.models import inputs_of
 
-    given = read_tensors(inputs or ())
     if model.endswith(".fuse"):
-        if any(options):
+        given = read_tensors(inputs or ())
+        if any(options) or any(flags):
             raise FuselineError(
-                "a .fuse file has its --dtype, --quantize and --keep-float32 fixed."
+                "a .fuse file has its sizes, --dtype, --quantize and --keep-float32 fixed."
             )
         program = fuseline.load(model, device)
         if len(program.methods) > 1 and "forward" not in program.methods:
@@ -62,10 +82,9 @@ def _loaded(
                 "Run one with `fuseline-run --method`, or from Python."
             )
         return program, inputs_of(program, given)
-    x = open_source(model, given)
-    return fuseline.compile(
-        x.model, x.args, x.kwargs, device=device, **_options(*options)
-    ), x.tensors()
+    x = _source(model, inputs, flags)
+    program = fuseline.compile(x.model, x.args, x.kwargs, device=device, **_options(x, *options))
+    return program, x.tensors()
 
 
 def _on_device(program: "Program", tensors: list[Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -93,6 +112,8 @@ def compile(
     dtype: Dtype = None,
     quantize: Quantize = None,
     keep_float32: Kept = None,
+    max_batch: MaxBatch = None,
+    max_length: MaxLength = None,
     fallback: Annotated[
         Literal["torch", "error"], Option(help="For an operator with no kernel.")
     ] = "torch",
@@ -103,14 +124,12 @@ def compile(
     if out.suffix != ".fuse":
         raise typer.BadParameter("--out must end with .fuse.")
     with working("Compiling"):
-        from fuseline.cli.files import read_tensors
         from fuseline.cli.inspection import contents, described
-        from fuseline.cli.models import open_source
         from fuseline.cli.overwrites import refuse_overwrites
 
         refuse_overwrites([out], model, inputs or ())
-        x = open_source(model, read_tensors(inputs or ()))
-        options = {**_options(dtype, quantize, keep_float32), "fallback": fallback, "tune": tune}
+        x = _source(model, inputs, (max_batch, max_length))
+        options = {**_options(x, dtype, quantize, keep_float32), "fallback": fallback, "tune": tune}
         if target:
             fuseline.build(x.model, x.args, x.kwargs, targets=target, **options).save(out)
         else:
@@ -122,34 +141,47 @@ def compile(
 def run(
     model: Model,
     inputs: Inputs = None,
-    out: Annotated[Path, Option(help="The folder for output0.npy and so on.")] = Path(),
+    out: Annotated[
+        Path, Option(help="The folder for output0.npy and so on, or a .npz for all by name.")
+    ] = Path(),
     device: Device = "auto",
     dtype: Dtype = None,
     quantize: Quantize = None,
     keep_float32: Kept = None,
+    max_batch: MaxBatch = None,
+    max_length: MaxLength = None,
     as_json: AsJson = False,
 ) -> None:
     """Runs a model once, and writes its results."""
     with working("Running"):
-        from fuseline.cli.files import tensor_paths, write_tensors
+        from fuseline.cli.files import tensor_paths, write_archive, write_tensors
         from fuseline.cli.models import arrays_in, call_of
         from fuseline.cli.overwrites import refuse_overwrites
+        from fuseline.format.output_names import names_of
 
-        program, tensors = _loaded(model, inputs, device, dtype, quantize, keep_float32)
+        program, tensors = _loaded(
+            model, inputs, device, (max_batch, max_length), dtype, quantize, keep_float32
+        )
         if tensors and not inputs:
             raise FuselineError(
                 "give the inputs as files. `fuseline inspect` lists those of a .fuse."
             )
         args, kwargs = call_of(program, tensors)
-        results = list(arrays_in(program(*args, **kwargs)))
-        paths = tensor_paths(len(results), out)
-        refuse_overwrites(paths, model, inputs or ())
-        write_tensors(results, paths)
-        pairs = zip(paths, results, strict=True)
+        found = dict(arrays_in(program(*args, **kwargs)))
+        names, results = names_of([*found]), [*found.values()]
+        if out.suffix == ".npz" and not out.is_dir():
+            paths = [out] * len(results)
+            refuse_overwrites([out], model, inputs or ())
+            write_archive(dict(zip(names, results, strict=True)), out)
+        else:
+            paths = tensor_paths(len(results), out)
+            refuse_overwrites(paths, model, inputs or ())
+            write_tensors(results, paths)
     written = [
-        {"file": str(path), "dtype": str(x.dtype), "shape": list(x.shape)} for path, x in pairs
+        {"file": str(path), "name": name, "dtype": str(x.dtype), "shape": list(x.shape)}
+        for path, name, x in zip(paths, names, results, strict=True)
     ]
-    show(as_json, written, "\n".join("{file}: {dtype}{shape}".format(**x) for x in written))
+    show(as_json, written, "\n".join("{file}: {dtype}{shape}  {name}".format(**x) for x in written))
 
 
 def bench(
@@ -160,11 +192,15 @@ def bench(
     dtype: Dtype = None,
     quantize: Quantize = None,
     keep_float32: Kept = None,
+    max_batch: MaxBatch = None,
+    max_length: MaxLength = None,
     as_json: AsJson = False,
 ) -> None:
     """Times calls from Python, each until its results are ready."""
     with working("Timing"):
-        program, tensors = _loaded(model, inputs, device, dtype, quantize, keep_float32)
+        program, tensors = _loaded(
+            model, inputs, device, (max_batch, max_length), dtype, quantize, keep_float32
+        )
         args, kwargs = _on_device(program, tensors)
         times = _latencies(program, args, kwargs, seconds)
     found: dict[str, Any] = {"device": program.report.device, "calls": len(times)}
@@ -197,6 +233,8 @@ def profile(
     dtype: Dtype = None,
     quantize: Quantize = None,
     keep_float32: Kept = None,
+    max_batch: MaxBatch = None,
+    max_length: MaxLength = None,
     as_json: AsJson = False,
 ) -> None:
     """Shows where the time goes, by dispatch and by module."""
@@ -204,7 +242,9 @@ def profile(
         from fuseline.cli.overwrites import refuse_overwrites
 
         refuse_overwrites([trace, explain], model, inputs or ())
-        program, tensors = _loaded(model, inputs, device, dtype, quantize, keep_float32)
+        program, tensors = _loaded(
+            model, inputs, device, (max_batch, max_length), dtype, quantize, keep_float32
+        )
         args, kwargs = _on_device(program, tensors)
         found = program.profile(*args, **kwargs)
         if trace:
@@ -221,17 +261,14 @@ def verify(
     dtype: Dtype = None,
     quantize: Quantize = None,
     keep_float32: Kept = None,
+    max_batch: MaxBatch = None,
+    max_length: MaxLength = None,
     as_json: AsJson = False,
 ) -> None:
     """Holds each dispatch against PyTorch in float64. The exit code is 1 if one goes wrong."""
     with working("Verifying"):
-        from fuseline.cli.files import read_tensors
-        from fuseline.cli.models import open_source
-
-        x, options = (
-            open_source(model, read_tensors(inputs or ())),
-            _options(dtype, quantize, keep_float32),
-        )
+        x = _source(model, inputs, (max_batch, max_length))
+        options = _options(x, dtype, quantize, keep_float32)
         found = fuseline.verify(x.model, x.args, x.kwargs, device=device, **options)
     show(as_json, {"ok": found.ok, **asdict(found)}, found)
     raise typer.Exit(0 if found.ok else 1)
@@ -244,17 +281,14 @@ def check(
     dtype: Dtype = None,
     quantize: Quantize = None,
     keep_float32: Kept = None,
+    max_batch: MaxBatch = None,
+    max_length: MaxLength = None,
     as_json: AsJson = False,
 ) -> None:
     """Lists what keeps a model from running natively. The exit code is 1 if anything does."""
     with working("Checking"):
-        from fuseline.cli.files import read_tensors
-        from fuseline.cli.models import open_source
-
-        x, options = (
-            open_source(model, read_tensors(inputs or ())),
-            _options(dtype, quantize, keep_float32),
-        )
+        x = _source(model, inputs, (max_batch, max_length))
+        options = _options(x, dtype, quantize, keep_float32)
         found = fuseline.check(x.model, x.args, x.kwargs, target=target, **options)
     show(as_json, {"ok": found.ok, **asdict(found)}, found)
     raise typer.Exit(0 if found.ok else 1)

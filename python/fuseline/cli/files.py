@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
@@ -108,13 +108,24 @@ def tensor_paths(count: int, folder: Path) -> list[Path]:
     return [folder / f"output{n}.npy" for n in range(count)]
 
 
-def write_tensors(tensors: Sequence[Any], paths: Sequence[Path]) -> None:
+def _save(tensor: Any, file: IO[bytes]) -> None:
     """NumPy's files have no bfloat16, so that becomes float32."""
+    x = np.asarray(tensor)
+    # Given a real file, NumPy goes through C's stdio, and loses the reason for a failure.
+    stream: Any = SimpleNamespace(write=file.write)
+    np.save(stream, x.astype(np.float32) if x.dtype == ml_dtypes.bfloat16 else x)
 
-    def save(x: Array, file: BinaryIO) -> None:
-        # Given a real file, NumPy goes through C's stdio, and loses the reason for a failure.
-        stream: Any = SimpleNamespace(write=file.write)
-        np.save(stream, x.astype(np.float32) if x.dtype == ml_dtypes.bfloat16 else x)
 
-    pairs = zip(paths, map(np.asarray, tensors), strict=True)
-    write_files({path: partial(save, x) for path, x in pairs}, make_folders=True)
+def write_tensors(tensors: Sequence[Any], paths: Sequence[Path]) -> None:
+    pairs = zip(paths, tensors, strict=True)
+    write_files({path: partial(_save, x) for path, x in pairs}, make_folders=True)
+
+
+def write_archive(tensors: Mapping[str, Any], path: Path) -> None:
+    def save(file: BinaryIO) -> None:
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, x in tensors.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    _save(x, member)
+
+    write_files({path: save}, make_folders=True)

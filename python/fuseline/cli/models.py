@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401 (it teaches NumPy the name bfloat16)
 import numpy as np
@@ -17,6 +17,13 @@ from fuseline.format.sizes import evaluate
 from fuseline.program import Program
 
 _TOKENS = 128  # in the example of a text model that is given none
+_MAX_BATCH, _MAX_LENGTH = 8, 512  # of a text model, unless flags say otherwise
+_MASK = "attention_mask"
+
+
+class SizeFlags(NamedTuple):
+    max_batch: int | None = None
+    max_length: int | None = None
 
 
 @dataclass
@@ -26,6 +33,7 @@ class Source:
     model: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    dynamic_shapes: Any = None
 
     def tensors(self) -> list[Array]:
         import torch
@@ -37,16 +45,18 @@ class Source:
         return [as_result(x, (None,)) for x in leaves if isinstance(x, torch.Tensor)]
 
 
-def open_source(name: str, given: Given) -> Source:
+def open_source(name: str, given: Given, flags: SizeFlags) -> Source:
     if name.endswith(".fuse"):
         raise FuselineError(
             f"'{name}' is compiled already. This needs the .pt2 or the model itself."
         )
     if name.endswith(".pt2"):
+        if any(flags):
+            raise FuselineError("a .pt2 has its shapes: pass dynamic_shapes to export.")
         return _exported(name, given)
     if Path(name).is_file() or name.endswith((".onnx", ".pt", ".pth", ".bin")):
         raise FuselineError(f"a model's file must be a .pt2 or a .fuse, and '{name}' is neither.")
-    return _pretrained(name, given)
+    return _with_dynamic_sizes(_pretrained(name, given, flags), flags)
 
 
 def _exported(path: str, given: Given) -> Source:
@@ -85,7 +95,7 @@ def _exported(path: str, given: Given) -> Source:
     return Source(program, *example)
 
 
-def _pretrained(name: str, given: Given) -> Source:
+def _pretrained(name: str, given: Given, flags: SizeFlags) -> Source:
     try:
         import transformers
     except ImportError:
@@ -104,10 +114,13 @@ def _pretrained(name: str, given: Given) -> Source:
         model = own.from_pretrained(name, dtype=torch.float32, trust_remote_code=False).eval()
     except (OSError, ValueError, ImportError) as error:
         raise FuselineError(f"cannot load the model '{name}': {error}") from None
-    if not given:
-        return Source(model, (), {model.main_input_name: _example(model)})
     each = inspect.signature(model.forward).parameters.values()
     parameters = [x.name for x in each if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
+    if not given:
+        example = {model.main_input_name: (x := _example(model, flags))}
+        if model.main_input_name == "input_ids" and _MASK in parameters:
+            example[_MASK] = torch.ones_like(x)
+        return Source(model, (), example)
     for key in given:
         if isinstance(key, str) and key not in parameters:
             raise FuselineError(f"the model has no input '{key}'.{suggestion(key, parameters)}")
@@ -120,12 +133,37 @@ def _pretrained(name: str, given: Given) -> Source:
     return Source(model, (), {key: tensor_of(x) for key, x in kwargs.items()})
 
 
-def _example(model: Any) -> Any:
+def _with_dynamic_sizes(source: Source, flags: SizeFlags) -> Source:
+    """A text model has them in any case, and another only for a flag that is given."""
+    from fuseline.dropin.axes import Bounds, dynamic_axes, dynamic_shapes
+
+    names, tensors = [*source.kwargs], [*source.kwargs.values()]
+    is_text = source.model.main_input_name == "input_ids"
+    bounds = Bounds(flags.max_batch or _MAX_BATCH, flags.max_length or _max_length(source.model))
+    axes = [x for x in dynamic_axes(tensors, bounds) if is_text or getattr(flags, x.option)]
+    for x in axes:
+        if x.is_certain and x.size > x.bound and getattr(flags, x.option):
+            raise FuselineError(
+                f"input '{names[x.tensor]}' has the size {x.size} on axis {x.axis}, and "
+                f"--{x.option.replace('_', '-')} is {x.bound}."
+            )
+    if flags.max_length and not any(x.option == "max_length" for x in axes):
+        raise FuselineError(f"--max-length is for sequences, and '{names[0]}' is none.")
+    return replace(source, dynamic_shapes=dynamic_shapes(tensors, axes)) if axes else source
+
+
+def _max_length(model: Any) -> int:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    return min(_MAX_LENGTH, positions) if positions > 0 else _MAX_LENGTH
+
+
+def _example(model: Any, flags: SizeFlags) -> Any:
     import torch
 
     config, generator = model.config, torch.Generator().manual_seed(0)
     if model.main_input_name == "input_ids" and not getattr(config, "is_encoder_decoder", False):
         length = min(_TOKENS, getattr(config, "max_position_embeddings", 2 * _TOKENS) // 2)
+        length = min(length, flags.max_length or length)
         return torch.randint(
             0, config.get_text_config().vocab_size, (1, length), generator=generator
         )
@@ -137,15 +175,24 @@ def _example(model: Any) -> Any:
 
 
 def inputs_of(program: Program, given: Given) -> list[Array]:
-    """Those given or, with none, random floats and zeros at the largest sizes."""
+    """Those given or, with none, random floats and zeros at the largest sizes.
+
+    An attention mask that is left out hides nothing.
+    """
     method = program.methods.default()._header
+    types = {port["name"]: port["dtype"] for port in method["inputs"]}
+    if given and _MASK in types and _MASK not in given and len(given) == len(types) - 1:
+        others = in_order(given, {name: x for name, x in types.items() if name != _MASK})
+        given = {**given, _MASK: np.ones(others[0].shape, types[_MASK])}
     if given:
-        return in_order(given, {port["name"]: port["dtype"] for port in method["inputs"]})
+        return in_order(given, types)
     largest, random = {x["name"]: x["max"] for x in method["symbols"]}, np.random.default_rng(0)
     shapes = ([evaluate(size, largest) for size in port["shape"]] for port in method["inputs"])
     return [
-        np.asarray(random.standard_normal(shape) * ("float" in port["dtype"])).astype(port["dtype"])
-        for shape, port in zip(shapes, method["inputs"], strict=True)
+        np.ones(shape, kind)
+        if name == _MASK
+        else np.asarray(random.standard_normal(shape) * ("float" in kind)).astype(kind)
+        for shape, (name, kind) in zip(shapes, types.items(), strict=True)
     ]
 
 
@@ -168,9 +215,14 @@ def call_of(program: Program, tensors: Sequence[Any]) -> tuple[list[Any], dict[s
     return [*map(build, call["args"])], {name: build(x) for name, x in call["kwargs"].items()}
 
 
-def arrays_in(result: Any) -> Iterator[Any]:
-    if isinstance(result, Mapping | tuple | list):
-        for part in result.values() if isinstance(result, Mapping) else result:
-            yield from arrays_in(part)
+def arrays_in(result: Any, path: tuple[object, ...] = ()) -> Iterator[tuple[Any, Any]]:
+    """Each with its path. A named tuple has its fields in `_fields`, or else as attributes."""
+    if isinstance(result, Mapping):
+        for key, part in result.items():
+            yield from arrays_in(part, (*path, key))
+    elif isinstance(result, tuple | list):
+        fields = getattr(result, "_fields", None) or getattr(result, "__dict__", None)
+        for key, part in zip(fields or range(len(result)), result, strict=True):
+            yield from arrays_in(part, (*path, key))
     elif hasattr(result, "shape"):
-        yield result
+        yield path, result

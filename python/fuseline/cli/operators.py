@@ -4,6 +4,7 @@ import sys
 import textwrap
 from collections import defaultdict
 
+from fuseline.compiler.ops import complex, counted
 from fuseline.compiler.ops.registry import lowerings
 
 _INTRODUCTION = """\
@@ -22,6 +23,10 @@ def document() -> str:
     families: dict[str, list[str]] = defaultdict(list)
     for name, lowering in lowerings().items():
         families[lowering.family].append(f"`{name.removeprefix('aten::')}`")
+    families[complex.__name__] = [
+        f"`{x}`" for x in (*complex.RULES, *complex.PARTWISE, *complex.PRODUCTS)
+    ]
+    families[counted.__name__] = [f"`{x.removeprefix('aten::')}`" for x in counted.COUNTING]
     sections = [_INTRODUCTION]
     for family, names in sorted(families.items()):
         title = family.rpartition(".")[2].replace("_", " ").capitalize()
