@@ -87,7 +87,7 @@ def test_index_out_of_range_writes_nothing(device):
 
 
 @pytest.mark.parametrize(
-    ("x", "kind"), [(torch.eye(2).to_sparse(), "sparse"), (torch.eye(2) * 1j, "complex")]
+    ("x", "kind"), [(torch.eye(2).to_sparse(), "sparse"), (torch.eye(2).to(torch.uint16), "uint16")]
 )
 def test_input_of_a_kind_that_only_pytorch_has(x, kind):
     with pytest.raises(FuselineError, match=kind):

@@ -31,14 +31,14 @@ def double_in_place(x: torch.Tensor) -> None:
 
 def test_one_warning_and_the_report_name_them(device):
     def forward(x):
-        return torch.linalg.svdvals(x * 2).sqrt(), torch.fft.rfft(x).abs() + 1
+        return torch.linalg.svdvals(x * 2).sqrt(), torch.fft.rfft(x).sqrt().abs() + 1
 
-    with pytest.warns(FuselineWarning, match="svdvals.*fft_rfft") as warned:
+    with pytest.warns(FuselineWarning, match="svdvals.*sqrt") as warned:
         program, check = compiled(forward, randn((5, 4)), device)
     assert len(warned) == 1
     assert set(program.report.fallback_ops) == {
         "aten.linalg_svdvals.default",
-        "aten.fft_rfft.default",
+        "aten.sqrt.default",
         "aten.abs.default",
     }
     check(torch.randn(5, 4))
@@ -46,8 +46,8 @@ def test_one_warning_and_the_report_name_them(device):
 
 def test_refusal_lists_each_with_its_module_and_line():
     inner = net(lambda m, x: torch.linalg.inv(x))
-    model = net(lambda m, x: m.inner(x).nonzero(), inner=inner)
-    listed = r"linalg_inv.* in inner at test_fallback.py:\d+\n.*nonzero.* at test_fallback.py:\d+"
+    model = net(lambda m, x: m.inner(x).i0(), inner=inner)
+    listed = r"linalg_inv.* in inner at test_fallback.py:\d+\n.*i0.* at test_fallback.py:\d+"
     with pytest.raises(FuselineError, match=listed):
         fuseline.compile(model, randn((3, 3)), device="cpu", fallback="error")
 
@@ -84,10 +84,10 @@ def test_sizes_that_depend_on_the_data(device, tmp_path):
 
 def test_a_held_result_is_not_a_view_of_the_arena(device):
     x = torch.randn(3, 2, device=home(device))
-    program, _ = compiled(lambda x: torch.view_as_complex(x + 1), (x,), device)
+    program, _ = compiled(lambda x: (x + 1).view(torch.complex64), (x,), device)
     first = program(x)
     program(x + 5)
-    assert torch.equal(first, torch.view_as_complex(x + 1))
+    assert torch.equal(first, (x + 1).view(torch.complex64))
 
 
 def test_numbers_are_returned_as_numbers(device):
@@ -149,5 +149,5 @@ def test_an_operator_without_16_bit_floats_runs_in_float32(device):
 
 def test_random_numbers_are_fresh_at_each_call(device):
     x = torch.zeros(64, device=home(device))
-    program, _ = compiled(lambda x: (x + torch.rand_like(x), x + torch.rand_like(x)), (x,), device)
+    program, _ = compiled(lambda x: (torch.poisson(x + 9), torch.poisson(x + 9)), (x,), device)
     assert len({tuple(y.tolist()) for _ in range(2) for y in program(x)}) == 4

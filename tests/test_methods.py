@@ -69,8 +69,8 @@ def test_methods_describe_themselves_and_run_in_place():
     program = fuseline.compile(model := Policy(), methods=METHODS, device="cpu")
     step = program.methods["step"]
     (given,), (returned,) = step.inputs, step.outputs
-    assert (given.name, given.dtype, given.shape) == ("rows", "float32", ((1, 8), 64))
-    assert returned.shape == ((1, 8), 4)
+    assert (given.name, given.dtype, given.shape) == ("rows", "float32", ((0, 8), 64))
+    assert returned.shape == ((0, 8), 4)
     step.run([ROWS], [action := torch.empty(3, 4)])
     assert_close(action, model.step(ROWS)["action"])
     assert {x.module for x in step.profile(ROWS).dispatches} >= {"linear", "head.0"}

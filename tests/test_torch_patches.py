@@ -46,6 +46,40 @@ def test_source_lines():
         assert ("in helper" in sine.meta.get("stack_trace", "")) is is_named
 
 
+def test_causal_masks():
+    layer = nn.TransformerEncoderLayer(3, 1, 4)
+    model = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False).eval()
+    with pytest.raises(Exception, match="data-dependent"):
+        exported(model, None, X, torch.zeros(2, 2))
+    exported(model, torch_patches.causal_masks, X, torch.zeros(2, 2))
+
+
+def test_unproved_guards_and_guard_lines():
+    model = net(lambda _, x: x + 1 if x.shape[1] > 2 else x)
+    shapes = ({1: Dim("n", max=9)},)
+    with pytest.raises(Exception, match="Constraints violated"):
+        exported(model, dynamic_shapes=shapes)
+    for patch, is_named in ((nullcontext, False), (torch_patches.guard_lines, True)):
+        with patch():
+            program = exported(model, torch_patches.unproved_guards, dynamic_shapes=shapes)
+        (guard,) = calls(program)[-1].meta["val"].fake_mode.shape_env.guards
+        assert ("test_torch_patches.py" in str(guard.sloc.maybe_user_loc)) is is_named
+
+
+def test_symbolic_len():
+    model, shapes = net(lambda _, x: x / len(x)), ({0: Dim.AUTO},)
+    for patch, is_dynamic in ((None, False), (torch_patches.symbolic_len, True)):
+        program = exported(model, patch, dynamic_shapes=shapes)
+        assert bool(program.range_constraints) is is_dynamic
+
+
+def test_quiet_failures(capsys):
+    for patch, is_dumped in ((None, True), (torch_patches.quiet_failures, False)):
+        with pytest.raises(Exception, match="data-dependent"):
+            exported(net(lambda _, x: x if x.sum() > 0 else -x), patch)
+        assert ("def forward" in capsys.readouterr().err) is is_dumped
+
+
 def test_recurrent_layers():
     x, shapes = torch.ones(5, 2, 3), ({0: Dim.AUTO},)
     for patch, is_free in ((None, False), (torch_patches.recurrent_layers, True)):
@@ -62,6 +96,13 @@ def test_data_assignment():
     assert not lossy.graph_signature.buffers_to_mutate
     with pytest.raises(FuselineError, match=r"x\.data = y"):
         exported(net(forward, total=X.clone()), torch_patches.data_assignment)
+
+
+def test_validated_distributions():
+    model = net(lambda _, x: torch.distributions.Normal(x, x, validate_args=True).log_prob(x))
+    with pytest.raises(RuntimeError, match="data-dependent"):
+        exported(model)
+    assert "_assert_async" in str(exported(model, torch_patches.validated_distributions).graph)
 
 
 def test_real_arithmetic():

@@ -44,3 +44,18 @@ def test_methods_with_branches_and_loops(folder, device):
     with np.load(folder / "methods.npz") as saved:
         for name, given in (("listen", "x"), ("answer", "n")):
             np.testing.assert_allclose(methods[name](saved[given]), saved[name], atol=1e-5)
+
+
+@pytest.mark.parametrize("folder", VERSIONS[2:], ids=lambda folder: folder.name)
+def test_a_complex_result_whose_size_is_from_the_data(folder, device):
+    with np.load(folder / "results.npz") as saved:
+        result = fuseline.load(folder / "results.fuse", device)(saved["x"])
+        np.testing.assert_allclose(result, saved["result"], atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("folder", VERSIONS[2:], ids=lambda folder: folder.name)
+def test_a_policy_with_its_own_noise(folder):
+    policy, goal = fuseline.load(folder / "policy.fuse", "cpu"), np.float32([[1, -0.5]])
+    actions = np.stack([policy(goal) for _ in range(200)])
+    np.testing.assert_allclose(actions.mean(0), np.tanh(goal), atol=0.15)
+    assert 0.02 < actions.std(0).min() < 0.3

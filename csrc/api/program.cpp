@@ -68,6 +68,8 @@ fuseline_program::fuseline_program(Bundle bundle, const char* device,
     const fuseline_port* outputs = ports.emplace_back(export_ports(method.outputs)).data();
     methods.push_back(
         {method.name.c_str(), inputs, method.inputs.size(), outputs, method.outputs.size()});
+    auto& axes = counted.emplace_back();
+    for (const CountedAxis& x : method.counted) axes.push_back({x.output, x.axis, x.size});
   }
 }
 
@@ -112,6 +114,13 @@ const fuseline_method* fuseline_methods(const fuseline_program* program, size_t*
 const fuseline_port* fuseline_states(const fuseline_program* program, size_t* count) {
   if (count) *count = program ? program->states.size() : 0;
   return program ? program->states.data() : nullptr;
+}
+
+const fuseline_counted_axis* fuseline_counted_axes(const fuseline_program* program, size_t method,
+                                                   size_t* count) {
+  const bool exists = program && method < program->counted.size();
+  if (count) *count = exists ? program->counted[method].size() : 0;
+  return exists ? program->counted[method].data() : nullptr;
 }
 
 fuseline_status fuseline_output_shape(const fuseline_program* program, size_t method,

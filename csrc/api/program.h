@@ -9,7 +9,8 @@ struct fuseline_program {
 
   std::shared_ptr<const fuseline::Program> program;
   fuseline::api::Fallbacks fallbacks;
-  // What `fuseline_methods` and `fuseline_states` lend.
+  // What the interface lends.
+  std::vector<std::vector<fuseline_counted_axis>> counted;
   std::vector<std::vector<fuseline_port>> ports;
   std::vector<fuseline_method> methods;
   std::vector<fuseline_port> states;

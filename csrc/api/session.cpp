@@ -124,6 +124,10 @@ fuseline_status fuseline_reset(fuseline_session* session) {
   });
 }
 
+fuseline_status fuseline_seed(fuseline_session* session, uint64_t seed) {
+  return in_turn(session, [seed](fuseline_session& self) { self.session->seed(seed); });
+}
+
 fuseline_status fuseline_get_state(fuseline_session* session, const fuseline_tensor* tensors,
                                    size_t count, void* stream) {
   return in_turn(session, [&](fuseline_session& self) {

@@ -74,6 +74,10 @@ class Executor {
   // returns, `host` holds the data.
   virtual void upload(std::byte* device, const std::byte* host, size_t bytes) = 0;
   virtual void download(std::byte* host, const std::byte* device, size_t bytes) = 0;
+  // An upload of a few bytes that are not pinned, which does not wait for earlier work.
+  virtual void post(std::byte* device, const std::byte* host, size_t bytes) {
+    upload(device, host, bytes);
+  }
   virtual void zero(std::byte* device, size_t bytes) = 0;
   // Between two tensors in the device's memory, of one dtype and one shape, of any rank and not
   // empty. Both have explicit strides. Their addresses are aligned to an element, no more.

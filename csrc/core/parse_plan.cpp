@@ -80,6 +80,9 @@ class MethodParser {
     method_.inputs = list(json["inputs"], [&](const Json& item) { return port(item, false); });
     method_.outputs = list(json["outputs"], [&](const Json& item) { return port(item, true); });
     method_.symbols = list(json["symbols"], [&](const Json& item) { return symbol(item); });
+    if (const Json* counted = json.find("counted")) {
+      method_.counted = list(*counted, [&](const Json& item) { return counted_axis(item); });
+    }
     if (plan_.generation) migrate_rows();
     with_counters_ = names_;
     method_.requirements = list(json["requires"], [&](const Json& item) {
@@ -91,6 +94,16 @@ class MethodParser {
   }
 
  private:
+  CountedAxis counted_axis(const Json& json) const {
+    const std::vector<Port>& outputs = method_.outputs;
+    const size_t size = index_below(outputs.size(), json["size"], "output");
+    const size_t output = index_below(size, json["output"], "output");
+    if (outputs[size].dtype != DType::Int64 || !outputs[size].shape.empty()) {
+      fail("the size of output ", output, " is not one int64");
+    }
+    return {output, index_below(outputs[output].shape.size(), json["axis"], "axis"), size};
+  }
+
   // Version 1 has no scalars. A language model's number of rows is the size of an empty input.
   void migrate_rows() {
     if (method_.inputs.size() != 1 || method_.inputs[0].name != "rows") return;
@@ -179,7 +192,7 @@ class MethodParser {
       fail("it writes to an input that is not marked as mutated");
     }
     if (depth_ > 0 && ref.is_callers()) fail("a nested step touches an input or an output");
-    writes_state_ |= ref.writes && space == Space::State;
+    writes_state_ |= ref.writes && space == Space::State && ref.index != plan_.random_state;
     return ref;
   }
 
@@ -402,7 +415,17 @@ Plan parse_plan(const Json& variant, Sizes blob_sizes) {
     }
     return state;
   });
-  plan.state_ports = list(variant["states"], state_port);
+  size_t index = 0;
+  for (const Json& json : variant["states"].items()) {
+    if (const Json* random = json.find("random"); !random || !random->boolean()) {
+      plan.state_ports.push_back(state_port(json));
+    } else if (plan.random_state || plan.states[index].bytes != sizeof(uint64_t)) {
+      fail("the key of its random numbers must be one state of 8 bytes");
+    } else {
+      plan.random_state = index;
+    }
+    ++index;
+  }
   if (const Json* bytes = variant.find("workspace_bytes")) {
     plan.workspace_bytes = at_least(0, *bytes, "the workspace's size");
   }

@@ -170,11 +170,17 @@ struct Port {
   std::vector<Expr> strides;  // In elements. Empty unless the result turns on an input's.
 };
 
+// An axis of an output that is real only as far as another output, an int64, says.
+struct CountedAxis {
+  size_t output = 0, axis = 0, size = 0;
+};
+
 struct Method {
   std::string name;
   std::vector<Symbol> symbols;
   std::vector<Requirement> requirements;
   std::vector<Port> inputs, outputs;
+  std::vector<CountedAxis> counted;
   int64_t arena_bytes = 0;
   std::vector<Step> steps;
   bool writes_state = false;
@@ -222,7 +228,8 @@ struct Plan {
   std::vector<Kernel> kernels;
   std::vector<Weight> weights;
   std::vector<State> states;
-  std::vector<Port> state_ports;  // Each state as a tensor.
+  std::optional<size_t> random_state;  // The key of random numbers, which is the runtime's own.
+  std::vector<Port> state_ports;       // Each of the other states as a tensor.
   std::vector<Method> methods;
   int64_t arena_bytes = 0;  // What the largest method needs.
   int64_t workspace_bytes = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <random>
 #include <tuple>
 
 #include "core/control_flow.h"
@@ -30,6 +31,9 @@ Session::Session(std::shared_ptr<const Program> program) : program_(std::move(pr
   }
   executor_ = program_->executable().executor();
   reset();
+  if (!plan.random_state) return;
+  std::random_device entropy;
+  seed(std::uniform_int_distribution<uint64_t>()(entropy));
 }
 
 Session::~Session() {
@@ -76,6 +80,12 @@ void Session::run(const Method& method, std::span<const Tensor> inputs,
   writes_unchecked_ |= method.writes_state;
   try {
     enqueue(*executor_, stream, [&] {
+      if (seed_) {
+        const auto bytes = std::as_bytes(std::span(&*seed_, 1));
+        executor_->post(storage_.states[*program_->plan().random_state], bytes.data(),
+                        bytes.size());
+        seed_.reset();
+      }
       for (size_t i = 0; i < count; ++i) staging_[i].copy_in(*executor_, inputs[i]);
       method.nests ? run_nested(*executor_, call, symbols_) : executor_->run(call);
       begun = true;
@@ -131,7 +141,7 @@ void Session::stage(std::span<const Tensor> inputs, std::span<const Tensor> outp
 
 void Session::initialise(size_t index) {
   const Plan::State& state = program_->plan().states[index];
-  if (state.bytes == 0) return;
+  if (state.bytes == 0 || index == program_->plan().random_state) return;
   std::byte* const memory = storage_.states[index];
   const Blob initial = state.blob ? program_->blob(*state.blob) : Blob{};
   if (state.visible && state.blob) {
@@ -162,6 +172,11 @@ void Session::write_blobs(Program& program, std::span<Session* const> sessions,
     }
   });
   first.executor_->wait();
+}
+
+void Session::seed(uint64_t seed) {
+  const auto turn = take_turn();
+  if (program_->plan().random_state) seed_ = seed;
 }
 
 void Session::reset() {
@@ -208,9 +223,10 @@ void Session::set_state(std::span<const Tensor> tensors, Stream stream) {
 std::vector<Staging> Session::stage_state(std::span<const Tensor> tensors) const {
   std::vector<Staging> states;
   states.reserve(tensors.size());
-  for (size_t i = 0; i < tensors.size(); ++i) {
+  for (size_t i = 0; i < storage_.states.size(); ++i) {
+    if (i == program_->plan().random_state) continue;
     const Memory borrowed(Memory(), storage_.states[i]);
-    states.push_back(Staging::onto(borrowed, program_->device(), tensors[i]));
+    states.push_back(Staging::onto(borrowed, program_->device(), tensors[states.size()]));
   }
   return states;
 }

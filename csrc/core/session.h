@@ -32,6 +32,10 @@ class Session {
   // Optional: spends a moment now, so that the first call of each size is quicker.
   void prepare(const Method& method);
 
+  // Starts its random numbers afresh from the next call. A new session has a seed that no other
+  // has.
+  void seed(uint64_t seed);
+
   // Gives the state its initial values, and forgets an index out of range.
   void reset();
   // These copy the whole state, a tensor for each of the plan's, after all calls so far and on
@@ -71,6 +75,7 @@ class Session {
   Turns turns_;
   std::vector<Memory> memory_;
   Storage storage_;
+  std::optional<uint64_t> seed_;  // Until a call takes it to the device.
   bool state_is_valid_ = true;
   bool writes_unchecked_ = false;  // A call that writes state may have raised the flag.
 

@@ -150,8 +150,8 @@ void check_outputs(const Method& method, std::span<const Tensor> outputs, Symbol
 }
 
 void check_state_count(const Plan& plan, size_t count) {
-  if (count != plan.states.size()) {
-    fail<BadInput>("The program has ", plan.states.size(), " states, not ", count, ".");
+  if (count != plan.state_ports.size()) {
+    fail<BadInput>("The program has ", plan.state_ports.size(), " states, not ", count, ".");
   }
 }
 

@@ -63,9 +63,14 @@ class CudaExecutor final : public Executor {
     return true;
   }
 
-  void upload(std::byte* device, const std::byte* host, size_t bytes) override {
+  void post(std::byte* device, const std::byte* host, size_t bytes) override {
     const Gpu::Current current(gpu_);
     driver().cuMemcpyHtoDAsync_v2(device_pointer(device), host, bytes, stream_);
+  }
+
+  void upload(std::byte* device, const std::byte* host, size_t bytes) override {
+    const Gpu::Current current(gpu_);
+    post(device, host, bytes);
     driver().cuStreamSynchronize(stream_);  // Pinned memory is still being read until then.
   }
 

@@ -150,6 +150,7 @@ void define_programs(py::module_& module) {
         return std::make_shared<Session>(std::move(program));
       }))
       .def("reset", &Session::reset, ReleaseGil())
+      .def("seed", &Session::seed, ReleaseGil())
       .def("get_state", &get_state)
       .def("set_state", &set_state)
       .def("synchronize", [](Session& self) { self.synchronize(); }, ReleaseGil());

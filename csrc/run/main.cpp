@@ -6,6 +6,8 @@
 #include <cstdio>
 #include <cstring>
 #include <filesystem>
+#include <numeric>
+#include <optional>
 
 #include "fuseline/fuseline.hpp"
 #include "run/npy.h"
@@ -15,7 +17,7 @@ namespace {
 
 constexpr const char* kUsage =
     R"(Usage: fuseline-run MODEL.fuse INPUT.npy... [--out DIR] [--repeat N] [--device NAME]
-                    [--method NAME]
+                    [--method NAME] [--seed N]
 
 Runs a compiled program once, on one file for each of its input tensors.
 
@@ -23,6 +25,7 @@ Runs a compiled program once, on one file for each of its input tensors.
   --repeat N     Then times N more calls, and prints their p50 and p99.
   --device NAME  cuda, cuda:1, metal, cpu or auto, which is the default.
   --method NAME  Which to run, if the program has several and it is not forward.
+  --seed N       Makes its random numbers repeatable.
 )";
 
 struct Misuse : std::runtime_error {
@@ -33,6 +36,7 @@ struct Options {
   std::vector<std::string> files;
   std::string out, method, device = "auto";
   int repeat = 0;
+  std::optional<uint64_t> seed;
 };
 
 int read_count(const std::string& text) {
@@ -40,6 +44,13 @@ int read_count(const std::string& text) {
   const char* end = text.data() + text.size();
   if (std::from_chars(text.data(), end, count).ptr == end && count > 0) return count;
   throw Misuse("--repeat takes a positive number, not '" + text + "'.");
+}
+
+uint64_t read_seed(const std::string& text) {
+  uint64_t seed = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), seed);
+  if (error == std::errc() && end == text.data() + text.size()) return seed;
+  throw Misuse("--seed takes a whole number from 0 to 2^64 - 1, not '" + text + "'.");
 }
 
 Options read_options(const std::vector<std::string>& words) {
@@ -55,6 +66,8 @@ Options read_options(const std::vector<std::string>& words) {
       options.out = value();
     } else if (name == "--repeat") {
       options.repeat = read_count(value());
+    } else if (name == "--seed") {
+      options.seed = read_seed(value());
     } else if (name == "--device") {
       options.device = value();
     } else if (name == "--method") {
@@ -106,6 +119,38 @@ std::vector<fuseline::Tensor> views(std::vector<npy::Array>& arrays) {
   return tensors;
 }
 
+// The first `size` along an axis.
+npy::Array cut(const npy::Array& whole, size_t axis, int64_t size) {
+  std::vector<int64_t> shape = whole.shape;
+  if (size < 0 || size > shape[axis]) {
+    throw std::runtime_error("The program is malformed: a size is outside its output.");
+  }
+  shape[axis] = size;
+  npy::Array part(whole.dtype, shape);
+  if (part.data.empty()) return part;
+  const auto rows = std::accumulate(shape.begin(), std::next(shape.begin(), static_cast<int>(axis)),
+                                    size_t{1}, std::multiplies());
+  const size_t kept = part.data.size() / rows, stride = whole.data.size() / rows;
+  for (size_t row = 0; row < rows; ++row) {
+    std::copy_n(&whole.data[row * stride], kept, &part.data[row * kept]);
+  }
+  return part;
+}
+
+// Without the outputs that hold those sizes.
+std::vector<npy::Array> at_real_sizes(std::vector<npy::Array> outputs,
+                                      std::span<const fuseline_counted_axis> counted) {
+  size_t results = outputs.size();
+  for (const auto& [output, axis, size] : counted) {
+    int64_t real = 0;
+    std::memcpy(&real, outputs[size].data.data(), sizeof(real));
+    outputs[output] = cut(outputs[output], axis, real);
+    results = std::min(results, size);
+  }
+  while (outputs.size() > results) outputs.pop_back();
+  return outputs;
+}
+
 void print_latency(int repeat, const std::string& device, const std::function<void()>& call) {
   using Clock = std::chrono::steady_clock;
   std::vector<double> times(repeat);
@@ -139,9 +184,11 @@ void run(const Options& options) {
   const std::vector<fuseline::Tensor> results = views(outputs);
 
   fuseline::Session session(program);
+  if (options.seed) session.seed(*options.seed);
   const auto call = [&] { session.run(given, results, nullptr, index); };
   call();
-  if (!options.out.empty()) write_arrays(options, outputs);
+  if (!options.out.empty())
+    write_arrays(options, at_real_sizes(outputs, program.counted_axes(index)));
   if (options.repeat > 0) print_latency(options.repeat, program.device(), call);
 }
 

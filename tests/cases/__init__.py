@@ -2,8 +2,10 @@
 
 from . import (
     attention,
+    complex_numbers,
     control_flow,
     conv,
+    counted,
     dynamic,
     edges,
     fusion,
@@ -25,8 +27,10 @@ from .case import CASES
 __all__ = [
     "CASES",
     "attention",
+    "complex_numbers",
     "control_flow",
     "conv",
+    "counted",
     "dynamic",
     "edges",
     "fusion",

@@ -1,5 +1,7 @@
 """The wider set of operators, with the arguments that are easy to get wrong."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -237,3 +239,15 @@ def integers_wrap():
 
     narrow = torch.tensor([2**31 - 1, 2**30, 5], dtype=torch.int32)
     return Example(forward, (narrow, torch.tensor([2**63 - 1, 2**62, 5])))
+
+
+@case(AS_WRITTEN)
+def resizing_bytes():
+    def forward(image):
+        sizes = {"size": (7, 9)}, {"size": (23, 50)}, {"scale_factor": 1.7}
+        options = itertools.product(("bilinear", "bicubic"), (False, True), sizes)
+        resized = [F.interpolate(image, mode=a, antialias=b, **c) for a, b, c in options]
+        return *resized, F.interpolate(image, (5, 40), mode="bilinear", align_corners=True)
+
+    image = torch.randint(256, (2, 3, 23, 31), dtype=torch.uint8)
+    return Example(forward, (image,), eager_on_cpu=True)

@@ -170,3 +170,20 @@ def constants_that_compare_equal():
         return 1 / (x * 0.0), 1 / (x * -0.0), n + 1, n + 1.0
 
     return Example(forward, (torch.randn(9), torch.tensor([4, -1, 2**24])))
+
+
+@case((torch.float32,))
+def special_functions():
+    """Each range is an output of its own, so that a large one hides no error in another."""
+
+    def forward(x, edges):
+        ranges = x * 1e-3, 1 + x * 1e-3, 2 + x * 1e-3, x + 2, x * 8, x * 20 + 21, x * 1e6
+        gammas = [*(y.lgamma() for y in (*ranges, edges)), (x + 3).digamma(), (x * 30).digamma()]
+        chances = x.abs(), x.abs() * 1e-30, 1 - x.abs() * 1e-4, edges
+        inverses = [*map(torch.special.ndtri, chances), *(y.erfinv() for y in (x, x * 1e-9, edges))]
+        tails = torch.special.erfcx, torch.special.log_ndtr
+        tails = [f(y) for f in tails for y in (x * 3, x + 4, x * 50 + 60, -x.abs() * 5, edges)]
+        return gammas, inverses, tails, edges.digamma(), edges.angle()
+
+    edges = torch.tensor([0.0, -0.0, 1, -1, 2, -2, 0.5, INF, -INF, NAN])
+    return Example(forward, (torch.rand(200) * 2 - 1, edges))

@@ -19,7 +19,7 @@ from tests.harness import built_variant, compiled, home
         (lambda x: x + 1 if x.shape[0] % 2 else x - 1, Dim.AUTO(max=16), 6, 5, "exported"),
         (lambda x: x.squeeze(0) + 1, Dim("n", max=9), 6, 1, "squeeze"),
         (lambda x: x[1] + 1, Dim("n", min=2, max=9), 2, 1, "2"),
-        (lambda x: x[-2] + 1, Dim("n", max=9), 2, 1, "not the same for 1"),
+        (lambda x: x[-2] + 1, Dim("n", max=9), 2, 1, "out of bounds"),
     ],
     ids=["branch", "squeeze", "least size", "position"],
 )
@@ -53,7 +53,7 @@ def test_a_branch_for_size_one_that_returns_something_else():
         "cpu",
         dynamic_shapes=shapes,
     )
-    with pytest.raises(FuselineError, match="not the same for 1"):
+    with pytest.raises(FuselineError, match="returns or changes other things"):
         program(torch.ones(1, 3))
     check(torch.randn(2, 3))
 

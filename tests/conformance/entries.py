@@ -81,6 +81,7 @@ def judge_batch(batch, device):
     operators = program.report.fallback_ops
     tags = (tag for name in operators for tag in getattr(find_function(name), "tags", ()))
     random = "empty" in batch.entry.name or torch.Tag.nondeterministic_seeded in tags
+    random |= any(x.get("draws") for x in program._loaded.variant["methods"])
     for n, three in enumerate(zip(actual, eager, exact, strict=True)):
         if problem := difference(*three, values=not random):
             return "wrong", f"result {n} {problem}"

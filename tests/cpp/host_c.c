@@ -35,6 +35,7 @@ int main(void) {
   FAILS(BAD_ARGUMENT, "'data' is NULL", fuseline_load_memory(NULL, 99, NULL, NULL, 0, &program));
   FAILS(BAD_ARGUMENT, "'program' is NULL", fuseline_session_create(NULL, &session));
   FAILS(BAD_ARGUMENT, "'session' is NULL", fuseline_reset(NULL));
+  FAILS(BAD_ARGUMENT, "'session' is NULL", fuseline_seed(NULL, 1));
   FAILS(BAD_ARGUMENT, "'session' is NULL", fuseline_get_state(NULL, NULL, 0, NULL));
   FAILS(BAD_ARGUMENT, "'session' is NULL", fuseline_set_state(NULL, NULL, 0, NULL));
   CHECK(!fuseline_states(NULL, NULL));

@@ -14,6 +14,7 @@ from torch import nn
 from torch.export import Dim
 
 import fuseline
+from examples.policy import trained
 
 TARGETS = ["cuda:sm_90", "metal", "cpu"]
 
@@ -51,6 +52,21 @@ def methods(folder):
     built = fuseline.build(model, methods={"listen": listen, "answer": (n,)}, targets=TARGETS)
     built.save(folder / "methods.fuse")
     np.savez(folder / "methods.npz", x=x, n=n, listen=model.listen(x), answer=model.answer(n))
+
+
+def native_results(folder):
+    def forward(x):
+        return torch.fft.rfft(x[x[:, 0] > 0])
+
+    x = torch.randn(7, 4)
+    fuseline.build(forward, (x,), targets=TARGETS).save(folder / "results.fuse")
+    np.savez(folder / "results.npz", x=x, result=forward(x))
+
+
+def policy(folder):
+    with torch.enable_grad():
+        model = trained()
+    fuseline.build(model, (torch.zeros(1, 2),), targets=["cpu"]).save(folder / "policy.fuse")
 
 
 def save(folder, name, model, inputs, **options):
@@ -91,3 +107,5 @@ if __name__ == "__main__":
         programs(Path(sys.argv[1]))
         methods(Path(sys.argv[1]))
         language_model(Path(sys.argv[1]))
+        native_results(Path(sys.argv[1]))
+        policy(Path(sys.argv[1]))

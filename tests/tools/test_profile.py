@@ -88,7 +88,7 @@ def test_a_round_starts_anew_where_the_first_step_is_for_another_size():
 def test_each_range_of_steps_runs_just_those(monkeypatch):
     """With a clock that counts the calls into PyTorch, a step's time is whether it is one."""
     with pytest.warns(fuseline.FuselineWarning):
-        program = fuseline.compile(lambda x: (x + 1).lgamma().exp().i0(), randn((4,)), device="cpu")
+        program = fuseline.compile(lambda x: (x + 1).i0().exp().i0(), randn((4,)), device="cpu")
     ticks, plain = [], fuseline.runtime.fallback.host_steps.HostSteps.__call__
     monkeypatch.setattr(
         "fuseline.runtime.fallback.host_steps.HostSteps.__call__",
@@ -127,7 +127,7 @@ def hostile():
     """Its module has a name that would be markup, or the end of a comment."""
 
     def forward(m, x):
-        return getattr(m, HOSTILE)(x).relu().softmax(0).lgamma() + 1
+        return getattr(m, HOSTILE)(x).relu().softmax(0).i0() + 1
 
     with pytest.warns(fuseline.FuselineWarning):
         return fuseline.build(
@@ -145,7 +145,7 @@ def test_the_page_explains_and_names_stay_text(hostile, tmp_path):
     for words in (
         "aten.relu.default",
         "It ends here because",
-        "aten.lgamma",
+        "aten.i0",
         "fl::gemm&lt;",
         " µs",
     ):

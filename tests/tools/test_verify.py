@@ -127,19 +127,22 @@ def test_a_planted_overflow_is_found_and_its_cure_works(device):
 
 def test_check_lists_everything_at_once_and_builds_nothing(monkeypatch):
     def forward(m, x, z):
-        return m.solve(m.drop(x)).double().exp(), torch.fft.fft(x), z * 2
+        return m.solve(m.drop(x)).double().exp(), x.i0(), z * 2
 
     monkeypatch.setattr("fuseline.compiler.compiled.build_module", None)
     model = net(forward, drop=nn.Dropout(), solve=net(lambda m, x: torch.linalg.pinv(x))).train()
-    args, shapes = (torch.randn(4, 3), torch.ones(2) * 1j), ({0: Dim("rows", min=4)}, None)
+    args, shapes = (
+        (torch.randn(4, 3), torch.ones(2).to(torch.uint16)),
+        ({0: Dim("rows", min=4)}, None),
+    )
     found = fuseline.check(model, args, target="metal", dynamic_shapes=shapes)
     lines = str(found).splitlines()
     for words in [
         ("axis 0 of input 'x'", "no upper bound"),
-        ("'z'", "complex64"),
+        ("'z'", "uint16"),
         ("dropout", "in drop", "training mode"),
         ("linalg_pinv", "in solve", "test_verify.py:", "no kernel"),
-        ("fft", "no kernel"),
+        ("i0", "no kernel"),
         ("exp", "metal has no float64"),
     ]:
         assert any(all(word in line for word in words) for line in lines), words

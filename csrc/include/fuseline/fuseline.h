@@ -141,6 +141,19 @@ fuseline_status fuseline_find_method(const fuseline_program* program, const char
  * The list lasts until the program is freed. */
 const fuseline_port* fuseline_states(const fuseline_program* program, size_t* count);
 
+/* An axis of an output whose size depends on the data. The output has its largest shape, with zeros
+ * past the real size, which the call leaves in the output `size`: an int64 with no axes. */
+typedef struct fuseline_counted_axis {
+  size_t output;
+  size_t axis;
+  size_t size;
+} fuseline_counted_axis;
+
+/* Those of a method, if there is one at that position. The list lasts until the program is freed.
+ */
+const fuseline_counted_axis* fuseline_counted_axes(const fuseline_program* program, size_t method,
+                                                   size_t* count);
+
 /* Fills `shape`, which has room for that output's rank, with its sizes in a call on such inputs.
  * Their data is not read. */
 fuseline_status fuseline_output_shape(const fuseline_program* program, size_t method,
@@ -182,6 +195,10 @@ fuseline_status fuseline_synchronize(fuseline_session* session);
 
 /* Gives the state its initial values. A language model forgets its cache. */
 fuseline_status fuseline_reset(fuseline_session* session);
+
+/* Makes the random numbers of the session's later calls repeatable. Without it, each session has
+ * its own. They are no part of the state, and go on after fuseline_reset. */
+fuseline_status fuseline_seed(fuseline_session* session, uint64_t seed);
 
 /* These copy the whole state out or in, after all calls so far, and wait. They take a tensor for
  * each of fuseline_states, in that order, on the host or on the device. If one of them does not

@@ -127,6 +127,12 @@ class Program {
     return {first, count};
   }
 
+  std::span<const fuseline_counted_axis> counted_axes(size_t method = 0) const {
+    size_t count = 0;
+    const fuseline_counted_axis* first = fuseline_counted_axes(handle_.get(), method, &count);
+    return {first, count};
+  }
+
   // The position of a method, which `run`, `enqueue` and `output_shape` take.
   size_t method(const std::string& name) const {
     size_t index = 0;
@@ -187,6 +193,7 @@ class Session {
 
   void synchronize() { detail::check(fuseline_synchronize(handle_.get())); }
   void reset() { detail::check(fuseline_reset(handle_.get())); }
+  void seed(uint64_t seed) { detail::check(fuseline_seed(handle_.get(), seed)); }
 
   // A tensor for each of the program's `states()`.
   void get_state(detail::Tensors tensors, void* stream = nullptr) {

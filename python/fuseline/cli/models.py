@@ -15,6 +15,7 @@ from fuseline.errors import FuselineError, suggestion
 from fuseline.format.flat import Json
 from fuseline.format.sizes import evaluate
 from fuseline.program import Program
+from fuseline.runtime.pairs import as_complex
 
 _TOKENS = 128  # in the example of a text model that is given none
 _MAX_BATCH, _MAX_LENGTH = 8, 512  # of a text model, unless flags say otherwise
@@ -202,7 +203,7 @@ def call_of(program: Program, tensors: Sequence[Any]) -> tuple[list[Any], dict[s
     def build(tree: Json) -> Any:
         match tree:
             case {"tensor": n}:
-                return tensors[n]
+                return as_complex(tensors[n]) if n in call.get("complex_inputs", ()) else tensors[n]
             case {"dict": items}:
                 return {key: build(x) for key, x in items}
             case {"fields": items}:

@@ -16,6 +16,7 @@ from fuseline.compiler.memory.plan import plan_method
 from fuseline.compiler.memory.storage import Buffer, Ref
 from fuseline.errors import FuselineError
 from fuseline.format.flat import Json
+from fuseline.format.output_names import output_names
 from fuseline.format.steps import Kernel, Step
 
 _DEFAULTS = {"guard": 1, "branch": 0, "portable": None, "tensor_maps": ()}  # left out of a header
@@ -53,9 +54,9 @@ def assemble(module: Module, steps: Mapping[str, list[Step]], target: Target, bl
     }
 
 
-def _symbols(inputs: Sequence[Value], scalars: Sequence[Symbol]) -> list[Json]:
+def _symbols(inputs: Sequence[Value], method: Method) -> list[Json]:
     """Each symbol and, unless the caller gives it, an axis of an input that gives it away."""
-    found: dict[Symbol, Json] = {symbol: {} for symbol in scalars}
+    found: dict[Symbol, Json] = {symbol: {} for symbol in method.scalars}
     sizes = [(n, axis, size) for n, x in enumerate(inputs) for axis, size in enumerate(x.shape)]
     for n, axis, size in sizes:
         terms = dict(ix.terms(size))
@@ -70,7 +71,8 @@ def _symbols(inputs: Sequence[Value], scalars: Sequence[Symbol]) -> list[Json]:
             raise FuselineError(
                 f"axis {axis} of input {n} has the size {size}, which cannot be solved."
             )
-    return [{"name": x.name, "min": x.lo, "max": x.hi, **source} for x, source in found.items()]
+    bounds = {x: method.bounds.get(x.name, (x.lo, x.hi)) for x in found}
+    return [{"name": x.name, "min": lo, "max": hi, **found[x]} for x, (lo, hi) in bounds.items()]
 
 
 def _output_shape(specializations: Sequence[Specialization], output: int) -> Shape:
@@ -106,19 +108,26 @@ class _Assembler:
             return {**port, "mutated": x in graph.updates, **strides}
 
         requires = ((ix.maximum(x, 1 - y.guard), why) for y in parts for x, why in y.graph.requires)
+        call = method.call and dict(method.call)
+        counted = call.pop("counted", ()) if call else ()  # which the runtime reads too
+        names = dict(enumerate(output_names(call, len(graph.outputs))))
+        names |= {x["size"]: f"{names[x['output']]}.size{x['axis']}" for x in counted}
         described = {
             "name": name,
-            "symbols": _symbols(graph.inputs, method.scalars),
+            "symbols": _symbols(graph.inputs, method),
             "requires": [{"holds": x, "text": why} for x, why in requires if ix.lower(x) <= 0],
             "inputs": [*map(given, graph.inputs)],
             "outputs": [
-                {"name": f"output{n}", "dtype": x.dtype.value, "shape": _output_shape(parts, n)}
+                {"name": names[n], "dtype": x.dtype.value, "shape": _output_shape(parts, n)}
                 for n, x in enumerate(graph.outputs)
             ],
             "arena_bytes": arena_bytes,
             "steps": steps,
-            "call": method.call,
+            "call": call,
+            **({"counted": counted} if counted else {}),
         }
+        if any(isinstance(x.op, State) and x.op.random for y in method.graphs for x in y.updates):
+            described["draws"] = True
         plain: Json = self._json(described)
         return plain
 
@@ -179,7 +188,7 @@ class _Assembler:
         state: Json = {"name": op.name, "bytes": buffer.nbytes, "blob": initial}
         if all(isinstance(size, int) for size in value.shape):
             state |= {"dtype": value.dtype.value, "shape": [*value.shape]}
-        state |= {"visible": True} if op.visible else {}
+        state |= {flag: True for flag in ("visible", "random") if getattr(op, flag)}
         if (known := self.states.setdefault(op.name, state)) != state:
             raise FuselineError(
                 f"the methods do not agree on the state '{op.name}': it is a {value} in one, and "

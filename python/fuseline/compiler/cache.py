@@ -52,11 +52,12 @@ def key_of(model: ExportedModel, options: object) -> str | None:
     try:
         for name, method in model.methods.items():
             parts += [name, method.two_is_meant, *describer.exported(method.general)]
-            for axes, other in method.at_one.items():
-                parts += [
-                    sorted(axes),
-                    other if isinstance(other, str) else [*describer.exported(other)],
-                ]
+            promised = sorted(map(str, method.domain.promised)) if method.domain else []
+            parts += [promised, [x.text for x in method.region]]
+            for case in method.others:
+                other = case.exported
+                described = [*describer.exported(other)] if isinstance(other, Exported) else other
+                parts += [[x.text for x in case.region], described]
     except _UncacheableError:
         return None
     return f"compile {hashlib.sha256(repr(parts).encode(errors='backslashreplace')).hexdigest()}"

@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from fuseline.compiler.accuracy import Mismatch, relative_error
 from fuseline.compiler.backends.targets import target_for
+from fuseline.compiler.frontend.higher_order import draws
 from fuseline.compiler.frontend.program_importer import ProgramImporter
 from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.module import Method, Module
@@ -57,11 +58,13 @@ class Comparator:
 
     def __post_init__(self) -> None:
         self.nodes = [x for x in self.importer.program.graph.nodes if x.op == "call_function"]
+        self._drawn = {x for x in self.nodes if _is_float(x) is not None and draws(producer(x))}
         # An argmax may rightly turn on a rounding. So it is judged on the program's own input.
         self._decisions = {
             x: floats
             for x in self.nodes
             if _is_float(x) is False
+            and x not in self._drawn
             and (floats := [*filter(_is_float, producer(x).all_input_nodes)])
         }
 
@@ -71,6 +74,7 @@ class Comparator:
         taps = {x: y for x, y in values if isinstance(y, Value) and not y.is_held}
         graph.outputs = list(taps.values())
         tensors = [x.clone() for x in self.leaves if isinstance(x, torch.Tensor)]
+        tensors = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in tensors]
         args, results = ([{"tensor": n} for n in range(len(x))] for x in (tensors, taps))
         call = {"args": args, "names": [], "kwargs": {}, "result": {"list": results}}
         module = Module({FORWARD: Method.of(graph, call)})
@@ -83,18 +87,20 @@ class Comparator:
 
     def round(self, nodes: Iterable[Node]) -> Round:
         wanted = set(nodes)
-        given, stored = self._run(wanted.union(self._decisions, *self._decisions.values()))
+        needed = self._drawn.union(self._decisions, *self._decisions.values())
+        given, stored = self._run(wanted | needed)
         chosen = {x: given[x] for x in self._decisions if x in given}
         inputs = {
             producer(x): {y: given[y] for y in self._decisions[x] if y in given} for x in chosen
         }
+        imposed = chosen | {x: given[x] for x in self._drawn if x in given}
         program = self.importer.program
-        eager = Reference(program, given, chosen, inputs, wide=False).follow(self.leaves, {})
-        exact = Reference(program, given, chosen, {}, wide=True).follow(self.leaves, self.weights)
+        eager = Reference(program, given, imposed, inputs, wide=False).follow(self.leaves, {})
+        exact = Reference(program, given, imposed, {}, wide=True).follow(self.leaves, self.weights)
 
         def disturbed(disturb: Disturbance) -> dict[Node, torch.Tensor]:
             small = {x for x, y in given.items() if y.numel() < _ENOUGH}
-            reference = Reference(program, small, chosen, {}, wide=True, disturb=disturb)
+            reference = Reference(program, small, imposed, {}, wide=True, disturb=disturb)
             return reference.follow(self.leaves, self.weights).values
 
         placeholders = {x.name for x in program.graph.find_nodes(op="placeholder")}
@@ -109,7 +115,7 @@ class Comparator:
             y for x in turned for y in inputs[producer(x)] if eager.values[y].isfinite().all()
         }
         outcome = Round(stored, exact.peaks)
-        for node, actual in given.items():
+        for node, actual in ((x, y) for x, y in given.items() if x not in self._drawn):
             if node in chosen and getattr(producer(node).target, "_opname", "") in _ANY_OF_EQUALS:
                 continue
             if node in wanted or node in chosen or node in causes:

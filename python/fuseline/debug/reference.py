@@ -75,7 +75,7 @@ class Reference(Interpreter):
                     self.peaks[n] = float(result.nan_to_num(0, 0, 0).abs().max())
             if n in self.kept:
                 self.values[n] = result.clone()
-        return self.imposed[n].clone() if n in self.imposed else result
+        return self._placed(self.imposed[n]).clone() if n in self.imposed else result
 
     def follow(self, arguments: Sequence[Any], weights: Mapping[str, torch.Tensor]) -> "Reference":
         """`arguments` are the leaves of a call. Nothing of the caller's or the model's changes."""

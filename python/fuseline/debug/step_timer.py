@@ -58,6 +58,7 @@ def _with_window(method: Json) -> None:
     ]
     method["call"] = {"args": [], "names": [], "kwargs": {}, "result": {"value": None}}
     method["outputs"] = []
+    method.pop("counted", None)
 
 
 def _work(step: Json) -> Hashable:

@@ -15,8 +15,9 @@ from torch.nn import Module
 from torch.utils._pytree import tree_leaves
 
 from fuseline.compiler.frontend.arguments import origin_of
-from fuseline.compiler.frontend.capture import export_model
+from fuseline.compiler.frontend.capture import arguments_of, export_model
 from fuseline.compiler.frontend.example import Example
+from fuseline.compiler.frontend.pytree_nodes import registering
 from fuseline.compiler.frontend.torch_patches import compile_turn
 from fuseline.compiler.frontend.type_promotion import PRODUCTS
 from fuseline.compiler.ir.weight import Weights, compiling
@@ -119,13 +120,21 @@ def verify(
     model: Any, examples: Mapping[str, Example], device: Device, settings: Settings
 ) -> Verification:
     """Each method by itself, from the initial state. The first that goes wrong is reported."""
+    with registering(arguments_of(examples)):
+        return _verify_methods(model, examples, device, settings)
+
+
+def _verify_methods(
+    model: Any, examples: Mapping[str, Example], device: Device, settings: Settings
+) -> Verification:
     exported = export_model(model, examples, settings.dtype, settings.keep_float32)
     ones = {
         name: replace(x, dynamic_shapes=None)
         for name, x in examples.items()
-        if exported.methods[name].at_one
-        and x.dynamic_shapes is not None
-        and any(1 in getattr(y, "shape", ()) for y in tree_leaves((x.args, x.kwargs)))
+        if x.dynamic_shapes is not None
+        and not exported.methods[name].general_serves(
+            [y for y in tree_leaves((x.args, x.kwargs or {})) if hasattr(y, "shape")]
+        )
     }
     if ones:  # the general export may not hold for their examples
         exported = export_model(model, {**examples, **ones}, settings.dtype, settings.keep_float32)

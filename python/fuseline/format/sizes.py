@@ -35,4 +35,4 @@ def bounds(expr: int | list[int | str], symbols: list[dict[str, Any]]) -> tuple[
     used = [x for x in symbols if isinstance(expr, list) and x["name"] in expr]
     corners = itertools.product(*([(x["name"], x["min"]), (x["name"], x["max"])] for x in used))
     values = [evaluate(expr, dict(corner)) for corner in corners]
-    return min(values), max(values)
+    return max(min(values), 0), max(values)  # below 0 are sizes that the program refuses

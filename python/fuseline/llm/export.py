@@ -15,7 +15,7 @@ from fuseline.compiler.frontend.capture import ExportedModel
 from fuseline.compiler.frontend.export import Exporter, Method
 from fuseline.compiler.frontend.mixed_precision import MixedPrecision
 from fuseline.compiler.frontend.parameters import Parameters, named_tensors
-from fuseline.compiler.frontend.specializations import ExportedMethod
+from fuseline.compiler.frontend.size_cases import ExportedMethod
 from fuseline.compiler.ops.registry import lowerings
 from fuseline.errors import FuselineError
 from fuseline.llm.limits import blaming, check_attention, check_windows

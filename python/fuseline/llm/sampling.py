@@ -9,6 +9,7 @@ from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Index, ceil_div
 from fuseline.compiler.ir.scalar import Scalar, apply, where
+from fuseline.compiler.ops.random_bits import mix
 from fuseline.compiler.ops.reductions import position_of, reduce
 
 _NEGLIGIBLE = 64  # a token this many temperatures below the best is never drawn
@@ -82,14 +83,6 @@ def _threshold(
     return low
 
 
-def _mix(x: Scalar) -> Scalar:
-    """SplitMix64's step: every bit of the result depends on every bit of `x`."""
-    x = x + 0x9E3779B97F4A7C15
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        x = apply("xor", x, apply("shift_right", x, shift) & (1 << 64 - shift) - 1) * factor
-    return x
-
-
 def sample(logits: Value, settings: Value, seed: Value, position: Value, slot: Value) -> Value:
     """`[rows, 1]`. `settings` is the temperature, top-p and top-k, as transformers means them."""
     temperature, top_p, top_k = (at(settings, n) for n in range(3))
@@ -115,13 +108,13 @@ def sample(logits: Value, settings: Value, seed: Value, position: Value, slot: V
 
     def stream(b: Index) -> Scalar:
         own, place = (sc.cast(at(x, b), DType.INT64) for x in (slot, position))
-        return _mix(_mix(_mix(at(seed, 0)) + own) + place)
+        return mix(mix(mix(at(seed, 0)) + own) + place)
 
     streams = loop(logits.shape[:1], DType.INT64, stream)
 
     def noisy(b: Index, v: Index) -> Scalar:
         """The largest logit plus Gumbel noise is a draw from the softmax."""
-        bits = sc.cast(_mix(at(streams, b) + sc.of_index(v)) & (1 << 23) - 1, DType.FLOAT32)
+        bits = sc.cast(mix(at(streams, b) + sc.of_index(v)) & (1 << 23) - 1, DType.FLOAT32)
         noise = -apply("log", -apply("log", (bits + 0.5) * 2**-23))
         gap = at(gaps, b, v)
         kept = gap >= apply("maximum", at(floor, b), at(nucleus, b))

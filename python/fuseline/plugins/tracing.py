@@ -50,7 +50,12 @@ def traced(
         graph = importer.graph(fixed)
     except FuselineError as error:
         raise UnsupportedError(str(error).partition("\n")[0].rstrip(".")) from error
-    if len(importer.returned) != 1 or len(graph.outputs) != 1 or graph.updates:
+    if (
+        len(importer.returned) != 1
+        or len(graph.outputs) != 1
+        or graph.updates
+        or importer.conversions
+    ):
         raise UnsupportedError("it must return one tensor, and change none")
     narrower = [x.shape for x in graph.inputs] != [x.shape for x in inputs]
     if narrower or any(ix.lower(x) <= 0 for x, _ in graph.requires):

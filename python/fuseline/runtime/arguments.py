@@ -1,5 +1,8 @@
 """From the arguments of a Python call to a method's flat inputs."""
 
+import dataclasses
+import enum
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from itertools import zip_longest
@@ -142,6 +145,31 @@ def in_order_of(order: Sequence[Any], keys: list[Any]) -> list[Any]:
     return [next(shared) if key in order else key for key in keys]
 
 
+def attributes(x: Any) -> dict[str, Any]:
+    """Its fields, which may be slots, and whatever else it holds."""
+    fields = dataclasses.fields(x) if dataclasses.is_dataclass(x) else ()
+    own = {field.name: getattr(x, field.name) for field in fields if hasattr(x, field.name)}
+    return own | getattr(x, "__dict__", {})
+
+
+def context_text(x: Any) -> str:
+    """What a pytree node holds beside its children, as text that differs where that does."""
+    if isinstance(x, enum.Enum | int | float | str | bytes | None):
+        return repr(x)
+    if isinstance(x, Mapping):
+        return f"{{{', '.join(f'{context_text(k)}: {context_text(v)}' for k, v in x.items())}}}"
+    if isinstance(x, tuple | list | set | frozenset):
+        items = [*map(context_text, x)]
+        return f"[{', '.join(items if isinstance(x, tuple | list) else sorted(items))}]"
+    if hasattr(x, "tolist"):
+        return context_text([x.dtype, x.tolist()])
+    if isinstance(x, type):
+        return f"{x.__module__}.{x.__qualname__}"
+    if (held := attributes(x)) and not callable(x):
+        return f"{type(x).__name__}{context_text(held)}"
+    return repr(x)
+
+
 def _parts(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
     yield path, value
     children: Any = ()
@@ -150,7 +178,7 @@ def _parts(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...],
     elif isinstance(value, tuple | list | deque):
         children = enumerate(value)
     elif not hasattr(value, "shape"):
-        children = getattr(value, "__dict__", {}).items()
+        children = attributes(value).items()
     for key, child in children:
         yield from _parts(child, (*path, key))
 
@@ -172,12 +200,36 @@ def _collect(tree: Json, value: Any, path: str, inputs: list[Any]) -> None:
             if not hasattr(value, name):
                 raise _mismatch(path, f"a {tree['record']} with a field '{name}'", value)
             _collect(item, getattr(value, name), f"{path}.{name}", inputs)
+    elif "node" in tree:
+        for index, child in enumerate(_node_children(tree, value, path)):
+            _collect(tree["children"][index], child, f"{path}[{index}]", inputs)
     else:
         ((kind, items),) = tree.items()
         if not isinstance(value, tuple | list | deque) or len(value) != len(items):
             raise _mismatch(path, f"a {kind} of {len(items)}", value)
         for index, item in enumerate(items):
             _collect(item, value[index], f"{path}[{index}]", inputs)
+
+
+def _node_children(tree: Json, value: Any, path: str) -> list[Any]:
+    """Its class is registered as a pytree, so PyTorch is loaded."""
+    kind = type(value)
+    node = getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {}).get(kind)
+    if node is None or kind.__qualname__.split(".")[-1] != tree["node"].split(".")[-1]:
+        raise _mismatch(path, f"a {tree['node']}, registered as a pytree", value)
+    children, context = node.flatten_fn(value)
+    children = list(children)
+    expected, given = (
+        (len(tree["children"]), tree["context"]),
+        (len(children), context_text(context)),
+    )
+    if given != expected:
+        raise FuselineError(
+            f"argument '{path}': expected {expected[0]} children and the context {expected[1]}, "
+            f"got {given[0]} and {given[1]}.\n"
+            "Only tensors can change from call to call. Compile again with this value."
+        )
+    return children
 
 
 def _check_fixed(fixed: object, value: object, path: str) -> None:

@@ -12,8 +12,10 @@ from fuseline.runtime.arguments import Arguments
 from fuseline.runtime.dlpack import imported
 from fuseline.runtime.kept_inputs import KeptInputs
 from fuseline.runtime.loading import Loaded
+from fuseline.runtime.pairs import with_pairs
 from fuseline.runtime.report import Report
-from fuseline.runtime.results import result_builder
+from fuseline.runtime.results import converter, result_builder
+from fuseline.runtime.seeding import Seeding
 
 if TYPE_CHECKING:
     from fuseline.runtime.fallback.host_steps import HostSteps
@@ -53,16 +55,24 @@ class Method:
     """Call it as you would the model's method. It shares its program's weights and state."""
 
     def __init__(
-        self, loaded: Loaded, session: _native.Session, header: Json, kept: KeptInputs | None = None
+        self,
+        loaded: Loaded,
+        session: _native.Session,
+        header: Json,
+        kept: KeptInputs | None = None,
+        seeding: Seeding | None = None,
     ) -> None:
         self.name: str = header["name"]
         self.report = Report.of(loaded, [header])
         self._loaded, self._session, self._header = loaded, session, header
         self._records = loaded.records.get(self.name, {})
         self._arguments = Arguments(header)
-        self._flatten = self._arguments.flatten
         self._build_result = result_builder(header, self._records)
+        self._convert = converter(header)
+        self._complex_inputs = header["call"].get("complex_inputs", ())
+        self._flatten = self._flatten_pairs if self._complex_inputs else self._arguments.flatten
         self._kept = kept or None
+        self._seeding = seeding if header.get("draws") else None
         self._host = None
         if operators := self.report.fallback_ops:
             self._host = _host_steps(header, loaded.device.torch_name, operators)
@@ -83,6 +93,8 @@ class Method:
         order = self._arguments.followed and self._arguments.orderer(args, kwargs)
         if self._kept:
             self._kept.check()
+        if self._seeding:
+            self._seeding.before_call()
         values = self._runner.call(inputs)
         if values is None:
             values = self._call_with(inputs, ())
@@ -90,12 +102,18 @@ class Method:
             values.append(self._host.take_held(inputs))
         if self._kept:
             self._kept.note(self.name, inputs)
+        if self._convert:
+            self._convert(values)
         if write:
             write(values)
         result = self._build_result(values)
         if order:
             order(result)
         return result
+
+    def _flatten_pairs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        inputs = self._arguments.flatten(args, kwargs)
+        return with_pairs(inputs, self._complex_inputs, self._header["inputs"])
 
     def _call_with(self, inputs: tuple[Any, ...], scalars: Sequence[int]) -> list[Any]:
         """For inputs of any kind and on any device."""
@@ -120,6 +138,8 @@ class Method:
             raise FuselineError("run takes two lists of tensors: program.run([x], [y]).")
         if self._kept:
             self._kept.check()
+        if self._seeding:
+            self._seeding.before_call()
         self._runner.run(
             tuple(imported(x, f"inputs[{n}]") for n, x in enumerate(inputs)),
             tuple(imported(y, f"outputs[{n}]") for n, y in enumerate(outputs)),

@@ -13,6 +13,7 @@ from fuseline.runtime.kept_inputs import KeptInputs
 from fuseline.runtime.loading import Loaded
 from fuseline.runtime.method import Method, Port
 from fuseline.runtime.report import Report
+from fuseline.runtime.seeding import Seeding
 from fuseline.runtime.state import state_values
 
 M = TypeVar("M", bound=Method)
@@ -49,11 +50,13 @@ class Program(Generic[M]):
                 "Open it with fuseline.llm.load."
             )
         self._loaded, self._session = loaded, loaded.new_session()
-        self._state_names: list[str] = [state["name"] for state in loaded.variant["states"]]
+        states = (x for x in loaded.variant["states"] if not x.get("random"))
+        self._state_names: list[str] = [state["name"] for state in states]
         self.report = Report.of(loaded, headers := loaded.variant["methods"])
-        self._kept = KeptInputs(headers)
+        self._kept, self._seeding = KeptInputs(headers), Seeding(self._session)
         self.methods: Methods[M] = Methods(
-            (x["name"], self._method_type(loaded, self._session, x, self._kept)) for x in headers
+            (x["name"], self._method_type(loaded, self._session, x, self._kept, self._seeding))
+            for x in headers
         )
         methods = self.methods
         has_default = FORWARD in methods or len(methods) == 1
@@ -92,6 +95,13 @@ class Program(Generic[M]):
         """Gives the state its initial values."""
         self._session.reset()
         self._kept.forget()
+
+    def seed(self, seed: int | None) -> None:
+        """Makes the random numbers of later calls repeatable, whatever `torch.manual_seed` does.
+
+        With None they follow PyTorch's generator again.
+        """
+        self._seeding.seed(seed)
 
     def get_state(self) -> dict[str, np.ndarray[Any, Any]]:
         """A copy of the state after all calls so far, by the model's own names."""

@@ -5,8 +5,11 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
+
 from fuseline.format.flat import Json, Records
 from fuseline.format.sizes import evaluate
+from fuseline.runtime.pairs import as_complex
 
 # Takes the outputs, the values of the symbols and, if there are host steps, what those held.
 Builder = Callable[[list[Any]], Any]
@@ -51,6 +54,22 @@ class NamedValues(tuple[Any, ...]):
         values = cls(fields.values())
         vars(values).update(fields)
         return values
+
+
+def converter(method: Json) -> Callable[[list[Any]], None] | None:
+    """What cuts a call's outputs to their real sizes, and joins pairs into complex numbers."""
+    counted, paired = method.get("counted", ()), method["call"].get("complex", ())
+
+    def convert(values: list[Any]) -> None:
+        for each in counted:
+            part = (*[slice(None)] * each["axis"], slice(int(values[each["size"]])))
+            x = values[each["output"]][part]
+            is_array = isinstance(x, np.ndarray)
+            values[each["output"]] = np.ascontiguousarray(x) if is_array else x.contiguous()
+        for n in paired:
+            values[n] = as_complex(values[n])
+
+    return convert if counted or paired else None
 
 
 def result_builder(

@@ -35,6 +35,7 @@ run(${CMAKE_COMMAND} -S ${SOURCE}/examples/cpp -B ${work}/examples -G ${GENERATO
     -DCMAKE_MAKE_PROGRAM=${MAKE} -DCMAKE_PREFIX_PATH=${work}/prefix "-DCMAKE_CXX_FLAGS=-Wall -Wextra -Werror")
 run(${CMAKE_COMMAND} --build ${work}/examples --parallel 1)
 expect("^class 1: " ${work}/examples/classify ${files}/classifier.fuse ${files}/green.ppm)
+expect("^0[.][01][0-9] from the goal; p50 " ${work}/examples/control ${files}/version3/policy.fuse)
 expect("^A host links one small library, and runs one host[.]<end>\n$"
        ${work}/examples/generate ${files}/sentence.fuse ${files}/vocabulary.txt "A host")
 expect("^p50 " ${work}/prefix/bin/fuseline-run ${files}/classifier.fuse ${files}/pixels.npy --repeat 1)

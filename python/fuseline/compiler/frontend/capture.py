@@ -1,30 +1,34 @@
 """A model as a module, in two stages: all of its exports, and then their import."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import copy_context
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from operator import attrgetter
 from traceback import walk_tb
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 from torch.utils._pytree import TreeSpec, tree_leaves
 
-from fuseline.compiler.frontend import structure
+from fuseline.compiler.frontend import autocast, structure
 from fuseline.compiler.frontend.example import Example
 from fuseline.compiler.frontend.example_tensors import ExampleTensors
 from fuseline.compiler.frontend.export import (
     Exported,
     Exporter,
+    Failed,
     Method,
     already_exported,
     as_module,
+    with_signature_of,
 )
+from fuseline.compiler.frontend.export_errors import is_from_data
+from fuseline.compiler.frontend.finite_checks import AssumingFinite, warn_of_assumptions
 from fuseline.compiler.frontend.fx_importer import ImportOptions, Matcher
 from fuseline.compiler.frontend.mixed_precision import (
     MixedPrecision,
@@ -33,12 +37,11 @@ from fuseline.compiler.frontend.mixed_precision import (
 )
 from fuseline.compiler.frontend.parameters import Parameters, named_tensors
 from fuseline.compiler.frontend.program_importer import ProgramImporter, mutated_by
+from fuseline.compiler.frontend.pytree_nodes import registering
+from fuseline.compiler.frontend.size_cases import ExportedMethod, FixedSizeError, export_cases
 from fuseline.compiler.frontend.size_one import Axis
-from fuseline.compiler.frontend.specializations import (
-    ExportedMethod,
-    find_specializations,
-)
-from fuseline.compiler.frontend.torch_patches import compile_turn, silenced
+from fuseline.compiler.frontend.specializations import find_specializations
+from fuseline.compiler.frontend.torch_patches import compile_turn, symbolic_len
 from fuseline.compiler.ir import module as ir
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import CallResult, Origin, Value
@@ -47,6 +50,8 @@ from fuseline.compiler.ops.constants import dtype_of
 from fuseline.errors import FuselineError, suggestion
 from fuseline.format.flat import FORWARD, Json
 from fuseline.progress import stage
+
+Context = Callable[[], AbstractContextManager[Any]]
 
 
 @dataclass
@@ -78,8 +83,10 @@ class ExportedModel:
         methods = {}
         for name, importer in self.importers(matcher, refused).items():
             with stage(f"Importing {name}"), _in_method(name, len(self.methods)):
-                found = find_specializations(importer.graph(), importer, self.methods[name].at_one)
-                methods[name] = ir.Method(found, _call(importer))
+                found = find_specializations(importer, self.methods[name])
+                methods[name] = ir.Method(
+                    found, _call(importer), bounds=self.methods[name].bounds()
+                )
         return Module(methods)
 
     def records(self) -> dict[str, structure.Records]:
@@ -98,9 +105,16 @@ def export_model(
     keep_float32: Sequence[str] = (),
 ) -> ExportedModel:
     """`examples` has those of each method by its name. `forward` is a call of the model itself."""
-    with compile_turn():
+    around = autocast.current()  # export records only the regions that the model enters
+    with compile_turn(), registering(arguments_of(examples)):
         if (given := already_exported(model)) is None:
-            return _with_dtype(model, examples, dtype, keep_float32)
+            regions = [partial(autocast.entered, around)] if around else []
+            export = partial(_from_python, model, examples)
+            with suppress(FixedSizeError):
+                return _with_dtype(partial(export, regions), model, dtype, keep_float32)
+            return _with_dtype(
+                partial(export, [*regions, symbolic_len]), model, dtype, keep_float32
+            )
         if [*examples] != [FORWARD]:
             raise FuselineError("an exported program has one method. Compile the module itself.")
         if examples[FORWARD].dynamic_shapes is not None:
@@ -110,25 +124,41 @@ def export_model(
         return _from_exported(given, dtype, keep_float32)
 
 
+def arguments_of(examples: Mapping[str, Example]) -> list[Any]:
+    return [(tuple(x.args), dict(x.kwargs or {})) for x in examples.values()]
+
+
 def _with_dtype(
+    export: Callable[..., ExportedModel],
     model: Any,
-    examples: Mapping[str, Example],
     dtype: torch.dtype | None,
     keep_float32: Sequence[str],
 ) -> ExportedModel:
     """Dynamo traces the bodies of branches and loops, and cannot follow our casts into them.
+    And some models look at their values only in float16, to catch an overflow.
 
     Such a model is exported as it is, and its products are narrowed when they are imported.
     """
+    if dtype is None:
+        return _as_it_is(export)
     try:
-        with silenced("torch.export._trace"):
-            return copy_context().run(_from_python, model, examples, dtype, keep_float32)
+        return copy_context().run(export, dtype, keep_float32)
     except FuselineError as error:
-        if dtype is None or not _is_from_control_flow(error):
+        if not (_is_from_control_flow(error) or is_from_data(error)):
             raise
-    plain = copy_context().run(_from_python, model, examples, None, ())
     kept = (*keep_float32, *kept_by_the_model(module_of(model), dtype))
-    return replace(plain, narrow_to=dtype_of(dtype), keep_float32=kept)
+    return replace(_as_it_is(export), narrow_to=dtype_of(dtype), keep_float32=kept)
+
+
+def _as_it_is(export: Callable[..., ExportedModel]) -> ExportedModel:
+    try:
+        return copy_context().run(export, None, ())
+    except FuselineError as error:
+        if not is_from_data(error):
+            raise
+    exported = copy_context().run(export, None, (), assumes_finite=True)
+    warn_of_assumptions(x.general.program for x in exported.methods.values())
+    return exported
 
 
 def _is_from_control_flow(error: BaseException | None) -> bool:
@@ -144,7 +174,8 @@ def _in_method(name: str, count: int) -> Iterator[None]:
     except FuselineError as error:
         if count == 1:
             raise
-        raise FuselineError(f"in the method '{name}': {error}") from error
+        kind = FixedSizeError if isinstance(error, FixedSizeError) else FuselineError
+        raise kind(f"in the method '{name}': {error}") from error
 
 
 def _from_exported(
@@ -157,15 +188,11 @@ def _from_exported(
             "Export again with a clone of it."
         )
     check_paths(keep_float32, [entry.fqn for entry in given.module_call_graph])
-    method = ExportedMethod(Exported.of(given), two_is_meant=True)
-    method.export_turning_points(_refuse)
+    failed = Failed("the graph does not hold, and it came exported: compile the module itself")
+    method = export_cases(Exported.of(given), {}, lambda *_: failed, two_is_meant=True)
     parameters = Parameters(method.general.program.state_dict)
     narrow_to = None if dtype is None else dtype_of(dtype)
     return ExportedModel({FORWARD: method}, parameters, narrow_to, tuple(keep_float32))
-
-
-def _refuse(_sizes: Any) -> NoReturn:
-    raise FuselineError("it came exported; compile the module itself")
 
 
 def module_of(model: Any) -> nn.Module:
@@ -197,11 +224,24 @@ def check_methods(model: Any, names: Iterable[str]) -> None:
         _function(model, module_of(model), name)
 
 
+def _within(contexts: Sequence[Context], inner: Callable[..., Any]) -> Any:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context())
+            return inner(*args, **kwargs)
+
+    return with_signature_of(inner, forward)
+
+
 def _from_python(
     model: Any,
     examples: Mapping[str, Example],
+    contexts: Sequence[Context],
     dtype: torch.dtype | None,
     keep_float32: Sequence[str],
+    *,
+    assumes_finite: bool = False,
 ) -> ExportedModel:
     module = module_of(model)
     parameters = Parameters(named_tensors(module))
@@ -211,6 +251,8 @@ def _from_python(
         mixed = MixedPrecision(module, dtype, keep_float32)
         parameters.add_casts(module := mixed.module)
         functions = {name: mixed.wrap(_function(model, module, name)) for name in examples}
+    if contexts := [*contexts, *([AssumingFinite] if assumes_finite else [])]:
+        functions = {name: _within(contexts, x) for name, x in functions.items()}
     tensors = {
         name: ExampleTensors.of(
             as_module(functions[name]), tuple(x.args), dict(x.kwargs or {}), x.dynamic_shapes
@@ -218,19 +260,19 @@ def _from_python(
         for name, x in examples.items()
     }
 
-    def method(name: str, sizes: Mapping[Axis, int] | None = None) -> Method:
-        x = tensors[name].fixed(sizes) if sizes else tensors[name]
-        return Method(functions[name], x.args, x.kwargs, x.dynamic_shapes)
+    def method(name: str, x: ExampleTensors) -> Method:
+        return Method(functions[name], x.args, x.kwargs, x.dynamic_shapes, bool(x.dims_by_axis()))
 
-    def again(name: str, sizes: Mapping[Axis, int]) -> Exported:
-        return exporter.again(method(name, sizes))
+    def again(name: str, sizes: Mapping[Axis, int], static: set[Axis]) -> Exported | Failed:
+        return exporter.again(method(name, tensors[name].resized(sizes, static)))
 
     with stage(f"Exporting {', '.join(examples)}"):
-        exporter, methods = Exporter(module, [*map(method, examples)]), {}
+        exporter, methods = Exporter(module, [method(name, x) for name, x in tensors.items()]), {}
         for name, exported in zip(examples, exporter.exported, strict=True):
-            two = any(getattr(dim, "min", None) == 2 for dim in tree_leaves(tensors[name].dims))
-            methods[name] = ExportedMethod(exported, two)
-            methods[name].export_turning_points(partial(again, name))
+            dims = tensors[name].dims_by_axis()
+            two = any(getattr(dim, "min", None) == 2 for dim in dims.values())
+            with _in_method(name, len(examples)):
+                methods[name] = export_cases(exported, dims, partial(again, name), two_is_meant=two)
     return ExportedModel(methods, parameters)
 
 
@@ -270,6 +312,7 @@ def _call(importer: ProgramImporter) -> Json:
         "names": names,
         "kwargs": dict(keywords["dict"]),
         "result": structure.tree(_result_specs(exported)[0], iter(results), records),
+        **importer.conversions,
     }
     for path, keys in exported.orders.fixed.items():
         call.setdefault("ordered", []).append({"path": path, "keys": keys})

@@ -13,6 +13,7 @@ from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Symbolic
 from fuseline.compiler.ir.weight import Literal, Transform, Weight, fixed_value
+from fuseline.compiler.ops.complex import Complex
 from fuseline.compiler.ops.constants import (
     constant,
     dtype_of,
@@ -32,7 +33,9 @@ _GROWTH = 4
 
 
 def _is_open(x: Any) -> bool:
-    return isinstance(x, Symbolic | Deferred) or (isinstance(x, Value) and not is_known(x))
+    return isinstance(x, Symbolic | Deferred | Complex) or (
+        isinstance(x, Value) and not is_known(x)
+    )
 
 
 def may_write_statistics(call: Call) -> bool:

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from fuseline.compiler.frontend.python_state.places import set_attribute
 from fuseline.compiler.frontend.python_state.unknown import require_known
 from fuseline.errors import FuselineError
+from fuseline.runtime.arguments import attributes
 
 # From (args, kwargs) to one of their parts, by indices, keys and the names of fields.
 Path = tuple[Any, ...]
@@ -24,7 +25,7 @@ def _children(x: Any) -> dict[Any, Any]:
         return dict((OrderedDict if isinstance(x, OrderedDict) else dict).items(x))
     if isinstance(x, tuple | list | deque):
         return dict(enumerate(x))
-    return dict(getattr(x, "__dict__", {})) if not pytree.tree_is_leaf(x) else {}
+    return attributes(x) if not pytree.tree_is_leaf(x) else {}
 
 
 def parts_of(x: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

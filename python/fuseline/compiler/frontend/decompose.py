@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
+from fuseline.compiler.frontend import fused_layers
 from fuseline.compiler.frontend.mutation import mutates_shared_memory
 from fuseline.compiler.ops.registry import UnsupportedError
 
@@ -21,6 +22,7 @@ def _decompositions() -> dict[Any, Any]:
     return {
         **torch._decomp.decomposition_table,
         **dict(torch._decomp.core_aten_decompositions().items()),
+        **fused_layers.DECOMPOSITIONS,
     }
 
 

@@ -12,6 +12,7 @@ from torch.export import Dim, ShapesCollection
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from fuseline.compiler.frontend.size_domain import as_auto
 from fuseline.compiler.frontend.size_one import Axis
 from fuseline.runtime.dlpack import imported
 
@@ -32,8 +33,10 @@ class ExampleTensors:
         each = iter(dims)
 
         def beyond_one(x: torch.Tensor) -> torch.Tensor:
-            """Export would fix a dynamic axis whose example has size 1."""
+            """Export would fix a dynamic axis whose example has size 0 or 1."""
             for axis, dim in next(each).items():
+                if x.shape[axis] == 0:
+                    x = x.new_zeros([1 if n == axis else size for n, size in enumerate(x.shape)])
                 if x.shape[axis] == 1 and getattr(dim, "max", None) != 1:
                     x = torch.cat([x, x], axis)
             return x
@@ -41,18 +44,21 @@ class ExampleTensors:
         args, kwargs = tree_map_only(torch.Tensor, beyond_one, (args, kwargs))
         return cls(args, kwargs, dynamic_shapes, dims)
 
-    def fixed(self, sizes: Mapping[Axis, int]) -> "ExampleTensors":
-        """With static sizes on some of the dynamic axes."""
+    def dims_by_axis(self) -> dict[Axis, Any]:
+        return {(n, axis): dim for n, dims in enumerate(self.dims) for axis, dim in dims.items()}
+
+    def resized(self, sizes: Mapping[Axis, int], static: set[Axis]) -> "ExampleTensors":
+        """With other sizes on the dynamic axes, of which some become static."""
         each, shapes, left = enumerate(self.dims), ShapesCollection(), []
 
-        def resized(x: torch.Tensor) -> torch.Tensor:
+        def one(x: torch.Tensor) -> torch.Tensor:
             n, dims = next(each)
             x = x.new_zeros([sizes.get((n, axis), size) for axis, size in enumerate(x.shape)])
-            left.append({axis: dim for axis, dim in dims.items() if (n, axis) not in sizes})
+            left.append({d: as_auto(dim) for d, dim in dims.items() if (n, d) not in static})
             shapes[x] = left[-1]
             return x
 
-        args, kwargs = tree_map_only(torch.Tensor, resized, (self.args, self.kwargs))
+        args, kwargs = tree_map_only(torch.Tensor, one, (self.args, self.kwargs))
         return ExampleTensors(args, kwargs, shapes, left)
 
 

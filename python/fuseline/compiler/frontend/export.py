@@ -5,7 +5,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,7 +18,14 @@ from torch.fx import GraphModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
-from fuseline.compiler.frontend import aliasing, key_order, torch_patches
+from fuseline.compiler.frontend import (
+    aliasing,
+    autocast,
+    export_errors,
+    key_order,
+    pytree_nodes,
+    torch_patches,
+)
 from fuseline.compiler.frontend.aliasing import refuse_writes_in_bodies
 from fuseline.compiler.frontend.containers import Path, WatchedArguments, WriteBack
 from fuseline.compiler.frontend.key_order import KEYWORDS, KeyOrders
@@ -41,7 +48,7 @@ from fuseline.compiler.frontend.python_state.snapshot import Snapshot
 from fuseline.compiler.frontend.python_state.stand_ins import volatile_at
 from fuseline.compiler.frontend.python_state.statements import is_only_indexed
 from fuseline.compiler.frontend.raw_reads import Memory, raw_reads
-from fuseline.compiler.frontend.size_one import at_other_sizes
+from fuseline.compiler.frontend.size_one import at_other_sizes, guards_of
 from fuseline.errors import FuselineError
 
 
@@ -66,10 +73,21 @@ class Exported:
     write_backs: list[WriteBack] = field(default_factory=list)
     kept: list[KeptInput] = field(default_factory=list)
     baked: list[Memory] = field(default_factory=list)  # whose values are in the program
+    guards: list[Any] = field(default_factory=list)  # export's, on the dynamic sizes
+    guards_in_region: int = 0  # how many of them are checked by whoever chooses the graph
 
     @classmethod
     def of(cls, program: ExportedProgram) -> "Exported":
         return cls(functional(program), strided=aliasing.inputs_whose_strides_matter(program))
+
+
+@dataclass
+class Failed:
+    """An export that did not come to its end, and how far it came."""
+
+    why: str
+    shapes: list[torch.Size] | None = None  # of the tensor arguments
+    conditions: list[torch.SymBool] = field(default_factory=list)
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
@@ -134,19 +152,19 @@ def already_exported(model: Any) -> ExportedProgram | None:
 @contextmanager
 def _tracing(what: str = "torch.export could not export the model") -> Iterator[None]:
     try:
-        with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            warnings.catch_warnings(),
+            torch_patches.quiet_failures(),
+        ):
             warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own internals
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # by us
             yield
     except FuselineError:
         raise
     except Exception as error:
-        raise FuselineError(f"{what}. {type(error).__name__}: {error}") from error
-
-
-def _autocasts(module: GraphModule) -> bool:
-    region = torch.ops.higher_order.wrap_with_autocast
-    return any(x.args[2] for x in _nodes(module) if x.target is region)
+        raise FuselineError(export_errors.explained(what, error)) from error
 
 
 def _nodes(module: GraphModule) -> Iterator[Any]:
@@ -160,10 +178,10 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     graph, table = program.graph_module, dict[Any, Any]()
     if any(map(updates_statistics, _nodes(graph))):
         table[torch.ops.aten.instance_norm.default] = explicit_instance_norm
-    if not (table or mutates_shared_memory(graph) or _autocasts(graph)):
+    if not (table or mutates_shared_memory(graph) or autocast.is_used(graph)):
         return program
     try:
-        with torch_patches.compile_lock, _tracing():
+        with torch_patches.compile_lock, _tracing(), autocast.showing_casts(graph):
             explicit: ExportedProgram = program.run_decompositions(table)
     except FuselineError:
         refuse_writes_in_bodies(graph)
@@ -176,6 +194,7 @@ class Method(Invocation):
     """A function of the model, with examples."""
 
     dynamic_shapes: Any = None
+    checks_guards: bool = False  # whether the caller does, so that export need not prove them
 
 
 def _kept_inputs(
@@ -211,11 +230,13 @@ class _Root(nn.Module):
             before = snapshot.again()  # export has put fakes in it
             trace.arguments = watched = WatchedArguments(args, kwargs)
             inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+            trace.shapes = [x.shape for x in inputs]
             buffers = [getattr(self, name) for name in self.names]
             try:
                 with holding(state, copies := [x.clone() for x in buffers]) as left:
                     versions = [x._version for x in copies]
                     result = method.function(*args, **kwargs)
+                pytree_nodes.register_among(result)
                 trace.kept = _kept_inputs(inputs, state, copies, left)
                 for buffer, copy, version, new in zip(buffers, copies, versions, left, strict=True):
                     if new is not copy or copy._version != version:
@@ -251,6 +272,7 @@ class _Root(nn.Module):
 @dataclass
 class _Trace:
     arguments: WatchedArguments | None = None
+    shapes: list[torch.Size] | None = None
     changes: bool = False  # whether the call changed any Python state
     clocks: list[str] = field(default_factory=list)  # and sources of noise, that it asked
     kept: list[KeptInput] = field(default_factory=list)
@@ -281,21 +303,27 @@ class Exporter:
                 traces = [self._trace(x, snapshot) for x in methods]
             self.exported = [self._finish(*x, snapshot) for x in zip(methods, traces, strict=True)]
 
-    def again(self, method: Method) -> Exported:
+    def again(self, method: Method) -> Exported | Failed:
         """One of the methods, for other sizes."""
         with self._prepared() as snapshot:
             trace = self._trace(method, snapshot)
-            if self._may_keep_state([trace], snapshot):
-                known = {x.name for x in self._state}
-                found = self._find_state(snapshot, [*self._methods, method], [])
-                if more := [x.name for x in found if x.name not in known and not x.in_place]:
-                    raise FuselineError(f"it then changes '{more[0]}'")
-            return self._finish(method, trace, snapshot)
+            try:
+                if self._may_keep_state([trace], snapshot):
+                    known = {x.name for x in self._state}
+                    found = self._find_state(snapshot, [*self._methods, method], [])
+                    if more := [x.name for x in found if x.name not in known and not x.in_place]:
+                        raise FuselineError(f"the model changes '{more[0]}'")
+                return self._finish(method, trace, snapshot)
+            except FuselineError as error:
+                cause, why = error.__cause__, str(error).partition("\n")[0].rstrip(".")
+                why = export_errors.in_one_line(cause) if cause else why
+                return Failed(why, trace.root.trace.shapes, trace.conditions)
 
     @contextmanager
     def _prepared(self) -> Iterator[Snapshot]:
         """A transformers decoder returns its cache object by default, and that does not export."""
         with torch_patches.compile_lock, torch_patches.recurrent_layers(), ExitStack() as stack:
+            stack.enter_context(torch_patches.causal_masks())
             for config in (getattr(part, "config", None) for part in self._model.modules()):
                 if getattr(config, "use_cache", 0) is True:
                     stack.callback(setattr, config, "use_cache", True)
@@ -313,11 +341,12 @@ class Exporter:
         root = _Root(self._model, method, self._state, snapshot)
 
         def attempt() -> _Attempt:
-            questions = aliasing.LayoutQuestions()
+            questions, asked = aliasing.LayoutQuestions(), list[torch.SymBool]()
             try:
                 with (
                     _tracing(),
                     torch_patches.for_export(),
+                    torch_patches.unproved_guards() if method.checks_guards else nullcontext(),
                     patch() if patch else questions.watching(snapshot.names),
                     torch_patches.size_conditions() as asked,
                     raw_reads(snapshot) as read,
@@ -327,7 +356,7 @@ class Exporter:
                     shapes = method.dynamic_shapes
                     program = torch.export.export(root, *given, dynamic_shapes=shapes, strict=False)
             except FuselineError as error:
-                return _Attempt(root, error, [], questions)
+                return _Attempt(root, error, asked, questions)
             return _Attempt(root, program, asked, questions, read)
 
         on_cuda = any(
@@ -403,7 +432,10 @@ class Exporter:
         orders = self._key_orders(method, snapshot, len(program.graph.nodes))
         write_backs = traced.arguments.write_backs
         baked = self._baked(program, trace.read)
-        return Exported(program, trace.conditions, strided, orders, write_backs, traced.kept, baked)
+        guards = guards_of(traced.shapes or [])
+        return Exported(
+            program, trace.conditions, strided, orders, write_backs, traced.kept, baked, guards
+        )
 
     def _baked(self, program: ExportedProgram, read: list[Memory]) -> list[Memory]:
         """What was read, and the first values of the state that has no name in `state_dict`."""

@@ -23,6 +23,7 @@ from fuseline.compiler.ir.deferred import Deferred
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import CallResult, HostCall, Input, Value
 from fuseline.compiler.ir.index import Shape, Symbolic
+from fuseline.compiler.ops.complex import Complex
 from fuseline.compiler.ops.constants import dtype_of
 from fuseline.compiler.ops.registry import UnsupportedError
 from fuseline.errors import FuselineError
@@ -47,7 +48,9 @@ def needs_pytorch(argument: Any) -> bool:
     """Whether no kernel can take it."""
     if isinstance(argument, Deferred):
         return not argument.is_native
-    return isinstance(argument, complex) or (isinstance(argument, Value) and argument.is_held)
+    return isinstance(argument, complex | Complex) or (
+        isinstance(argument, Value) and argument.is_held
+    )
 
 
 class _Encoder:
@@ -70,6 +73,8 @@ class _Encoder:
             case Value():
                 self.tensors.append(x if isinstance(x.op, Input | CallResult) else copy(x))
                 return {"tensor": len(self.tensors) - 1}
+            case Complex():
+                return self.call("aten.complex.default", (x.real, x.imag), {})
             case torch.Tensor():
                 return self._known(x)
             case Deferred():

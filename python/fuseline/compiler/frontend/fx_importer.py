@@ -11,17 +11,17 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fuseline.compiler.frontend import constant_folding, higher_order
 from fuseline.compiler.frontend.arguments import Call, complete, origin_of
 from fuseline.compiler.frontend.constant_folding import known_tensor
+from fuseline.compiler.frontend.counted_sizes import CountedSizes
 from fuseline.compiler.frontend.decompose import decompose
 from fuseline.compiler.frontend.fallback import Fallback, name_of, needs_pytorch
 from fuseline.compiler.frontend.mutation import is_in_place, may_alias, out_of_place
 from fuseline.compiler.frontend.parameters import Parameters
 from fuseline.compiler.frontend.recurrent_operators import ATEN_OPERATORS
-from fuseline.compiler.frontend.sizes import Sizes
 from fuseline.compiler.frontend.storage import in_storage_order
 from fuseline.compiler.frontend.type_promotion import PRODUCTS, saturate, saturated_weight
 from fuseline.compiler.ir import scalar as sc
@@ -30,6 +30,8 @@ from fuseline.compiler.ir.deferred import ITEMS, Deferred
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Origin, Value, current_origin, originating
 from fuseline.compiler.ir.index import Index, Symbolic
+from fuseline.compiler.ops import complex as complex_ops
+from fuseline.compiler.ops.complex import Complex
 from fuseline.compiler.ops.constants import dtype_of, is_known, torch_dtype, weight_of
 from fuseline.compiler.ops.control_flow import open_body
 from fuseline.compiler.ops.norms import in_training
@@ -45,6 +47,7 @@ _NO_EFFECT = (
     "promote_types",
     "result_type",
 )
+SQUEEZED = "a size above 1 where it has a squeeze"
 _NUMBERS: dict[type, type] = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
 
 # Gives a value in place of a node, from the results of the nodes before it, or else None.
@@ -64,7 +67,7 @@ class ImportOptions:
 class FxImporter:
     """Values, known tensors and numbers stand in for the results of nodes."""
 
-    def __init__(self, sizes: Sizes, options: ImportOptions) -> None:
+    def __init__(self, sizes: CountedSizes, options: ImportOptions) -> None:
         self._matcher, self._refused = options.matcher, options.refused
         self.narrow_to, self.keep_float32 = options.narrow_to, options.keep_float32
         self.sizes, self.results = sizes, dict[Node, Any]()
@@ -78,6 +81,8 @@ class FxImporter:
         """What the graph returns, as a value, a size or a plain Python value."""
         if isinstance(x, torch.Tensor) and self.fallback.planned(x):
             return self.constants(x)
+        with suppress(UnsupportedError):
+            x = self._paired(x)
         if isinstance(x, torch.Tensor | Deferred):
             x = x if isinstance(x, Deferred) else Deferred("aten.clone.default", (x,), torch.Tensor)
             with originating(Origin(x.function)):
@@ -204,18 +209,48 @@ class FxImporter:
             return self._lower(node, lowering, call, origin)
 
         if (folded := self._folded(call, lower, has_lowering=lowering is not None)) is not None:
-            return folded
+            return self.sizes.adopt(folded, call.example)
         self._note_assumptions(node, call)
-        if self.fallback.suits_kernels((call.args, call.kwargs), call.example):
-            with suppress(UnsupportedError):
-                if lowering is not None:
-                    return self._lower(node, lowering, call, origin)
-            with suppress(UnsupportedError):
-                return self._decomposed(node, call.target, operands, origin)
-        elif not any(map(needs_pytorch, tree_leaves((call.args, call.kwargs)))):
-            with suppress(UnsupportedError):  # it may only look as if a size came from the data
-                return self._decomposed(node, call.target, operands, origin)
+        leaves, routes = tree_leaves((call.args, call.kwargs)), list[Callable[[], Any]]()
+        if any(map(_is_complex, (*leaves, *tree_leaves(call.example)))):
+            routes.append(partial(self._complex, lowering, call))
+        else:
+            if lowering is not None and self.fallback.suits_kernels(leaves, call.example):
+                routes.append(partial(self._lower, node, lowering, call, origin))
+            if not open_body():
+                routes.append(partial(self.sizes.lower, call, self.constants))
+        routes.append(partial(self._decomposed, node, call.target, operands, origin))
+        if not any(needs_pytorch(x) and not _is_complex(x) for x in leaves):
+            for route in routes:
+                with suppress(UnsupportedError):
+                    return route()
         return self._in_pytorch(name_of(call.target), call.args, call.kwargs, call.example)
+
+    def _paired(self, x: Any) -> Any:
+        """A known complex tensor as its two parts."""
+        if not (isinstance(x, torch.Tensor) and x.is_complex()):
+            return x
+        return Complex.of_pairs(self.constants(torch.view_as_real(x.resolve_conj())))
+
+    def _complex(self, lowering: Lowering | None, call: Call) -> Any:
+        example = next(iter(tree_leaves(call.example)), None)
+        if not isinstance(example, torch.Tensor) or example.dtype is torch.complex32:
+            raise UnsupportedError("it gives no tensor, or one of 16 bits")
+        if call.target.namespace not in ("aten", "prims"):
+            raise UnsupportedError("its name may mean anything")
+        out = Result(self.sizes.shape(example), dtype_of(example.dtype.to_real()))
+        args = tree_map_only(torch.Tensor, self.constants, tree_map(self._paired, call.args))
+        name, is_complex = call.target.overloadpacket.__name__, example.is_complex()
+        try:
+            found = complex_ops.lower(
+                name, lowering, out, args, call.kwargs, gives_complex=is_complex
+            )
+        except (TypeError, AttributeError):
+            raise UnsupportedError("no kernel takes these arguments") from None
+        conformed = partial(_as, out=out)
+        if isinstance(found, Complex):
+            return found.map(conformed)
+        return conformed(found) if isinstance(found, Value) else found
 
     def _folded(self, call: Call, lower: Callable[[], Any], *, has_lowering: bool) -> Any:
         """None unless all its arguments are known. A view of a weight stays a view."""
@@ -251,7 +286,8 @@ class FxImporter:
         self._decomposing.append(target)
         try:
             with self._attempt():
-                return self.run(decompose(node, target), operands, origin)
+                results = self.run(decompose(node, target), operands, origin)
+                return self.sizes.adopt(results, node.meta.get("val"))
         finally:
             self._decomposing.pop()
 
@@ -271,7 +307,7 @@ class FxImporter:
         if name == "squeeze" and isinstance(x := call.args[0], Value) and x.rank and not x.is_held:
             dims = tree_leaves(call.args[1:]) or range(x.rank)
             sizes = (x.shape[dim] for dim in dims if not isinstance(x.shape[dim], int))
-            self.requires += [(n - 1, "a size above 1 where it has a squeeze") for n in sizes]
+            self.requires += [(n - 1, SQUEEZED) for n in sizes]
 
     def _lower(self, node: Node, lowering: Lowering, call: Call, origin: Origin) -> Any:
         examples = tree_leaves(call.example)
@@ -315,6 +351,10 @@ class FxImporter:
         kept |= bool(self.keep_float32 and open_body())  # whose nodes lack their modules' paths
         product = call.target.overloadpacket.__name__ in PRODUCTS
         return self.narrow_to is not None and product and out.dtype.is_float and not kept
+
+
+def _is_complex(x: Any) -> bool:
+    return isinstance(x, Complex | complex) or (isinstance(x, torch.Tensor) and x.is_complex())
 
 
 def _reads_data(number: Deferred) -> Iterator[bool]:

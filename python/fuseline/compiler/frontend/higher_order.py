@@ -1,16 +1,19 @@
 """`torch.cond`, `while_loop`, `scan` and `map`, as control flow of the program's own."""
 
+import operator
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from fuseline.compiler.frontend.constant_folding import Constants
 from fuseline.compiler.frontend.fallback import Fallback, needs_pytorch
+from fuseline.compiler.frontend.python_state.dry_run import is_random
 from fuseline.compiler.ir.build import at, loop
 from fuseline.compiler.ir.deferred import ITEMS, Deferred
 from fuseline.compiler.ir.dtype import DType
@@ -19,6 +22,7 @@ from fuseline.compiler.ir.index import Index
 from fuseline.compiler.ops import control_flow
 from fuseline.compiler.ops.constants import filled
 from fuseline.compiler.ops.control_flow import Values
+from fuseline.compiler.ops.random_bits import drawing_from, new_key, next_key
 from fuseline.compiler.ops.registry import Result, UnsupportedError
 
 NAMES = "cond", "while_loop", "scan", "map_impl"
@@ -32,6 +36,21 @@ def _values_in(x: Any) -> list[Value]:
     if isinstance(x, list | tuple):
         return [value for part in x for value in _values_in(part)]
     return [x] if isinstance(x, Value) else []
+
+
+def draws(node: Node) -> bool:
+    """Whether it, or a graph that it runs, makes random numbers. Dropout does not, in eval mode."""
+    if node.op == "get_attr":
+        found = operator.attrgetter(str(node.target))(node.graph.owning_module)
+        return isinstance(found, GraphModule) and any(map(draws, found.graph.nodes))
+    if is_random(node.target):
+        return not any(part in str(node.target) for part in ("dropout", "lstm", "gru", "rnn_"))
+    return any(draws(x) for x in node.all_input_nodes if x.op == "get_attr")
+
+
+def _keys_for(*modules: GraphModule) -> list[Value]:
+    """A key for their random numbers, if they have any."""
+    return [new_key()] if any(draws(x) for module in modules for x in module.graph.nodes) else []
 
 
 def _with_values(operands: Sequence[Any], values: Values) -> list[Any]:
@@ -66,8 +85,9 @@ class HigherOrder:
             return self._constants(x)
         return x if isinstance(x, Value) else filled(Result((), dtype), x)
 
-    def _results(self, module: GraphModule, inputs: list[Any]) -> list[Value]:
-        return [*map(self._tensor, tree_leaves(self._run(module, inputs)))]
+    def _results(self, module: GraphModule, inputs: list[Any], keys: Values) -> list[Value]:
+        with drawing_from(*keys) if keys else nullcontext():
+            return [*map(self._tensor, tree_leaves(self._run(module, inputs)))]
 
     def _planned(self, examples: Sequence[Any]) -> list[Result]:
         found = [Result(*x) for x in map(self._fallback.planned, examples) if x]
@@ -77,14 +97,15 @@ class HigherOrder:
 
     def _cond(self, examples: list[Any], condition: Any, *args: Any) -> list[Value]:
         *branches, operands = args
+        values = _values_in(operands)
 
         def branch(module: GraphModule, captured: Values) -> list[Value]:
-            return self._results(module, _with_values(operands, captured))
+            return self._results(module, _with_values(operands, captured), captured[len(values) :])
 
         return control_flow.choose(
             self._tensor(condition, DType.BOOL),
             self._planned(examples),
-            _values_in(operands),
+            [*values, *_keys_for(*branches)],
             [partial(branch, module) for module in branches],
         )
 
@@ -97,17 +118,22 @@ class HigherOrder:
             pairs = zip(values, is_int, strict=True)
             return [Deferred(ITEMS[0], (x,), int) if number else x for x, number in pairs]
 
-        def inputs(carried: Values, captured: Values) -> list[Any]:
-            return as_given(carried) + _with_values(operands, captured)
+        count = len(first)
 
-        return as_given(
-            control_flow.loop_while(
-                [*map(self._tensor, first)],
-                _values_in(operands),
-                lambda *given: self._results(test, inputs(*given))[0],
-                lambda *given: self._results(body, inputs(*given)),
-            )
+        def run(module: GraphModule, carried: Values, captured: Values) -> list[Value]:
+            inputs = as_given(carried[:count]) + _with_values(operands, captured)
+            keys = carried[count:]
+            own = keys if module is test else [*map(next_key, keys)]
+            following = (next_key(x) for x in own if module is body)
+            return [*self._results(module, inputs, own), *following]
+
+        results = control_flow.loop_while(
+            [*map(self._tensor, first), *_keys_for(test, body)],
+            _values_in(operands),
+            lambda *given: run(test, *given)[0],
+            partial(run, body),
         )
+        return as_given(results[:count])
 
     def _scan(self, examples: list[Any], *args: Any) -> list[Value]:
         module, first, sequences, operands = args
@@ -119,16 +145,19 @@ class HigherOrder:
             rows = [
                 loop(x.shape[1:], x.dtype, partial(at, x, turn)) for x in captured[: len(sequences)]
             ]
-            others = _with_values(operands, captured[len(sequences) :])
-            return self._results(module, [*carried, *rows, *others])
+            others, own = _with_values(operands, captured[len(sequences) :]), carried[len(first) :]
+            results = self._results(module, [*carried[: len(first)], *rows, *others], own)
+            return [*results[: len(first)], *map(next_key, own), *results[len(first) :]]
 
-        return control_flow.scan(
+        keys = _keys_for(module)
+        results = control_flow.scan(
             sequences[0].shape[0],
-            [*map(self._tensor, first)],
+            [*map(self._tensor, first), *keys],
             self._planned(examples)[len(first) :],
             [*sequences, *_values_in(operands)],
             body,
         )
+        return [*results[: len(first)], *results[len(first) + len(keys) :]]
 
     def _map_impl(self, examples: list[Any], module: GraphModule, *args: Any) -> list[Value]:
         return self._scan(examples, module, [], *args)

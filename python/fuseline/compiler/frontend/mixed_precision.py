@@ -15,6 +15,7 @@ from fuseline.compiler.frontend.containers import map_in_place
 from fuseline.compiler.frontend.export import with_signature_of
 from fuseline.compiler.frontend.python_state.finder import current_state
 from fuseline.compiler.frontend.python_state.snapshot import Snapshot
+from fuseline.compiler.frontend.pytree_nodes import register_among
 from fuseline.compiler.frontend.type_promotion import (
     TypePromotion,
     cast_floats,
@@ -141,6 +142,7 @@ class MixedPrecision:
             given = map_in_place(narrow, (args, kwargs))
             with self._running():
                 result = inner(*given[0], **given[1])
+            register_among(result)
             for y, x in cast.items():
                 if y._version != self._arguments[y][1]:
                     x.copy_(y)

@@ -10,19 +10,25 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from fuseline.compiler.frontend.constant_folding import Constants, is_supported
+from fuseline.compiler.frontend.counted_sizes import CountedSizes
 from fuseline.compiler.frontend.example_tensors import tensor_of
 from fuseline.compiler.frontend.export import Exported
-from fuseline.compiler.frontend.fx_importer import FxImporter, ImportOptions
+from fuseline.compiler.frontend.fx_importer import SQUEEZED, FxImporter, ImportOptions
+from fuseline.compiler.frontend.padding import Padding, always_holds, is_counted
 from fuseline.compiler.frontend.size_one import Axis, tensor_arguments
-from fuseline.compiler.frontend.sizes import Sizes
 from fuseline.compiler.frontend.type_promotion import saturated_weight
+from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Graph, Input, Origin, State, Value
-from fuseline.compiler.ir.index import Index
+from fuseline.compiler.ir.index import Index, Symbolic
 from fuseline.compiler.ir.weight import Literal, fixed_value
+from fuseline.compiler.ops.complex import Complex
 from fuseline.compiler.ops.constants import dtype_of
+from fuseline.compiler.ops.counted import Counts
 from fuseline.compiler.ops.pointwise import convert
+from fuseline.compiler.ops.random_bits import drawing_from, next_key
 from fuseline.compiler.ops.registry import UnsupportedError
 from fuseline.errors import FuselineError
+from fuseline.format.flat import Json
 
 
 def _written(output: OutputSpec) -> tuple[bool, str | None]:
@@ -33,6 +39,10 @@ def _written(output: OutputSpec) -> tuple[bool, str | None]:
 def mutated_by(program: ExportedProgram) -> set[tuple[bool, str | None]]:
     outputs = program.graph_signature.output_specs
     return {_written(x) for x in outputs if x.kind is not OutputKind.USER_OUTPUT}
+
+
+def _is_planned(x: Any) -> bool:
+    return isinstance(x, Value) and not x.is_held
 
 
 class ProgramImporter:
@@ -48,6 +58,7 @@ class ProgramImporter:
         self.arguments: list[Any] = []
         self.returned: list[Any] = []
         self.results: dict[Node, Any] = {}  # of each node
+        self.conversions: Json = {}  # of outputs to results, as docs/format.md has them in `call`
 
     def ordered(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The leaves of a call, as tensors, in the order that the program takes them."""
@@ -61,42 +72,84 @@ class ProgramImporter:
 
     def graph(self, fixed: Mapping[Axis, Index] | None = None) -> Graph:
         """`fixed` gives other values to the symbols of the arguments' dynamic axes."""
+        known = len(self._refused or ())
+        graph = self._read(fixed, counts := Counts())
+        try:
+            return self._padded(graph, Padding(counts)) if counts.values else graph
+        except UnsupportedError:  # Then PyTorch holds every tensor whose size is from the data.
+            del (self._refused or [])[known:]
+            return self._read(fixed, None)
+
+    def _padded(self, graph: Graph, padding: Padding) -> Graph:
+        sizes = (x for x in self.returned if isinstance(x, Symbolic))
+        checks = [(x, why) for x, why in graph.requires if is_counted(x) and not always_holds(x)]
+        # Eager accepts more than these do: it squeezes a count of 1, or broadcasts it.
+        if is_counted(*sizes) or any(why == SQUEEZED or " Eq(" in why for _, why in checks):
+            raise UnsupportedError("a result's number or shape turns on the data")
+        outputs, counted = [*map(padding.zeroed, graph.outputs)], []
+        for n, x in enumerate(graph.outputs):
+            for axis in (d for d, size in enumerate(x.shape) if is_counted(size)):
+                counted.append({"output": n, "axis": axis, "size": len(outputs)})
+                outputs.append(padding.size(x.shape[axis]))
+        updates = {target: padding(x) for target, x in graph.updates.items()}
+        effects = [*map(padding, graph.effects)]
+        effects += (padding.check(x) for x, _ in checks)
+        self.conversions |= {"counted": counted} if counted else {}
+        self.results = {
+            node: padding.done(x) if isinstance(x, Value) else x for node, x in self.results.items()
+        }
+        requires = [x for x in graph.requires if not is_counted(x[0])]
+        return Graph(graph.inputs, outputs, updates, requires, effects)
+
+    def _read(self, fixed: Mapping[Axis, Index] | None, counts: Counts | None) -> Graph:
         signature = self.program.graph_signature
         nodes = self.program.graph.find_nodes(op="placeholder")
         examples = list(zip(signature.input_specs, (x.meta.get("val") for x in nodes), strict=True))
-        sizes = Sizes(self.program, two_is_meant=self.two_is_meant, refused=self._refused)
+        sizes = CountedSizes(
+            self.program, two_is_meant=self.two_is_meant, refused=self._refused, counts=counts
+        )
         for (n, axis), size in (fixed or {}).items():
             sizes.fix(tensor_arguments(self.program)[n].shape[axis], size)
         importer = FxImporter(sizes, self.options)
         for memory in self.exported.baked:
             self.options.parameters.fix(memory)
         self._states: dict[str, Value] = {}
+        self._pairs: dict[str, Value] = {}  # the inputs that hold complex numbers
         given = [(spec, self._placeholder(spec, example, importer)) for spec, example in examples]
-        results = map(
-            importer.result, importer.run(self.program.graph_module, [x for _, x in given])
-        )
+        key = Value(State("fuseline.random", None, random=True), (), (), DType.INT64)
+        with drawing_from(key) as stream:
+            ends = importer.run(self.program.graph_module, [x for _, x in given])
+        results = map(importer.result, ends)
 
         self.results = importer.results
         targets = {
             (spec.kind is InputKind.USER_INPUT, spec.target or spec.arg.name): x
             for spec, x in given
         }
-        self.arguments = [x for spec, x in given if spec.kind is InputKind.USER_INPUT]
-        self.returned, updates = [], {}
+        own = ((spec.arg.name, x) for spec, x in given if spec.kind is InputKind.USER_INPUT)
+        self.arguments = [self._pairs.get(name, x) for name, x in own]
+        self.returned, updates = [], {key: next_key(key)} if stream.is_used else {}
         for output, result in zip(signature.output_specs, results, strict=True):
             if output.kind is OutputKind.USER_OUTPUT:
                 self.returned.append(result)
             else:
                 target = targets[_written(output)]
-                if result.is_held:
+                if result.is_held or is_counted(*result.shape):
                     raise FuselineError(f"'{output.target}' gets a size that depends on the data.")
                 updates[target] = convert(result, target.dtype)
-        inputs, outputs = (
-            [x for x in xs if isinstance(x, Value) and not x.is_held]
-            for xs in (self.arguments, self.returned)
-        )
+        tensors = (x for x in self.returned if isinstance(x, Complex) or _is_planned(x))
+        paired = [n for n, x in enumerate(tensors) if isinstance(x, Complex)]
+        self.conversions = {"complex": paired} if paired else {}
+        self.returned = [x.pairs() if isinstance(x, Complex) else x for x in self.returned]
+        inputs, outputs = ([*filter(_is_planned, xs)] for xs in (self.arguments, self.returned))
+        if self._pairs:
+            self.conversions["complex_inputs"] = [*map(inputs.index, self._pairs.values())]
         return Graph(
-            inputs, outputs, updates, [*sizes.guards(), *importer.requires], importer.effects
+            inputs,
+            outputs,
+            updates,
+            [*sizes.guards(self.exported.guards_in_region), *importer.requires],
+            importer.effects,
         )
 
     def _placeholder(self, spec: InputSpec, example: Any, importer: FxImporter) -> Any:
@@ -114,6 +167,15 @@ class ProgramImporter:
             sizes.declare(name, example.shape)
             matter = spec.arg.name in self.exported.strided
             strides = tuple(map(sizes.index, example.stride())) if matter else None
+            if example.is_complex():
+                if matter or (True, name) in self.mutated or example.dtype is torch.complex32:
+                    raise UnsupportedError(
+                        f"it is {example.dtype}, and has 16 bits, is changed or has strides that "
+                        "matter. Pass its torch.view_as_real"
+                    )
+                shape, part = (*sizes.shape(example), 2), dtype_of(example.dtype.to_real())
+                pairs = self._pairs[spec.arg.name] = Value(Input(name), (), shape, part)
+                return Complex.of_pairs(pairs)
             return Value(Input(name, strides), (), sizes.shape(example), dtype_of(example.dtype))
         except UnsupportedError as error:
             if self._refused is None:
@@ -124,8 +186,8 @@ class ProgramImporter:
         data = self._tensors.get(name)
         if not isinstance(data, torch.Tensor):
             raise UnsupportedError(
-                "it is an object that only PyTorch can use, such as a torch.Generator. Pass what "
-                "the model takes from it as a tensor"
+                "it is an object that only PyTorch can use, such as a torch.Generator. Draw "
+                "without one, and call program.seed"
             )
         if data.is_meta:
             raise UnsupportedError("it is on the meta device, and has no values. Load the weights")

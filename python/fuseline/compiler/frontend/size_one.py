@@ -33,21 +33,38 @@ def symbol_of(size: int | torch.SymInt) -> Any:
     return next(iter(symbols)) if len(symbols) == 1 else None
 
 
-def _solved(size: Any) -> dict[Any, int]:
-    """The value of its symbol in the example."""
-    if (symbol := symbol_of(size)) is None:
-        return {}
-    offset, at_one = (int(size.node.expr.subs(symbol, k)) for k in (0, 1))
-    return {symbol: (size.node.hint - offset) // (at_one - offset)}
+def hint(size: int | torch.SymInt) -> int:
+    """Its value in the example."""
+    return size if isinstance(size, int) else int(size.node.hint)
 
 
-def _at(size: int | torch.SymInt, values: dict[Any, int]) -> int | None:
-    """None if it depends on the data."""
+def affine(size: int | torch.SymInt) -> tuple[Any, int, int] | None:
+    """Its symbol, scale and offset, if the size is `scale * symbol + offset`."""
+    if isinstance(size, int) or (symbol := symbol_of(size)) is None:
+        return None
+    offset, term = size.node.expr.as_coeff_Add()
+    scale, rest = term.as_coeff_Mul()
+    return (symbol, int(scale), int(offset)) if rest == symbol and scale.is_Integer else None
+
+
+def example_values(sizes: Iterable[Any]) -> dict[Any, int]:
+    """Those of their symbols."""
+    forms = ((size, affine(size)) for size in sizes)
+    return {form[0]: (hint(size) - form[2]) // form[1] for size, form in forms if form}
+
+
+def size_at(size: int | torch.SymInt, values: dict[Any, int]) -> int | None:
+    """None if it depends on the data, or on other symbols."""
     if isinstance(size, int):
         return size
-    return (
-        int(size.node.expr.subs(values)) if size.node.expr.free_symbols <= values.keys() else None
-    )
+    found = size.node.expr.subs(values)
+    return None if found.free_symbols else int(found)
+
+
+def guards_of(shapes: Sequence[Sequence[Any]]) -> list[Any]:
+    """All those of the trace that the shapes are from."""
+    sizes = (size for shape in shapes for size in shape if isinstance(size, torch.SymInt))
+    return next((list(size.node.shape_env.guards) for size in sizes), [])
 
 
 class _ShapeCheck(Interpreter):
@@ -60,18 +77,20 @@ class _ShapeCheck(Interpreter):
     def run_node(self, n: Node) -> Any:
         noted = n.meta.get("val")
         if n.op == "placeholder" and isinstance(noted, torch.Tensor):
-            shape: Any = [_at(size, self._values) for size in noted.shape]
+            shape: Any = [size_at(size, self._values) for size in noted.shape]
             return torch.empty(shape, dtype=noted.dtype, device=noted.device)
         result = noted if n.op == "placeholder" else super().run_node(n)
         for x, like in zip(tree_leaves(result), tree_leaves(noted), strict=False):
             if isinstance(x, torch.Tensor) and isinstance(like, torch.Tensor):
-                sizes = zip(x.shape, (_at(size, self._values) for size in like.shape), strict=True)
+                noted_sizes = (size_at(size, self._values) for size in like.shape)
+                sizes = zip(x.shape, noted_sizes, strict=True)
                 if any(isinstance(size, int) and due not in (None, size) for size, due in sizes):
                     raise ValueError(n.name)
         return result
 
 
-def _holds(program: ExportedProgram, values: dict[Any, int]) -> bool:
+def holds_at(program: ExportedProgram, values: dict[Any, int]) -> bool:
+    """Whether its operators take those sizes, and give the shapes that export noted."""
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
     try:
         with mode, silenced(FakeTensorMode.__module__), torch.no_grad():
@@ -90,7 +109,7 @@ def turning_points(
     for n, x in enumerate(tensor_arguments(program)):
         for axis, size in enumerate(x.shape):
             if isinstance(size, torch.SymInt) and (symbol := symbol_of(size)) is not None:
-                examples |= _solved(size)
+                examples |= example_values([size])
                 if program.range_constraints[symbol].lower <= 2:
                     axes.setdefault(symbol, set()).add((n, axis))
     tested = [x for x in {x.node.expr for x in conditions} if x.free_symbols <= examples.keys()]
@@ -100,33 +119,21 @@ def turning_points(
             if not any(fewer <= ones for fewer in found):
                 values = examples | dict.fromkeys(ones, 1)
                 turns = any(x.subs(values) != x.subs(examples) for x in tested)
-                if turns or (count in (1, len(axes)) and not _holds(program, values)):
+                if turns or (count in (1, len(axes)) and not holds_at(program, values)):
                     found.append(ones)
     return [{axis for symbol in ones for axis in axes[symbol]} for ones in found]
-
-
-def sizes_at_one(
-    program: ExportedProgram, axes: Iterable[Axis], *, two_is_meant: bool
-) -> dict[Axis, int] | None:
-    """Those of these axes where their symbols are 1. None if the model never has them."""
-    sizes = {(n, d): tensor_arguments(program)[n].shape[d] for n, d in sorted(axes)}
-    ones = dict.fromkeys(map(symbol_of, sizes.values()), 1)
-    if two_is_meant and any(program.range_constraints[x].lower > 1 for x in ones):
-        return None
-    return {axis: _at(size, ones) or 0 for axis, size in sizes.items()}
 
 
 def at_other_sizes(program: ExportedProgram, args: Any, kwargs: Any) -> list[tuple[Any, Any]]:
     """The examples again, without values: with each dynamic size one off, and with each at 1."""
     fakes = tensor_arguments(program)
-    sizes = (size for x in fakes for size in x.shape if isinstance(size, torch.SymInt))
-    examples = {symbol: value for size in sizes for symbol, value in _solved(size).items()}
+    examples = example_values(size for x in fakes for size in x.shape)
     ranges = program.range_constraints
     near = {x: n + 1 if n < ranges[x].upper else n - 1 for x, n in examples.items()}
     ones = {x: 1 if ranges[x].lower <= 2 else n for x, n in examples.items()}
 
     def resized(values: dict[Any, int]) -> tuple[Any, Any]:
-        shapes: Any = ([_at(size, values) for size in x.shape] for x in fakes)
+        shapes: Any = ([size_at(size, values) for size in x.shape] for x in fakes)
         return tree_map_only(torch.Tensor, lambda x: x.new_empty(next(shapes)), (args, kwargs))  # type: ignore[no-any-return]
 
     return [resized(values) for values in (near, ones) if values != examples]

@@ -1,13 +1,14 @@
 """Symbolic sizes, from PyTorch's SymPy expressions to indices."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.utils._sympy.printers import PythonPrinter
 
-from fuseline.compiler.frontend.size_one import symbol_of
+from fuseline.compiler.frontend.size_one import affine, example_values, symbol_of
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir.graph import Origin
 from fuseline.compiler.ir.index import Index, Shape, Symbol
@@ -19,52 +20,84 @@ _NOT_ONE = (("!=", 1), (">", 1), (">=", 2))
 _FINEST = 1 << 12  # a float with no larger denominator multiplies a size exactly
 
 
+def is_not_one(guard: Any) -> bool:
+    return (getattr(guard, "rel_op", None), getattr(guard, "rhs", None)) in _NOT_ONE
+
+
+def name_of_symbol(axis: str, size: int | torch.SymInt) -> str:
+    """In terms of the axis that has this size."""
+    _, scale, offset = affine(size) or (None, 1, 0)
+    shifted = f"({axis} {'-' if offset > 0 else '+'} {abs(offset)})" if offset else axis
+    return shifted if scale == 1 else f"({shifted} // {scale})"
+
+
+def as_python(expr: Any, names: Mapping[Any, str]) -> str:
+    """Renaming the symbols in the expression would have SymPy simplify it anew, and wrongly."""
+
+    class Printer(PythonPrinter):
+        def _print_Symbol(self, symbol: Any) -> str:
+            return names.get(symbol, str(symbol))
+
+    return str(Printer().doprint(expr))
+
+
 class Sizes:
     """The symbols of one exported program."""
 
     def __init__(
         self,
-        program: ExportedProgram,
+        program: ExportedProgram | None,
         *,
         two_is_meant: bool,
         refused: list[tuple[Origin, str]] | None,
+        may_be_zero: Collection[Any] = (),
     ) -> None:
-        """Export reports a least size of 2 for a `Dim` that has none, unless `two_is_meant`."""
+        """Export reports a least size of 2 for a `Dim` that has none, unless `two_is_meant`.
+
+        With no program, each symbol has to be fixed.
+        """
+        self._may_be_zero = may_be_zero
         self._lowered = 1 if two_is_meant else 2
         self._refused = refused
-        self._ranges = program.range_constraints
+        self._ranges = program.range_constraints if program else {}
         self._symbols: dict[Any, Index] = {}
         self._names: dict[Any, str] = {}
         self._environment: Any = None
+        self._example: dict[Any, int] = {}
+        self._divisors: dict[Index, Any] = {}  # taken to be positive, though their bounds are not
 
     def fix(self, size: int | torch.SymInt, value: Index) -> None:
         """Read the program with `value` for the symbol of a dynamic size."""
         if (symbol := symbol_of(size)) is not None:
             self._symbols[symbol] = value
+            self._example |= example_values([size])
 
-    def guards(self) -> list[tuple[Index, str]]:
-        """What export assumed of the sizes, as where the model branches on one."""
+    def guards(self, start: int) -> list[tuple[Index, str]]:
+        """What export assumed of the sizes, but for its first `start` guards."""
         found = []
-        for guard in self._environment.guards if self._environment else ():
+        for guard in self._environment.guards[start:] if self._environment else ():
             expr = self._environment.replace(guard.expr)
-            if (getattr(expr, "rel_op", None), getattr(expr, "rhs", None)) in _NOT_ONE:
+            if is_not_one(expr):
                 continue
             if expr.free_symbols and expr.free_symbols <= self._symbols.keys():
-                named = expr.xreplace({x: type(x)(self._names[x]) for x in expr.free_symbols})
+                named = as_python(expr, self._names)
                 try:
                     found.append((self._convert(expr), f"{named}, for which it was exported"))
                 except UnsupportedError as error:
                     raise FuselineError(f"cannot check what export assumed: {error}.") from None
-        return found
+        signs = ((x, f"{as_python(expr, self._names)} > 0") for x, expr in self._divisors.items())
+        return [*found, *signs]
 
     def declare(self, name: str, shape: Sequence[int | torch.SymInt]) -> None:
         """Take the symbols of an input's shape."""
+        self._example |= example_values(shape)
         for axis, size in enumerate(shape):
             for symbol in () if isinstance(size, int) else size.node.expr.free_symbols:
                 assert isinstance(size, torch.SymInt)
                 bounds, self._environment = self._ranges[symbol], size.node.shape_env
-                self._names.setdefault(symbol, f"{name}.shape[{axis}]")
+                self._names.setdefault(symbol, name_of_symbol(f"{name}.shape[{axis}]", size))
                 least = 1 if bounds.lower <= self._lowered else int(bounds.lower)
+                least = 0 if symbol in self._may_be_zero else least
                 if not bounds.upper.is_Integer and symbol not in self._symbols:
                     self._unbounded(f"axis {axis} of input '{name}'")
                 most = int(bounds.upper) if bounds.upper.is_Integer else size.node.hint
@@ -89,6 +122,21 @@ class Sizes:
     def condition(self, truth: torch.SymBool) -> Index:
         """An index that is positive exactly when `truth` holds."""
         return self._convert(truth.node.expr)
+
+    def of_expression(self, expr: Any) -> Index:
+        """The same, for a condition in SymPy. It does not hold where a divisor is not positive."""
+        self._divisors.clear()
+        holds = self._convert(expr)
+        return functools.reduce(ix.minimum, self._divisors, holds)
+
+    def _divides(self, divisor: Index, expr: Any) -> bool:
+        """Whether it is positive. If the example's is, a call is held to that."""
+        if ix.lower(divisor) >= 0:
+            return True
+        if isinstance(divisor, int) or not expr.subs(self._example).is_positive:
+            return False
+        self._divisors[divisor] = expr
+        return True
 
     def _fraction(self, expr: Any) -> tuple[Index, Index]:
         """A float that is about to be rounded, if Python's arithmetic rounds the same way.
@@ -130,7 +178,11 @@ class Sizes:
                 return ix.ceil_div(above, below)
             if type(expr).__name__ != "TruncToInt" or ix.lower(above) >= 0:
                 return above // below
-        args = [self._convert(arg) for arg in expr.args]
+        if expr.is_Relational and not all(arg.is_integer for arg in expr.args):
+            (p, q), (r, s) = map(self._fraction, expr.args)
+            args = [p * s, r * q]
+        else:
+            args = [self._convert(arg) for arg in expr.args]
         match type(expr).__name__, args:
             case "Add", _:
                 return ix.total(args)
@@ -138,11 +190,11 @@ class Sizes:
                 return ix.product(args)
             case "Pow" | "PowByNatural", [base, int(exponent)] if exponent >= 0:
                 return ix.product([base] * exponent)
-            case "FloorDiv" | "CleanDiv", [a, b] if ix.lower(b) >= 0:
+            case "FloorDiv" | "CleanDiv", [a, b] if self._divides(b, expr.args[1]):
                 return a // b
-            case "CeilDiv", [a, b] if ix.lower(b) >= 0:
+            case "CeilDiv", [a, b] if self._divides(b, expr.args[1]):
                 return ix.ceil_div(a, b)
-            case "Mod" | "PythonMod", [a, b] if ix.lower(b) >= 0:
+            case "Mod" | "PythonMod", [a, b] if self._divides(b, expr.args[1]):
                 return a % b
             case "Max" | "Or", _:
                 return functools.reduce(ix.maximum, args)
@@ -156,6 +208,8 @@ class Sizes:
                 return b - a + 1
             case ("StrictLessThan", [a, b]) | ("StrictGreaterThan", [b, a]):
                 return b - a
-            case "BooleanTrue", _:
-                return 1
+            case "Not", [a]:
+                return 1 - a
+            case "BooleanTrue" | "BooleanFalse", _:
+                return int(bool(expr))
         raise UnsupportedError(f"the size {expr} is not an integer expression")

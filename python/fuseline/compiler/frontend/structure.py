@@ -5,11 +5,13 @@ from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils._pytree import SUPPORTED_NODES, TreeSpec
+from torch.utils._pytree import SUPPORTED_NODES, TreeSpec, tree_leaves
 
+from fuseline.compiler.frontend.pytree_nodes import build_dataclass
 from fuseline.compiler.ir.index import Symbolic
 from fuseline.errors import FuselineError
 from fuseline.format.flat import Json
+from fuseline.runtime.arguments import context_text
 
 Records = dict[str, Callable[[dict[str, Any]], Any]]
 
@@ -44,7 +46,22 @@ def _field_names(spec: TreeSpec) -> list[str]:
     return [f"field{n}" for n in range(spec.num_children)]
 
 
+def _has_fields(spec: TreeSpec) -> bool:
+    """Whether its children are attributes, and their names all that the context holds."""
+    if spec.type is namedtuple or spec.type not in SUPPORTED_NODES:
+        return True
+    if not dataclasses.is_dataclass(spec.type):
+        return issubclass(spec.type, tuple) and hasattr(spec.type, "__match_args__")
+    names = {field.name for field in dataclasses.fields(spec.type)}
+    is_names = isinstance(spec.context, list) and all(
+        isinstance(x, str) and x in names for x in tree_leaves(spec.context)
+    )
+    return is_names and set(_field_names(spec)) <= names
+
+
 def _builder(spec: TreeSpec) -> Callable[[dict[str, Any]], Any]:
+    if spec.type not in SUPPORTED_NODES:  # it was while the model was traced
+        return lambda fields: build_dataclass(spec.type, fields.values(), spec.context)
     unflatten, kind, context = SUPPORTED_NODES[spec.type].unflatten_fn, spec.type, spec.context
     initialiser = getattr(getattr(kind, "__post_init__", None), "__qualname__", "")
     if initialiser != "ModelOutput.__post_init__" or not issubclass(kind, OrderedDict):
@@ -76,11 +93,15 @@ def tree(spec: TreeSpec, leaves: Iterator[Json], records: Records | None) -> Jso
         return {"dict": [list(item) for item in zip(map(_key, keys), children, strict=True)]}
     kind = spec.context if spec.type is namedtuple else spec.type
     name = f"{kind.__module__}.{kind.__qualname__}"
+    if records is None and not _has_fields(spec):
+        return {"node": name, "context": context_text(spec.context), "children": children}
     fields = dict(zip(_field_names(spec), children, strict=True))
     if records is not None:
         name += f"#{len(records)}" if name in records else ""
         records[name] = _builder(spec)
     elif dataclasses.is_dataclass(kind):  # export leaves out what is None, which must stay so
-        fields |= {x.name: fixed(None) for x in dataclasses.fields(kind) if x.name not in fields}
+        own = [x.name for x in dataclasses.fields(kind)]
+        unset = own if kind in SUPPORTED_NODES else spec.context[1]
+        fields |= {x: fixed(None) for x in unset if x not in fields}
     unpacks = {"unpacks": True} if issubclass(kind, tuple) else {}
     return {"record": name, "fields": [list(field) for field in fields.items()], **unpacks}

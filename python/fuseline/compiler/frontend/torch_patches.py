@@ -4,6 +4,7 @@ tests/test_torch_patches.py shows each fault without its patch, so it fails wher
 mended or moved what is patched.
 """
 
+import builtins
 import contextlib
 import gc
 import logging
@@ -12,6 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from traceback import StackSummary
 from types import FrameType
@@ -26,16 +28,18 @@ from torch._subclasses import fake_tensor
 from torch.export import _trace
 from torch.fx import GraphModule
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
-from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental import proxy_tensor, recording, symbolic_shapes
+from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, ShapeEnv
 from torch.fx.proxy import TracerBase
+from torch.nn.modules import transformer
 
-from fuseline.compiler.frontend import recurrent_operators
+from fuseline.compiler.frontend import autocast, recurrent_operators
 from fuseline.compiler.frontend.trace_cache import TraceCache
 from fuseline.errors import FuselineError
 
 TORCH = str(Path(torch.__file__).parent) + "/"
 NOT_THE_MODEL = (TORCH, str(Path(__file__).parents[2]) + "/")
-_NOT_A_LINE = (*NOT_THE_MODEL, "<string>", "<eval_with_key>", contextlib.__file__)
+NOT_A_LINE = (*NOT_THE_MODEL, "<string>", "<eval_with_key>", contextlib.__file__)
 VALUE_READERS = "item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"
 _COLLECT_EVERY = 30_000  # allocations
 
@@ -46,8 +50,11 @@ os.register_at_fork(after_in_child=compile_lock._at_fork_reinit)  # type: ignore
 
 @contextmanager
 def compile_turn() -> Iterator[None]:
-    """A compile makes millions of objects that live on, so Python collects less often meanwhile."""
-    with compile_lock:
+    """A compile makes millions of objects that live on, so Python collects less often meanwhile.
+
+    The caller's autocast is off, or it would change what the compiler itself computes.
+    """
+    with compile_lock, autocast.entered(autocast.current(), enabled=False):
         before = gc.get_threshold()
         gc.set_threshold(before[0] and max(before[0], _COLLECT_EVERY))
         try:
@@ -95,6 +102,20 @@ def recurrent_layers() -> Iterator[None]:
         yield
 
 
+def is_said_to_be_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    return is_causal is True
+
+
+def causal_masks() -> AbstractContextManager[None]:
+    """`nn.Transformer`'s stacks read a mask to see if it is causal. To apply it gives the same."""
+    return patched(transformer, "_detect_is_causal_mask", is_said_to_be_causal)
+
+
+def causal_masks_in_dynamo() -> None:
+    """There that breaks the graph. This one lasts, as Dynamo traces before it calls a backend."""
+    torch.compiler.substitute_in_graph(transformer._detect_is_causal_mask)(is_said_to_be_causal)
+
+
 class _InnermostLine:
     """In place of a whole traceback."""
 
@@ -105,7 +126,7 @@ class _InnermostLine:
     def summary(self) -> StackSummary:
         frame: Any = sys._getframe(1)
         while frame and (name := frame.f_code.co_filename) != torch.export.__file__:
-            if not name.startswith(_NOT_A_LINE):
+            if not name.startswith(NOT_A_LINE):
                 return StackSummary.from_list([(name, frame.f_lineno, frame.f_code.co_name, "")])
             frame = frame.f_back
         return StackSummary()
@@ -118,6 +139,52 @@ def source_lines() -> Iterator[None]:
         patched(torch.fx.proxy, "CapturedTraceback", _InnermostLine),
         patched(TracerBase, "_filter_traceback_frames", lambda _, frames: frames),
     ):
+        yield
+
+
+def guard_lines() -> AbstractContextManager[None]:
+    """A guard notes the user's line only under Dynamo."""
+    plain = ShapeEnv._get_sloc
+
+    def located(environment: ShapeEnv, *args: Any, **kwargs: Any) -> Any:
+        lines = [f"{Path(x.filename).name}:{x.lineno}" for x in _InnermostLine().summary()]
+        return replace(plain(environment, *args, **kwargs), maybe_user_loc="".join(lines) or None)
+
+    return patched(ShapeEnv, "_get_sloc", located)
+
+
+def unproved_guards() -> AbstractContextManager[None]:
+    """Export refuses a guard that it cannot prove for all of a `Dim`, even one that always holds.
+
+    The guards stay in its shape environment, and whoever uses this has to check them.
+    """
+
+    def tie_sizes(*, fake_mode: Any, equalities_inputs: Any, **_: Any) -> None:
+        environment = fake_mode.shape_env
+        tracked = environment.tracked_fakes
+        try:
+            environment.produce_guards(
+                [x.fake for x in tracked],
+                [x.source for x in tracked],
+                input_contexts=[x.symbolic_context for x in tracked],
+                equalities_inputs=equalities_inputs,
+                ignore_static=False,
+            )
+        except ConstraintViolationError as error:
+            if not str(error).startswith("Constraints violated"):  # the example is at fault
+                raise
+        environment.frozen = True
+
+    return patched(_trace, "produce_guards_and_solve_constraints", tie_sizes)
+
+
+@contextmanager
+def quiet_failures() -> Iterator[None]:
+    """Export prints the graph so far, and logs tracebacks, before it raises an error."""
+    with ExitStack() as stack:
+        for module in (_trace, fake_tensor, symbolic_shapes, recording):
+            stack.enter_context(silenced(module.__name__))
+        stack.enter_context(patched(_trace, "print", lambda *_, **__: None))
         yield
 
 
@@ -159,6 +226,20 @@ def data_assignment() -> AbstractContextManager[None]:
     return patched(Tensor, "data", property(plain.__get__, assign))
 
 
+def validated_distributions() -> AbstractContextManager[None]:
+    """`torch.distributions` branches on whether its parameters are valid. That is an assertion."""
+    plain = torch._is_all_true
+
+    def asserted(valid: Tensor) -> Any:
+        asker = sys._getframe(1).f_globals.get("__name__", "")
+        if not (fake_tensor.is_fake(valid) and asker.startswith("torch.distributions.")):
+            return plain(valid)
+        torch._assert_async(valid.all(), "a distribution's parameter or value is not valid")
+        return True
+
+    return patched(torch, "_is_all_true", asserted)
+
+
 def real_arithmetic() -> AbstractContextManager[None]:
     """Export really runs `self.count += 1` on a tensor that is no buffer, and so changes it."""
     plain = fake_tensor.should_allow_numbers_as_tensors
@@ -168,6 +249,19 @@ def real_arithmetic() -> AbstractContextManager[None]:
         return plain(op) and not (in_dispatch and op._schema.is_mutable)
 
     return patched(fake_tensor, "should_allow_numbers_as_tensors", may_run)
+
+
+def symbolic_len() -> AbstractContextManager[None]:
+    """`len(x)` has to be an int, and so fixes a dynamic size. All of Python is slower for this."""
+    plain = builtins.len
+
+    def length(x: Any) -> Any:
+        is_traced = type(x) is fake_tensor.FakeTensor and x.ndim
+        if is_traced and not sys._getframe(1).f_code.co_filename.startswith(NOT_THE_MODEL):
+            return x.shape[0]
+        return plain(x)
+
+    return patched(builtins, "len", length)
 
 
 def builtins_of_export() -> AbstractContextManager[None]:
@@ -214,6 +308,8 @@ def for_export() -> Iterator[None]:
     with ExitStack() as stack:
         for patch in (lstm_states, source_lines, data_assignment, real_arithmetic, own_attributes):
             stack.enter_context(patch())
+        stack.enter_context(validated_distributions())
+        stack.enter_context(guard_lines())
         for patch in (repeated_operators, idle_no_grad, unwritten_code):  # these only save time
             stack.enter_context(patch())
         yield

@@ -77,6 +77,7 @@ class State(Op):
     name: str
     initial: Weight | None  # None is zeros
     visible: bool = False  # to the host, while the device runs
+    random: bool = False  # whether it is the key of random numbers, which the runtime seeds
 
 
 @dataclass(eq=False)

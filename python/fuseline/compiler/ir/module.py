@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fuseline.compiler.ir.graph import Constant, Graph, Value
@@ -21,6 +21,8 @@ class Method:
     specializations: list[Specialization]  # nearly always one. The last is the general one.
     call: dict[str, Any] | None = None  # as docs/format.md has it
     scalars: Sequence[Symbol] = ()  # the symbols that the caller gives, and no input's shape
+    # Of the symbols by name, over all specializations. Each graph may have narrower ones.
+    bounds: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     @staticmethod
     def of(

@@ -91,6 +91,10 @@ class _AdvancedIndex:
         return [next(whole) if p is None else broadcast_at(p, i[self.span]) for p in self.positions]
 
 
+def indexed_shape(x: Value, positions: list[Value | None]) -> tuple[Index, ...]:
+    return _AdvancedIndex(x, positions).shape
+
+
 @lowers("index.Tensor", "_unsafe_index.Tensor")
 def index(out: Result, x: Value, positions: list[Value | None]) -> Value:
     where = _AdvancedIndex(x, positions)
@@ -215,6 +219,23 @@ def _repeated_positions(out: Result, counts: Value) -> Value:
         fits = sc.checked(sc.apply("eq", at(ends, ends.size - 1), sc.of_index(size)))
         source = count_leading(ends.size, lambda j: at(ends, j) <= sc.of_index(i))
         return sc.cast(sc.where(fits, source, 0), out.dtype)
+
+    return loop(out.shape, out.dtype, body)
+
+
+@lowers("nonzero_static")
+def _first_positions(out: Result, x: Value, *, fill_value: int = -1) -> Value:
+    if x.size == 0:
+        return filled(out, fill_value)
+    ends = running("add", convert(convert(reshape(x, [x.size]), DType.BOOL), DType.INT64), 0)
+
+    def body(i: Index, dim: Index) -> Scalar:
+        place = count_leading(x.size, lambda j: at(ends, j) <= sc.of_index(i))
+        found = sc.const(fill_value, out.dtype)
+        for n, index in enumerate(ix.unflatten(sc.clamped(place, x.size), x.shape)):
+            is_own = sc.inside([dim - n], [1]) & (place < sc.of_index(x.size, place.dtype))
+            found = sc.where(is_own, sc.of_index(index), found)
+        return found
 
     return loop(out.shape, out.dtype, body)
 

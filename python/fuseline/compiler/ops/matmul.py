@@ -22,6 +22,7 @@ class Matmul(Template):
     """`out[i, m, n] = sum(a[i, m, k] * b[i, n, k]) + bias[n]`, the bias being optional."""
 
     pairs: bool = False  # whether its reader takes neighbouring columns together
+    exact: bool = False  # whether its matrix is part of an algorithm, and so is never quantised
 
     @property
     def operand_names(self) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Index
 from fuseline.compiler.ir.scalar import Scalar, apply, where
 from fuseline.compiler.ops.activations import clamp, relu
+from fuseline.compiler.ops.byte_resampling import resized_bytes
 from fuseline.compiler.ops.pointwise import as_stored
 from fuseline.compiler.ops.reductions import finish
 from fuseline.compiler.ops.registry import Result, UnsupportedError, lowers
@@ -118,9 +119,13 @@ def _antialiased(
 def _interpolate(mode: str, out: Result, x: Value, _size: Any, *args: Any) -> Value:
     """The factors come as one list, or one by one."""
     corners, *factors = (False, *args) if mode.startswith("nearest") else args
-    if not x.dtype.is_float and not mode.startswith("nearest"):
-        raise UnsupportedError("integers are interpolated in PyTorch's own fixed point")
     factors = factors[0] if isinstance(factors[0], list) else factors * (x.rank - 2)
+    if not x.dtype.is_float and not mode.startswith("nearest"):
+        if x.dtype is not DType.UINT8 or x.rank != 4:
+            raise UnsupportedError("of integers, only images of bytes are interpolated")
+        for dim in (3, 2):
+            x = resized_bytes(x, dim, out.shape[dim], mode, corners, factors[dim - 2])
+        return x
     if mode == "nearest" and x.rank == 4 and x.shape == out.shape:  # whatever the factors
         return x
     # Lanes share their taps along all axes but the last. So when shrinking, that one goes last.

@@ -38,7 +38,7 @@ def quantize_weights(graph: Graph, format: BlockFormat | None, tied: dict[Weight
         return tuple(map(constant, parts))
 
     def change(value: Value) -> Value | None:
-        if not isinstance(value.op, Matmul) or value.shape[0] != 1:
+        if not isinstance(value.op, Matmul) or value.op.exact or value.shape[0] != 1:
             return None
         a, weight, *bias = value.inputs
         if not is_known(weight) or value.dtype.compute is not DType.FLOAT32:

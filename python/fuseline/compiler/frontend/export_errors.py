@@ -1,0 +1,69 @@
+"""What went wrong in an export, told in a few lines and from the user's own code."""
+
+import linecache
+import re
+import sysconfig
+from pathlib import Path
+from traceback import walk_tb
+
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from fuseline.compiler.frontend.torch_patches import NOT_A_LINE
+
+_PATHS = sysconfig.get_paths()
+_INSTALLED = _PATHS["purelib"], _PATHS["platlib"]
+_NODE_LINE = re.compile(r'File "([^"]+)", line (\d+)')
+# Where PyTorch goes on from the fault to a graph, a traceback or its own debugging switches.
+_APPENDIX = re.compile(
+    r"\n\s*(While executing|from user code|Original traceback|For more information|Set TORCH"
+    r"|The error above occurred|Developer debug context|Hint:|Traceback|def forward\(|graph\(\))"
+)
+_MOST_LINES = 6
+_ON_DATA = (
+    "Python needs a value that is in a tensor, as an `if`, a loop or a size does, and a trace has "
+    "no values"
+)
+_ON_DATA_ADVICE = "Choose with torch.where or torch.cond, and loop with torch.while_loop."
+
+
+def _lines(error: BaseException | None) -> list[tuple[str, int]]:
+    """Those outside PyTorch and Fuseline, outermost first."""
+    while error is not None:
+        frames = [(frame.f_code.co_filename, n) for frame, n in walk_tb(error.__traceback__)]
+        frames += ((file, int(n)) for file, n in _NODE_LINE.findall(str(error)))
+        own = [(file, n) for file, n in frames if not file.startswith(NOT_A_LINE)]
+        library = _PATHS["stdlib"]
+        if own := [x for x in own if x[0].startswith(_INSTALLED) or not x[0].startswith(library)]:
+            return own
+        error = error.__cause__ or error.__context__
+    return []
+
+
+def is_from_data(error: BaseException | None) -> bool:
+    """Whether Python asked for a value that a trace does not have."""
+    cause = error and error.__cause__
+    return isinstance(error, GuardOnDataDependentSymNode) or bool(cause and is_from_data(cause))
+
+
+def _fault(error: BaseException) -> str:
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return _ON_DATA
+    lines = _APPENDIX.split(str(error))[0].strip().splitlines()
+    return "\n".join(f"{type(error).__name__}: {chr(10).join(lines)}".splitlines()[:_MOST_LINES])
+
+
+def in_one_line(error: BaseException) -> str:
+    place = [f" at {Path(file).name}:{n}" for file, n in _lines(error)[-1:]]
+    return f"the model fails{''.join(place)}: {_fault(error).splitlines()[0].rstrip('.')}"
+
+
+def explained(what: str, error: BaseException) -> str:
+    """With the innermost line and, if that is a library's, the user's line that led there."""
+    lines = _lines(error)
+    own = [x for x in lines if not x[0].startswith(_INSTALLED)]
+    parts = [f"{what}. {_fault(error).rstrip('.')}."]
+    for file, n in dict.fromkeys([*own[-1:], *lines[-1:]]):
+        parts.append(f"  {file}:{n}: {linecache.getline(file, n).strip()}".rstrip(": "))
+    if isinstance(error, GuardOnDataDependentSymNode):
+        parts.append(_ON_DATA_ADVICE)
+    return "\n".join(parts)
