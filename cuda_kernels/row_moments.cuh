@@ -1,12 +1,12 @@
-// A layer norm between two GEMMs, with no kernel of its own.
+// A layer norm or an RMS norm between two GEMMs, with no kernel of its own.
 //
 // The first one's epilogue stores the moments of each band of columns. The second combines those of
 // its rows while it multiplies them raw, and its epilogue corrects the sums. (It is slower to take
 // the moments there from shared memory, since each tile of a row would do it again.)
 //
 // The first one's `store` returns the run, and `measured(batch, m, n)` says where its band's mean
-// and variance go. The second one has `epsilon`, `bands` and `moments(batch, m, band)`, which says
-// where they are, and its `store` takes Normalised sums.
+// and variance go. The second one has `epsilon`, `centred`, `bands` and `moments(batch, m, band)`,
+// which says where they are, and its `store` takes Normalised sums.
 #pragma once
 
 #include "prelude.cuh"
@@ -56,7 +56,7 @@ struct RowMoments<Op> {
   // Distances from the first band's mean cancel little, and are zero in an even row. Then so is the
   // norm, whatever the rounding of its product.
   FL_INLINE Moments whole() const {
-    const float first = __shfl_sync(0xffffffff, parts[0][0], threadIdx.x & 28, 32);
+    const float first = Op::centred ? __shfl_sync(~0u, parts[0][0], threadIdx.x & 28, 32) : 0;
     float total = 0, squares = 0;
 #pragma unroll
     for (int i = 0; i < share; ++i) {
@@ -65,9 +65,9 @@ struct RowMoments<Op> {
       total += distance;
       squares += fmaf(distance, distance, parts[i][1]);
     }
-    const float offset = team_reduce<4>(total, Sum{}) * (1.0f / Op::bands);
+    const float offset = Op::centred ? team_reduce<4>(total, Sum{}) * (1.0f / Op::bands) : 0;
     const float variance = team_reduce<4>(squares, Sum{}) * (1.0f / Op::bands) - offset * offset;
-    return {first + offset, variance <= 0 ? 0 : rsqrt(variance + Op::epsilon)};
+    return {first + offset, Op::centred && variance <= 0 ? 0 : rsqrt(variance + Op::epsilon)};
   }
 };
 

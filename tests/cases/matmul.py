@@ -70,6 +70,29 @@ def norms_between_products():
     return Example(trained(model), randn((2, 37, 224)))
 
 
+def written_rms_norm(x, scale):
+    wide = x.float()
+    return scale * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+@case(HALVES)
+def rms_norms_between_products_that_repeat():
+    def forward(m, x):
+        for _ in range(2):
+            x = m.start(x) + x
+            x = m.second(written_rms_norm(x, m.scale)) + x
+            x = m.third(unit := m.norm(x)) + unit
+        return x.unbind()
+
+    x = torch.randn(5, 7, 256)
+    x[0] += 30
+    x[1], x[2] = 0, x[2] * 1e-3
+    x[3, 0, 7], x[3, 1, 200] = NAN, INF
+    layers = {name: nn.Linear(256, 256, bias=False) for name in ("start", "second", "third")}
+    model = net(forward, scale=weight(256), norm=nn.RMSNorm(256, 1e-5), **layers)
+    return Example(trained(model), (x,))
+
+
 @case()
 def norms_of_hard_rows_before_a_product():
     def forward(m, x):

@@ -84,6 +84,41 @@ def with_plain_queries_that_are_kept():
     return layer(halves, more=lambda q, k: [q + 1])
 
 
+def sampler(*, keep=False):
+    """A prefix's keys, joined in each of three steps with those of one layer that repeats."""
+
+    def heads(layers, x, start):
+        q, k, v = (y(x).unflatten(-1, (-1, SIZE)).transpose(1, 2) for y in layers)
+        tables = [y[start : start + x.shape[1]] for y in (cos, sin)]
+        return *(halves(y, *(z.to(x) for z in tables)) for y in (q, k)), v
+
+    def forward(m, prefix, x):
+        q, *cache = heads(m.prefix, prefix, 0)
+        results = [attend(q, *cache)]
+        for _ in range(3):
+            q, *new = heads(m.step, x, 40)
+            cache = [torch.cat(pair, 2) for pair in zip(cache, new, strict=True)]
+            x = x + attend(q, *cache).transpose(1, 2).flatten(2)
+            results += cache[:1] if keep else []
+            cache = [y[:, :, :40] for y in cache]
+        return x, *results
+
+    cos, sin = (f(torch.rand(64, SIZE) * 6) for f in (torch.cos, torch.sin))
+    layers = [nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in "qkv") for _ in range(2)]
+    model = net(forward, prefix=layers[0], step=layers[1])
+    return Example(model, (torch.randn(1, 40, WIDTH), torch.randn(1, 24, WIDTH)))
+
+
+@case((torch.float32, torch.float16))
+def in_the_steps_of_a_sampler():
+    return sampler()
+
+
+@case((torch.float32,))
+def in_steps_whose_joined_keys_are_kept():
+    return sampler(keep=True)
+
+
 @case()
 def by_angles_from_a_sibling_projection():
     def forward(m, x):

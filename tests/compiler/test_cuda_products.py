@@ -7,6 +7,8 @@ from torch import nn
 import fuseline
 from fuseline.format.sizes import evaluate
 from tests.cases.case import net, randn
+from tests.cases.matmul import written_rms_norm
+from tests.cases.rotary import sampler
 from tests.harness import built_variant
 
 
@@ -41,6 +43,39 @@ def post_norm(m, x):
 def test_a_norm_between_small_products_has_no_dispatch():
     assert dispatches(block(post_norm)) == 3
     assert dispatches(block(post_norm, target="cuda:sm_80")) == 4
+
+
+@pytest.mark.parametrize(
+    ("norm", "count"),
+    [
+        (lambda m, x: m.norm(x), 2),
+        (lambda m, x: written_rms_norm(x, m.norm.weight), 2),
+        (lambda m, x: written_rms_norm(x, m.norm.weight) + 1, 3),
+        (lambda m, x: written_rms_norm(x, x), 3),
+        (lambda m, x: x * torch.rsqrt(x.float().abs().mean(-1, keepdim=True) + 1e-6).half(), 3),
+    ],
+)
+def test_an_rms_norm_has_no_dispatch_however_it_is_written(norm, count):
+    program = block(lambda m, x: m.second(norm(m, m.first(x))), norm=nn.RMSNorm(256))
+    assert dispatches(program) == count
+
+
+def test_a_layer_that_repeats_is_folded_each_time_on_one_weight():
+    def forward(m, x):
+        for _ in range(3):
+            x = m.norm(m.first(x))
+            x = m.second(x) * m.third(x)
+        return x
+
+    steps, size = block(forward)
+    assert len(steps) == 3 * 3 and size // 2 < 3 * 260 * 256
+
+
+def test_a_sampler_s_steps_copy_neither_their_cache_nor_their_rotated_keys():
+    model, args = (example := sampler()).model.half(), tuple(x.half() for x in example.args)
+    (variant,) = fuseline.build(model, args, targets=["cuda:sm_90"])._flat.header["variants"]
+    labels = [x["label"] for x in variant["methods"][0]["steps"]]
+    assert sum("linear" in x for x in labels) == 4 and len(labels) <= 2 + 4 * 2, labels
 
 
 def test_a_convolution_takes_the_moments_of_a_group_norm():

@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.build import at, loop, through_views
-from fuseline.compiler.ir.graph import Template, Users, Value
+from fuseline.compiler.ir.graph import Template, Users, Value, readers_of
 from fuseline.compiler.ir.index import Index
 from fuseline.compiler.ir.scalar import Scalar
 from fuseline.compiler.ops.constants import filled
@@ -53,10 +54,23 @@ def with_bias(value: Value, sums: Value, bias: Value | None = None) -> Value:
     return elementwise(out, lambda x, b: x if b is None else x + b, sums, bias)
 
 
-def is_private(weight: Value, users: Users) -> bool:
-    """If not, it is tied to another use, and a changed copy would have it stored twice."""
+def weight_readers(product: Value, users: Users) -> list[Value | None]:
+    """All that read its weight, itself among them."""
+    weight = product.inputs[1]
     base = through_views(at(weight, *weight.axes)).attr
-    return len(users.get(weight, ())) <= 1 and len(users.get(base, ())) <= 1
+    return readers_of(base, users) if base in users else [product]
+
+
+def at_odds(forms: Mapping[Value, object], users: Users) -> set[Value]:
+    """The products whose weight would be stored twice, if each gave it such a form of its own.
+
+    A layer that runs several times, as in the steps of a sampler, wants the same form each time.
+    """
+    return {
+        x
+        for x, form in forms.items()
+        if any(y not in forms or forms[y] != form for y in weight_readers(x, users))
+    }
 
 
 def batched_matmul(a: Value, b: Value, bias: Value | None = None) -> Value:

@@ -1,14 +1,14 @@
 """Normalisation."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.build import at, loop
 from fuseline.compiler.ir.dtype import DType
-from fuseline.compiler.ir.graph import Loop, Value
+from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Index
 from fuseline.compiler.ir.scalar import Scalar, apply
 from fuseline.compiler.ir.weight import Transform
@@ -71,38 +71,6 @@ def layer_norm(
 ) -> list[Value]:
     unit, *statistics = _standardise(x, range(-len(shape), 0), eps)
     return [elementwise(out, _affine, unit, weight, bias), *statistics]
-
-
-class LayerNorm(NamedTuple):
-    """Over the last axis."""
-
-    x: Value
-    scale: Value | None
-    shift: Value | None
-    epsilon: float
-
-
-def _are_alike(a: Value, b: Value) -> bool:
-    same = (a.op, a.shape, a.dtype, len(a.inputs)) == (b.op, b.shape, b.dtype, len(b.inputs))
-    return a is b or (same and all(map(_are_alike, a.inputs, b.inputs)))
-
-
-def as_layer_norm(value: Value) -> LayerNorm | None:
-    """The arguments with which `layer_norm` makes these very loops, if there are any."""
-    if not isinstance(value.op, Loop) or not value.inputs or len(value.inputs[0].inputs) != 3:
-        return None
-    (centred, _, factor), parameters = value.inputs[0].inputs, value.inputs[1:]
-    if not isinstance(factor.op, Loop) or factor.op.body.op != "rsqrt" or not centred.inputs:
-        return None
-    x, epsilons = centred.inputs[0], [y.attr for y in sc.walk([factor.op.body]) if y.op == "const"]
-    if x.shape != value.shape or any(y.shape != x.shape[-1:] for y in parameters):
-        return None
-    scale, shift = (*parameters, None, None)[:2]
-    for norm in (LayerNorm(x, scale, shift, y) for y in epsilons if x.dtype.is_float):
-        out = Result(value.shape, value.dtype)
-        if _are_alike(layer_norm(out, x, [x.shape[-1]], *norm[1:])[0], value):
-            return norm
-    return None
 
 
 @lowers("rms_norm")

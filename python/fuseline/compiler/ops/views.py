@@ -6,10 +6,10 @@ from typing import Any
 
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
-from fuseline.compiler.ir.build import at, broadcast_at, loop
+from fuseline.compiler.ir.build import at, broadcast_at, element, loop, through_views
 from fuseline.compiler.ir.deferred import Deferred
 from fuseline.compiler.ir.dtype import DType
-from fuseline.compiler.ir.graph import Value
+from fuseline.compiler.ir.graph import Loop, Value
 from fuseline.compiler.ir.index import Index, Shape
 from fuseline.compiler.ir.scalar import Scalar
 from fuseline.compiler.ops.registry import Result, UnsupportedError, lowers
@@ -109,7 +109,14 @@ def _expand(out: Result, x: Value, *_: Any) -> Value:
 
 @lowers("slice.Tensor")
 def _slice(out: Result, x: Value, dim: int, start: Index | None, _end: Any, step: Index) -> Value:
-    return narrow(x, dim, slice_start(start, x.shape[dim]), out.shape[dim], step)
+    """One that lies within a part of a concatenation, as a cropped cache does, views that part."""
+    view = narrow(x, dim, slice_start(start, x.shape[dim]), out.shape[dim], step)
+    load = through_views(at(view, *view.axes))
+    if isinstance(op := load.attr.op, Loop) and op.body.op == "where" and not op.stored:
+        part = element(load.attr, load.indices)
+        if part.op == "load" and part.attr.dtype is view.dtype:
+            return loop(view.shape, view.dtype, lambda *_: part)
+    return view
 
 
 @lowers("select.int")

@@ -5,6 +5,7 @@ the same for any order of a head's columns, if queries and keys agree on it. So 
 are reordered to make such columns neighbours.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -24,11 +25,11 @@ from fuseline.compiler.ir.graph import (
     readers_of,
 )
 from fuseline.compiler.ir.index import Index, Shape, Var
-from fuseline.compiler.ir.operand import locate
+from fuseline.compiler.ir.operand import joined_parts, locate
 from fuseline.compiler.ir.scalar import Scalar
 from fuseline.compiler.ops.attention import Attention
 from fuseline.compiler.ops.constants import derived, is_known
-from fuseline.compiler.ops.matmul import Matmul, is_private
+from fuseline.compiler.ops.matmul import Matmul, at_odds
 from fuseline.compiler.ops.views import reshape
 
 _FARTHEST = 10  # operators between the product and the attention
@@ -145,55 +146,67 @@ def _point(rotation: Rotation, row: Index, head: Index) -> dict[Var, Index] | No
     return ix.invert(m * heads + (n - columns.start) // size, axes, row * heads + head)
 
 
-def _heads(x: Value) -> tuple[Value, Value] | None:
-    """What `x` is a view of, and the same with the columns of a head as its last axis."""
-    load, size, column = through_views(at(x, *x.axes)), x.shape[3], x.axes[3]
-    base: Value = load.attr
+def _parts(x: Value) -> list[Scalar]:
+    """An element of queries or keys, in each tensor that they are joined from, as a cache is."""
+    parts = joined_parts(x)
+    if parts and x.axes[3] not in parts[0].valid.vars:
+        return [part.load for part in parts]
+    return [through_views(at(x, *x.axes))]
+
+
+def _in_heads(load: Scalar, x: Value) -> Value | None:
+    """A part of `x`, with the columns of a head as its last axis."""
+    base, size, column = load.attr, x.shape[3], x.axes[3]
     last = 1 if base.shape[-1:] == (size,) else 2  # pairs may have been stacked
     in_order = ix.flatten(load.indices[-last:], base.shape[-last:]) == column
     is_whole = ix.product(base.shape[-last:]) == size and isinstance(size, int) and size % _RUN == 0
     if not in_order or not is_whole or any(column in ix.variables(i) for i in load.indices[:-last]):
         return None
-    return base, reshape(base, (*base.shape[:-last], size))
+    return reshape(base, (*base.shape[:-last], size))
 
 
-def _rotation_of(x: Value, users: Users) -> Rotation | None:
-    """That of an attention's queries or keys, if nothing else reads them."""
-    if not (heads := _heads(x)) or not isinstance(heads[0].op, Loop):
-        return None
-    (base, value), size = heads, ix.upper(x.shape[3])
+def _rotation_of(base: Value, value: Value, users: Users) -> Rotation | None:
+    """`value` is `base` in heads."""
+    size = ix.upper(value.shape[-1])
     between = _from_product(base)
     products = [y for y in between if isinstance(y.op, Matmul)]
-    if len(products) != 1 or len(readers_of(base, users)) != 1:
+    if len(products) != 1 or not isinstance(base.op, Loop):
         return None
     (product,), inner = products, between - {base, *products}
     if not all(between.issuperset(users[y]) for y in inner):
         return None
     suits = product.shape[0] == 1 and product.shape[2] % PAIRED_COLUMNS == 0
-    if not suits or product.dtype is not value.dtype or not is_private(product.inputs[1], users):
+    if not suits or product.dtype is not value.dtype:
         return None
     pairings = (Pairing(n, y) for n in range(size, 0, -_RUN) for y in (False, True))
     found = next(filter(None, (_rotation(value, between, y) for y in pairings)), None)
     if not found or _point(found, 0, 0) is None or found.columns.start % _RUN:
         return None
-    return found if value.size == product.shape[1] * len(found.columns) else None
+    is_whole = value.size == product.shape[1] * len(found.columns)
+    return found if is_whole and _is_alone(found, users) else None
 
 
 def _product(rotation: Rotation) -> Value:
     return next(x for x in rotation.between if isinstance(x.op, Matmul))
 
 
-def _are_alone(rotations: Sequence[Rotation], users: Users) -> bool:
-    """Whether each has columns that nothing else reads."""
-    for rotation in rotations:
-        product, columns = _product(rotation), rotation.columns
-        for user in set(users[product]) - rotation.between:
-            if user is None or not isinstance(user.op, Loop):
-                return False
-            read = [x.indices[2] for x in sc.loads([element(user, user.axes)]) if x.attr is product]
-            if any(ix.upper(n) >= columns.start and ix.lower(n) < columns.stop for n in read):
-                return False
-    return rotations[0].between & rotations[1].between <= {_product(rotations[0])}
+def _is_alone(rotation: Rotation, users: Users) -> bool:
+    """Whether nothing else reads its columns."""
+    product, columns = _product(rotation), rotation.columns
+    for user in set(users[product]) - rotation.between:
+        if user is None or not isinstance(user.op, Loop):
+            return False
+        read = [x.indices[2] for x in sc.loads([element(user, user.axes)]) if x.attr is product]
+        if any(ix.upper(n) >= columns.start and ix.lower(n) < columns.stop for n in read):
+            return False
+    return True
+
+
+def _spans(rotations: Sequence[Rotation]) -> list[tuple[int, int, Index, int]]:
+    reordered = (x for x in rotations if not x.pairing.interleaved)
+    return [
+        (x.columns.start, x.columns.stop, x.value.shape[-1], x.pairing.width) for x in reordered
+    ]
 
 
 def _paired(x: torch.Tensor, axis: int, spans: list[tuple[int, int, int, int]]) -> torch.Tensor:
@@ -230,12 +243,7 @@ def _fold(
 ) -> dict[Value, Value]:
     """What takes the place of the product, and of each rotated value."""
     a, *parameters = product.inputs
-    spans = [
-        (x.columns.start, x.columns.stop, x.value.shape[-1], x.pairing.width)
-        for x in rotations
-        if not x.pairing.interleaved
-    ]
-    if spans:
+    if spans := _spans(rotations):
         parameters = [derived(x.shape, x.dtype, _paired, x, x.rank // 2, spans) for x in parameters]
     sums = replace(product, op=Matmul(pairs=True), inputs=(a, *parameters))
 
@@ -260,9 +268,33 @@ def _fold(
         return {product: whole} | {x.base: view(x) for x in rotations}
 
 
-def _with_own_factors(pairs: list[list[Rotation]], users: Users) -> list[list[Rotation]]:
+def _scored(users: Users) -> tuple[list[list[Value]], dict[Value, Rotation]]:
+    """The tensors of each attention's queries and keys, and the rotations that serve no more."""
+    meetings, views, joins = list[list[Value]](), defaultdict[Value, list[Any]](list), set[Value]()
+    for value in (x for x in users if isinstance(x.op, Attention) and not x.op.cached):
+        meetings.append([])
+        for x in value.inputs[:2]:
+            parts = _parts(x)
+            if parts[1:]:
+                joins.add(through_views(at(x, *x.axes)).attr)
+            for load in parts:
+                meetings[-1].append(load.attr)
+                views[load.attr].append(_in_heads(load, x))
+
+    def uses(value: Value) -> int:
+        return sum(uses(x) if x in joins else 1 for x in readers_of(value, users))
+
+    found = {
+        base: _rotation_of(base, each[0], users)
+        for base, each in views.items()
+        if all(x and x.shape == each[0].shape for x in each) and uses(base) == len(each)
+    }
+    return meetings, {base: x for base, x in found.items() if x}
+
+
+def _with_own_factors(rotations: dict[Value, Rotation], users: Users) -> dict[Value, Rotation]:
     """Those whose factors are ready before the products, and so come from none of them."""
-    later = {_product(x) for pair in pairs for x in pair}
+    later = {_product(x) for x in rotations.values()}
     for value in users:
         if not later.isdisjoint(value.inputs):
             later.add(value)
@@ -270,20 +302,29 @@ def _with_own_factors(pairs: list[list[Rotation]], users: Users) -> list[list[Ro
     def sources(x: Rotation) -> set[Value]:
         return {load.attr for load in sc.loads(y for side in x.factors for y in side)}
 
-    return [pair for pair in pairs if all(later.isdisjoint(sources(x)) for x in pair)]
+    return {base: x for base, x in rotations.items() if later.isdisjoint(sources(x))}
+
+
+def _by_product(users: Users) -> dict[Value, list[Rotation]]:
+    """All that meet in a score must be reordered alike, and all that share a weight."""
+    meetings, rotations = _scored(users)
+    rotations = _with_own_factors(rotations, users)
+    while True:
+        found = dict[Value, list[Rotation]]()
+        for x in rotations.values():
+            found.setdefault(_product(x), []).append(x)
+        forms = {product: _spans(each) for product, each in found.items()}
+        unfit = {x.base for product in at_odds(forms, users) for x in found[product]}
+        for bases in meetings:
+            if len({x in rotations and rotations[x].pairing for x in bases}) > 1:
+                unfit.update(bases)
+        if not unfit:
+            return found
+        rotations = {base: x for base, x in rotations.items() if base not in unfit}
 
 
 def fold_rotary_embeddings(graph: Graph) -> None:
-    users, pairs, found = graph.users(), [], dict[Value, list[Rotation]]()
-    for value in users:
-        if not isinstance(value.op, Attention) or value.op.cached:
-            continue
-        q = _rotation_of(value.inputs[0], users)
-        k = q and _rotation_of(value.inputs[1], users)
-        if q and k and q.pairing == k.pairing and _are_alone([q, k], users):
-            pairs.append([q, k])
-    for x in (x for pair in _with_own_factors(pairs, users) for x in pair):
-        found.setdefault(_product(x), []).append(x)
+    found = _by_product(graph.users())
     new, tables = dict[Value, Value](), dict[Any, Value]()
 
     def folded(value: Value) -> Value | None:
@@ -292,3 +333,4 @@ def fold_rotary_embeddings(graph: Graph) -> None:
         return new.get(value)
 
     graph.transform(folded)
+    graph.merge_constants({})

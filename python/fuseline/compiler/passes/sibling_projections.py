@@ -8,9 +8,9 @@ from itertools import takewhile
 import torch
 
 from fuseline.compiler.ir import index as ix
-from fuseline.compiler.ir.graph import Graph, Origin, Value, originating
+from fuseline.compiler.ir.graph import Graph, Origin, Users, Value, originating
 from fuseline.compiler.ops.constants import concatenated, derived, dtype_of, is_known, torch_dtype
-from fuseline.compiler.ops.matmul import Matmul, batched_matmul, is_private
+from fuseline.compiler.ops.matmul import Matmul, at_odds, batched_matmul
 from fuseline.compiler.ops.views import narrow
 
 # Each part must start where a 16-byte access can.
@@ -43,15 +43,27 @@ def _joined(family: Sequence[Value]) -> tuple[Value, Value | None]:
     )
 
 
+def _families(users: Users) -> dict[Value, list[Value]]:
+    """For each product by a weight, those with which it can be one."""
+    left = [
+        x
+        for x in users
+        if isinstance(x.op, Matmul)
+        and x.shape[2] % _COLUMN_ALIGNMENT == 0
+        and all(map(is_known, x.inputs[1:]))
+    ]
+    while True:
+        families: dict[Value, list[Value]] = defaultdict(list)
+        for x in left:
+            families[x.inputs[0]].append(x)
+        odd = at_odds({x: [y.inputs[1:] for y in families[x.inputs[0]]] for x in left}, users)
+        if not odd:
+            return {x: families[x.inputs[0]] for x in left}
+        left = [x for x in left if x not in odd]
+
+
 def merge_sibling_projections(graph: Graph) -> None:
-    users = graph.users()
-    families: dict[Value, list[Value]] = defaultdict(list)
-    for value in users:
-        if isinstance(value.op, Matmul) and value.shape[2] % _COLUMN_ALIGNMENT == 0:
-            x, *parameters = value.inputs
-            if all(map(is_known, parameters)) and is_private(parameters[0], users):
-                families[x].append(value)
-    family_of = {value: family for family in families.values() for value in family}
+    family_of = _families(graph.users())
     parts: dict[Value, Value] = {}
 
     def merge(value: Value) -> Value | None:
@@ -66,3 +78,4 @@ def merge_sibling_projections(graph: Graph) -> None:
         return parts.get(value)
 
     graph.transform(merge)
+    graph.merge_constants({})

@@ -1,12 +1,14 @@
-"""A layer norm between two small products is folded into them, as its own kernel is all latency.
+"""A norm between two small products is folded into them, as its own kernel is all latency.
 
 With `W' = W * scale`, the second is `(x W' - mean * sum(W')) * factor + W shift`. The subtraction
 cancels if the mean is far from zero, but eager's rounding of `x` then costs far more.
 row_moments.cuh says where the moments come from. The norm's other readers compute it from them.
+An RMS norm is the same with a mean of zero.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from torch import Tensor
 from fuseline.compiler.backends.cuda.epilogue_moments import band_of, sources_of
 from fuseline.compiler.backends.cuda.products import Product, Products
 from fuseline.compiler.backends.cuda.templates import NormalisingGemm, TiledGemm
+from fuseline.compiler.backends.cuda.warpgroup_tiling import WarpgroupTiling
 from fuseline.compiler.backends.gpu_templates import CHUNK
 from fuseline.compiler.backends.kernel_selection import is_tiled
 from fuseline.compiler.backends.target import KernelConfig
@@ -36,8 +39,8 @@ from fuseline.compiler.ir.operand import locate
 from fuseline.compiler.ir.scalar import Scalar
 from fuseline.compiler.ir.weight import Transform, assume
 from fuseline.compiler.ops.constants import constant, is_known, weights_in
-from fuseline.compiler.ops.matmul import Matmul, is_private
-from fuseline.compiler.ops.norms import LayerNorm, as_layer_norm
+from fuseline.compiler.ops.matmul import Matmul, at_odds
+from fuseline.compiler.ops.norm_patterns import LayerNorm, as_layer_norm, as_rms_norm
 from fuseline.compiler.ops.views import reshape
 from fuseline.compiler.ops.weight_formats import PLAIN
 
@@ -50,11 +53,11 @@ def _sole_product(value: Value, users: Users) -> Value | None:
     product, *others = [*readers] or [None]
     if others or not product or not isinstance(product.op, Matmul) or product.shape[0] != 1:
         return None
-    a, weight = product.inputs[:2]
+    a = product.inputs[0]
     load = through_views(at(a, *a.axes))
     whole = load.attr is value and (a.size, a.shape[2]) == (value.size, value.shape[-1])
     in_order = whole and position(load) == position(at(a, *a.axes))
-    return product if in_order and is_tiled(product) and is_private(weight, users) else None
+    return product if in_order and is_tiled(product) else None
 
 
 def _source(rows: Value) -> Value | None:
@@ -134,37 +137,68 @@ def _from_moments(value: Value, norm: LayerNorm, product: Value) -> Value:
     return loop(value.shape, value.dtype, body)
 
 
-def _folded(value: Value, users: Users, products: Products, chosen: Chosen) -> dict[Value, Value]:
-    norm = as_layer_norm(value) if value.dtype.is_narrow_float else None
-    if not norm or norm.epsilon <= 0 or not (product := _sole_product(value, users)):
-        return {}
+class _Fold(NamedTuple):
+    norm: LayerNorm
+    product: Value
+    rows: Value
+    band: int
+    tiles: WarpgroupTiling
+    constants: list[Value]
+
+
+def _plan(value: Value, users: Users, products: Products, chosen: Chosen) -> _Fold | None:
+    is_narrow = isinstance(value.op, Loop) and value.dtype.is_narrow_float and not value.is_view
+    if not is_narrow or not value.rank or not (product := _sole_product(value, users)):
+        return None
+    if not (norm := as_layer_norm(value) or as_rms_norm(value)) or norm.epsilon <= 0:
+        return None
     rows = reshape(norm.x, product.inputs[0].shape)
     source = _source(rows) if locate(rows).is_dense(CHUNK) else None
     if not source or source.dtype is not rows.dtype:
-        return {}
+        return None
     config: KernelConfig | None = (
         source.op.tiles if isinstance(source.op, TiledGemm) else chosen.get(source)
     )
     if not (band := band_of(config or products.config(Product.of(source)), rows.shape[2])):
-        return {}
+        return None
     bands = ix.upper(rows.shape[2]) // band
     tiles = products.normalising(Product.of(product), chosen.get(product), bands)
     if not tiles or not (constants := _folded_constants(product, norm)):
-        return {}
-    weight, sums, bias = constants
+        return None
+    return _Fold(norm, product, rows, band, tiles, constants)
+
+
+def _folded(value: Value, fold: _Fold, products: Products) -> dict[Value, Value]:
+    norm, product, rows, band, tiles, (weight, sums, bias) = fold
     with originating(product.origin):
         selected = products.select(replace(product, inputs=(rows, weight)), tiles)
     with originating(replace(value.origin, node="")):  # it is no result of the model's
         selected.inputs += (sums, _band_moments(rows, band), bias)
-    selected.op = NormalisingGemm(PLAIN, tiles, norm.epsilon)
+    selected.op = NormalisingGemm(PLAIN, tiles, norm.epsilon, norm.centred)
     return {value: _from_moments(value, norm, selected), product: selected}
+
+
+def _foldable(users: Users, products: Products, chosen: Chosen) -> set[Value]:
+    """The norms that can be folded with no weight stored twice."""
+    left = list(users)
+    while True:
+        folds, tiles = dict[Value, _Fold](), dict(chosen)
+        for value in left:
+            if fold := _plan(value, users, products, tiles):
+                folds[value], tiles[fold.product] = fold, fold.tiles
+        forms = {x.product: (weights_in(x.constants[0]), x.tiles) for x in folds.values()}
+        if not (odd := at_odds(forms, users)):
+            return set(folds)
+        left = [value for value, fold in folds.items() if fold.product not in odd]
 
 
 def fold_norms(graph: Graph, products: Products, chosen: Chosen) -> None:
     users, new = graph.users(), dict[Value, Value]()
+    norms = _foldable(users, products, chosen)
 
     def folded(value: Value) -> Value | None:
-        new.update(_folded(value, users, products, chosen))
+        if value in norms and (fold := _plan(value, users, products, chosen)):  # on its new inputs
+            new.update(_folded(value, fold, products))
         return new.pop(value, None)
 
     graph.transform(folded)

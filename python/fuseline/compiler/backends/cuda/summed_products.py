@@ -16,7 +16,7 @@ from fuseline.compiler.ir.operand import locate
 from fuseline.compiler.ir.scalar import Scalar
 from fuseline.compiler.ops.constants import concatenated, derived, is_known
 from fuseline.compiler.ops.convolution import Conv
-from fuseline.compiler.ops.matmul import Matmul, is_private
+from fuseline.compiler.ops.matmul import Matmul, weight_readers
 from fuseline.compiler.ops.views import reshape
 
 # Places a product whose first operand is only the first part of its depth, if our tiles suit it.
@@ -33,7 +33,7 @@ def _as_product(term: Scalar, users: Users) -> tuple[Scalar, Value] | None:
         return None
     if len(users.get(term.attr, ())) != 1 or len(users.get(made, ())) != 1:
         return None
-    if not is_private(made.inputs[1], users) or made.dtype is not term.attr.dtype:
+    if weight_readers(made, users)[1:] or made.dtype is not term.attr.dtype:
         return None
     if isinstance(made.op, Conv):
         if made.op.groups > 1:

@@ -127,6 +127,7 @@ class NormalisingGemm(TiledGemm):
     """A layer norm of `a` and then a product. Its extra result is each row's mean and factor."""
 
     epsilon: float
+    centred: bool  # or else it is an RMS norm
 
     @property
     def operand_names(self) -> tuple[str, ...]:
@@ -146,6 +147,7 @@ class NormalisingGemm(TiledGemm):
         result, (mean, factor) = sc.hook(RESULT, DType.FLOAT32, root.axes), _moments(root)
         hooks.writes = sc.rewrite(hooks.writes, known={result: (result - mean * total) * factor})
         hooks.constants(bands=upper(group.operand(BAND_MOMENTS).value.shape[2]))
+        hooks.constants(centred=int(self.centred))
         hooks.address("moments", BAND_MOMENTS, "batch m band")
         out.hooks.update(mean=f"{RESULT}.mean", factor=f"{RESULT}.factor")
         out.line(f"static constexpr float epsilon = {literal(self.epsilon, DType.FLOAT32).code};")
