@@ -183,6 +183,26 @@ def test_an_example_that_contradicts_its_dims():
         on_cpu(lambda x, y: (-x, -y), *randn((3,), (4,)), dynamic_shapes=({0: N}, {0: N}))
 
 
+M = Dim("m", max=3)
+KEYWORD_SHAPES = {
+    "by name": {"x": {0: N}, "gain": None, "y": {0: M}},
+    "nested": {"x": {0: N}, "rest": {"gain": None, "y": {0: M}}},
+    "by position": ({0: N}, None, {0: M}),
+    "by position and nested": ({0: N}, {"gain": None, "y": {0: M}}),
+}
+
+
+@pytest.mark.parametrize("form", KEYWORD_SHAPES)
+def test_dynamic_shapes_of_keywords_that_forward_does_not_name(form):
+    def forward(x, **rest):
+        return x[:2].sum() + rest["y"] * rest["gain"]
+
+    given, shapes = {"gain": 2, "y": torch.ones(3)}, KEYWORD_SHAPES[form]
+    program = fuseline.compile(forward, randn((5,)), given, device="cpu", dynamic_shapes=shapes)
+    for x, y in (randn((20,), (2,)), randn((1,), (3,))):
+        torch.testing.assert_close(program(x, y=y, gain=2), forward(x, y=y, gain=2))
+
+
 def test_a_transformer_that_inspects_its_masks():
     def forward(m, source, target, mask):
         causal = nn.Transformer.generate_square_subsequent_mask(target.shape[1], dtype=target.dtype)

@@ -1,5 +1,6 @@
 """The example arguments, in the form that export needs."""
 
+import inspect
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ import numpy as np
 import torch
 from torch import nn
 from torch.export import Dim, ShapesCollection
-from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
+from torch.export.dynamic_shapes import _tree_map_with_path
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from fuseline.compiler.frontend.keywords import by_declared_name, declaring
 from fuseline.compiler.frontend.size_domain import as_auto
 from fuseline.compiler.frontend.size_one import Axis
 from fuseline.runtime.dlpack import imported
@@ -29,6 +31,9 @@ class ExampleTensors:
         if isinstance(dynamic_shapes, ShapesCollection):  # it knows the tensors by identity
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
         args, kwargs = _as_tensors((args, kwargs))
+        with suppress(TypeError, ValueError):  # export explains what is wrong with the arguments
+            signature = inspect.signature(module.forward)
+            dynamic_shapes = by_declared_name(dynamic_shapes, signature, args, kwargs)
         dims = _dims(module, args, kwargs, dynamic_shapes)
         each = iter(dims)
 
@@ -102,7 +107,7 @@ def _dims(module: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> lis
             found[id(x)] = {range(x.ndim)[n]: dim for n, dim in dynamic if dim != Dim.STATIC}
 
     with suppress(Exception):  # export explains what is wrong with dynamic_shapes
-        named = _combine_args(module, args, kwargs)
+        named = declaring(inspect.signature(module.forward), kwargs).bind(*args, **kwargs).arguments
         given = named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
         _tree_map_with_path(visit, given, dynamic_shapes, tree_name="inputs")
     return [

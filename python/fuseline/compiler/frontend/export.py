@@ -29,6 +29,7 @@ from fuseline.compiler.frontend import (
 from fuseline.compiler.frontend.aliasing import refuse_writes_in_bodies
 from fuseline.compiler.frontend.containers import Path, WatchedArguments, WriteBack
 from fuseline.compiler.frontend.key_order import KEYWORDS, KeyOrders
+from fuseline.compiler.frontend.keywords import declaring
 from fuseline.compiler.frontend.mutation import (
     explicit_instance_norm,
     mutates_shared_memory,
@@ -248,6 +249,8 @@ class _Root(nn.Module):
             return (result, more) if watched.write_backs else result
 
         self.forward = with_signature_of(method.function, forward)
+        if method.dynamic_shapes is not None and (signature := signature_of(method.function)):
+            vars(self.forward)["__signature__"] = declaring(signature, method.kwargs)
 
     def unnest(self, program: ExportedProgram) -> None:
         """Gives modules and tensors the names that the model has for them."""

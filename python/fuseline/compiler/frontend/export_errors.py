@@ -17,6 +17,7 @@ _NODE_LINE = re.compile(r'File "([^"]+)", line (\d+)')
 _APPENDIX = re.compile(
     r"\n\s*(While executing|from user code|Original traceback|For more information|Set TORCH"
     r"|The error above occurred|Developer debug context|Hint:|Traceback|def forward\(|graph\(\))"
+    r"| For more information about this error"
 )
 _MOST_LINES = 6
 _ON_DATA = (
