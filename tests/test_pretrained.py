@@ -1,12 +1,15 @@
 """Real weights on real inputs."""
 
 import re
+import wave
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
+from torch.export import Dim
 
 import fuseline
 from tests.harness import Oracle, convert
@@ -82,3 +85,26 @@ def test_gpt2(device):
     name = "openai-community/gpt2"
     inputs = transformers.AutoTokenizer.from_pretrained(name)(SENTENCES[0], return_tensors="pt")
     checked(transformers.AutoModelForCausalLM.from_pretrained(name), inputs, device)
+
+
+def test_wav2vec2_transcribes_clips_of_any_length(device):
+    name = "facebook/wav2vec2-base-960h"
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    model = transformers.AutoModelForCTC.from_pretrained(name).to(device)
+    with wave.open(str(Path(__file__).parent / "files/speech.wav")) as file:
+        speech = torch.frombuffer(bytearray(file.readframes(file.getnframes())), dtype=torch.int16)
+
+    def clip(samples):
+        sound = speech[:samples].numpy() / 32768
+        return processor(sound, sampling_rate=16_000, return_tensors="pt").input_values.to(device)
+
+    shapes = ({1: Dim("samples", min=400, max=160_000)},)
+    program = fuseline.compile(
+        model, (clip(16_000),), device=device, dynamic_shapes=shapes, fallback="error"
+    )
+    oracle, texts = Oracle(model, device), []
+    for x in map(clip, (400, 12_345, 30_001, len(speech))):
+        ours, eager = oracle.check(program, x)["returned"].logits, model(x).logits
+        texts += processor.batch_decode(ours.argmax(-1))
+        assert texts[-1:] == processor.batch_decode(eager.argmax(-1))
+    assert re.fullmatch("THE QUICK .* FOX .* OVER THE LAZY DOG", texts[-1]) and len(set(texts)) == 4
