@@ -25,6 +25,14 @@ def arithmetic():
     return Example(forward, randn((5, 6, 2), (5, 6), (5, 6)))
 
 
+@case(FLOAT32)
+def exp_of_what_is_not_finite():
+    parts = torch.tensor([0, 1, torch.inf, -torch.inf, torch.nan])
+    return Example(
+        lambda x: as_real(view_as_complex(x).exp()), (torch.cartesian_prod(parts, parts),)
+    )
+
+
 @case(FLOAT32, dispatches=1)
 def rotation_by_a_table():
     def forward(m, x):

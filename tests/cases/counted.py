@@ -34,6 +34,7 @@ def work_along_a_count():
         y = x[x[:, 0] > 0]
         totals = y.sum(0), y.softmax(0), y.T @ y, y.cumsum(0), y.T.flatten(), y.flip(0)
         joined = torch.cat([y, x, y]), y[y[:, 1] > 0], x * y.shape[0], y[1:] - y[:-1]
+        totals += y.median(), y.amax(1)
         return *totals, *joined, m.layer(y).relu(), y.sort(dim=0, descending=True, stable=True)
 
     return picking(net(forward, layer=nn.Linear(8, 16)), 50, 8)

@@ -1,5 +1,6 @@
 """Complex tensors, as pairs of real ones. No kernel knows of them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -160,8 +161,11 @@ def _reciprocal(z: Pair) -> Pair:
 
 @_formula("exp")
 def _exp(z: Pair) -> Pair:
-    size = apply("exp", z[0])
-    return size * apply("cos", z[1]), where(apply("eq", z[1], 0), z[1], size * apply("sin", z[1]))
+    size, has_no_angle = apply("exp", z[0]), ~(apply("abs", z[1]) < math.inf)
+    real, imag = size * apply("cos", z[1]), size * apply("sin", z[1])
+    real = where(has_no_angle & apply("eq", apply("abs", z[0]), math.inf), size, real)
+    imag = where(has_no_angle & apply("eq", z[0], -math.inf), 0, imag)
+    return real, where(apply("eq", z[1], 0), z[1], imag)
 
 
 def _power(out: Result, x: Complex, exponent: Any) -> Value | Complex:

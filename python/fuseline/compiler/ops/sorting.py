@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.build import at, copy, loop, scatter, streamed, unwritten
@@ -18,6 +20,7 @@ from fuseline.compiler.ir.graph import Streaming, Value
 from fuseline.compiler.ir.index import Index
 from fuseline.compiler.ir.scalar import Scalar, apply, where
 from fuseline.compiler.ops.comparisons import common_type
+from fuseline.compiler.ops.constants import filled, torch_dtype
 from fuseline.compiler.ops.pointwise import as_stored, convert, elementwise, is_nan, operand
 from fuseline.compiler.ops.reductions import reduce
 from fuseline.compiler.ops.registry import Result, UnsupportedError, lowers
@@ -228,8 +231,12 @@ def _kth(out: Result, x: Value, k: Index, dim: int, *_: Any) -> list[Value]:
 
 def _median(skips: bool, out: Result, x: Value, dim: int | None = None, *_: Any) -> list[Value]:
     """The lower of two middle values. Unless it `skips` NaNs, the first NaN if there is one."""
+    nan = torch.empty(0, dtype=torch_dtype(out.dtype), device="cpu").median().item()  # or its cast
+    nothing = filled(Result((), out.dtype), nan)
     if x.size == 0:
-        raise UnsupportedError("an empty tensor has no median")
+        if dim is not None:
+            raise UnsupportedError("an empty tensor has no median")
+        return [nothing]
 
     def choose(rows: Value) -> Value:
         numbers = loop(rows.shape, POSITION, lambda *i: sc.cast(~is_nan(at(rows, *i)), POSITION))
@@ -242,7 +249,10 @@ def _median(skips: bool, out: Result, x: Value, dim: int | None = None, *_: Any)
         counts = reduce("add", numbers, -1)
         return _with_rank(rows, elementwise(Result(counts.shape, POSITION), place, counts))
 
-    return _along(out, reshape(x, [x.size]) if dim is None else x, dim or 0, choose)
+    found = _along(out, reshape(x, [x.size]) if dim is None else x, dim or 0, choose)
+    if dim is not None or ix.lower(x.size) > 0:
+        return found
+    return [loop((), out.dtype, lambda: where(sc.below(0, x.size), at(found[0]), at(nothing)))]
 
 
 lowers("median.default", "median.dim")(partial(_median, False))
