@@ -34,6 +34,11 @@ def windows(x):
     return x.view(-1, 4, 2).softmax(1).flatten(0, 1)[:n]
 
 
+def attends_causally(x):
+    keys = torch.cat([x, -x])[None]
+    return F.scaled_dot_product_attention(x[None], keys, keys, is_causal=x.shape[0] > 1)
+
+
 N = Dim("n", min=1, max=20)
 # A model of float32[n, 2], its Dim, and the example's n. Each runs at every n.
 RANGES = {
@@ -47,12 +52,24 @@ RANGES = {
     "a quotient above 1": (lambda: lambda x: x + 1 if x.shape[0] // 4 > 1 else -x, N, 9),
     "a ratio": (lambda: lambda x: x + 1 if x.shape[0] / 3 > 2.5 else -x, N, 9),
     "len": (lambda: lambda x: x.view(len(x), -1) / len(x), N, 9),
+    "a comparison as a number": (lambda: lambda x: x + (x.shape[0] == 1) * 5, N, 9),
+    "a comparison as an int": (lambda: lambda x: x + int(x.shape[0] > 1), N, 9),
+    "a comparison as a flag": (lambda: attends_causally, N, 9),
+    "the longest": (lambda: lambda x: max(x, x.new_ones(2, 2), key=lambda y: y.shape[0]), N, 9),
+    "the same size": (lambda: lambda x: x + x.is_same_size(x[:1]), N, 9),
+    "a pool": (lambda: lambda x: F.max_pool1d(x.T, 3, 2, 1), N, 9),
     "a slice": (lambda: lambda x: x[:6] * 2, N, 9),
     "chunks": (lambda: lambda x: torch.cat([y.softmax(0) for y in x.split(8)]), N, 11),
     "a multiple": (lambda: lambda x: x + 1 if x.shape[0] > 8 else -x, 4 * Dim("n", max=5), 12),
     "no rows": (lambda: nn.Linear(2, 3), Dim("n", min=0, max=4), 3),
     "an example of no rows": (lambda: nn.Linear(2, 3), Dim("n", min=0, max=4), 0),
     "a sum of no rows": (lambda: lambda x: (x.exp().sum(0) + 1, -x), Dim("n", min=0, max=4), 3),
+    "a median of no rows": (lambda: lambda x: x.median(), Dim("n", min=0, max=4), 3),
+    "a mask of no rows": (
+        lambda: lambda x: (x[x[:, 0] > 0], torch.arange(9)[torch.arange(9) > x.sum()]),
+        Dim("n", min=0, max=4),
+        3,
+    ),
     "a branch for no rows": (
         lambda: lambda x: x.new_ones(1, 2) if x.shape[0] == 0 else -x,
         Dim("n", min=0, max=4),
@@ -123,6 +140,19 @@ def test_state_is_shared_by_the_sides_of_a_branch():
         check(torch.randn(n))
 
 
+@pytest.mark.parametrize("example", [2, 5])
+def test_state_that_one_side_of_a_branch_writes(example, device):
+    def forward(m, x):
+        if x.shape[0] > 3:
+            m.total.add_(x.sum())
+        return x + m.total
+
+    model, shapes = net(forward, total=torch.ones(())), ({0: Dim("n", max=8)},)
+    _, check = compiled(model, randn((example,)), device, dynamic_shapes=shapes)
+    for n in (2, 5, 2, 0, 8, 1):
+        check(torch.randn(n))
+
+
 def test_sizes_that_the_model_rejects_are_refused_with_the_condition():
     def forward(x):
         return x.view(-1, 4).sum(1) if x.shape[0] > 8 else x
@@ -144,6 +174,41 @@ def test_a_signal_that_is_too_short_is_told_the_least_length():
     for n in (0, 1, 12, 29):
         with pytest.raises(FuselineError, match=r"shape\[0\] >= 30 \(otherwise the model fails"):
             program(torch.randn(n, 2))
+
+
+NEED_ELEMENTS = {
+    "max": lambda x: x.max(),
+    "min along an axis": lambda x: x.min(0).values,
+    "median along an axis": lambda x: x.median(0).values,
+    "interpolate": lambda x: F.interpolate(x.T[None], size=5, mode="linear"),
+    "an adaptive pool": lambda x: F.adaptive_avg_pool1d(x.T, 3),
+}
+
+
+@pytest.mark.parametrize("name", NEED_ELEMENTS)
+def test_no_rows_are_refused_where_eager_refuses_them(name):
+    forward, x = NEED_ELEMENTS[name], torch.rand(5, 2)
+    program, check = on_cpu(forward, x, dynamic_shapes=({0: Dim("n", max=9)},))
+    check(x[:1])
+    with pytest.raises(FuselineError, match=r"shape\[0\] >= 1"):
+        program(x[:0])
+    program, check = on_cpu(lambda x: forward(x[x[:, 0] > 0]), x)
+    with pytest.raises(FuselineError, match="assertion"):
+        program(-x)
+    check(x)
+
+
+def test_a_question_about_a_size_from_the_data_and_the_advice_for_it():
+    def forward(x, checks):
+        y = x[x > 0]
+        if checks:
+            torch._check(y.shape[0] > 1)
+        return y.logsumexp(0)
+
+    x = torch.tensor([1.0, -1, 2])
+    with pytest.raises(FuselineError, match=r"(?s)whether n == 0.*torch._check"):
+        on_cpu(forward, x, False)
+    torch.testing.assert_close(on_cpu(forward, x, True)[0](x, True), forward(x, True))
 
 
 def test_auto_keeps_to_the_side_of_the_example():

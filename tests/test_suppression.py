@@ -53,5 +53,5 @@ def test_a_detectors_last_steps(nms, device):
     program, _ = compiled(
         forward, scene(150), device, dynamic_shapes=(rows, rows), fallback="error"
     )
-    for args in (*map(scene, (300, 65, 64, 2)), (scene(9)[0], torch.zeros(9))):
+    for args in (*map(scene, (300, 65, 64, 2, 0)), (scene(9)[0], torch.zeros(9))):
         assert_same_bits(program(*args), forward(*args))

@@ -73,6 +73,31 @@ def test_symbolic_len():
         assert bool(program.range_constraints) is is_dynamic
 
 
+def test_decided_comparisons():
+    model, shapes = net(lambda _, x: x.sum(0, keepdim=x.shape[0] > 1)), ({0: Dim.AUTO},)
+    with pytest.raises(TypeError, match="SymBool"):
+        exported(model, dynamic_shapes=shapes)
+    assert exported(
+        model, torch_patches.decided_comparisons, dynamic_shapes=shapes
+    ).range_constraints
+
+
+def test_symbolic_max_pool():
+    for patch, is_dynamic in ((None, False), (torch_patches.symbolic_max_pool, True)):
+        program = exported(
+            nn.MaxPool1d(2), patch, torch.ones(2, 9), dynamic_shapes=({1: Dim.AUTO},)
+        )
+        assert bool(program.range_constraints) is is_dynamic
+
+
+def test_symbolic_draws():
+    generator, shapes = torch.Generator(), ({0: Dim.AUTO},)
+    model = net(lambda _, x: torch.randn(x.shape, generator=generator))
+    with pytest.raises(RuntimeError, match="concrete integers"):
+        exported(model, dynamic_shapes=shapes)
+    assert exported(model, torch_patches.symbolic_draws, dynamic_shapes=shapes).range_constraints
+
+
 def test_quiet_failures(capsys):
     for patch, is_dumped in ((None, True), (torch_patches.quiet_failures, False)):
         with pytest.raises(Exception, match="data-dependent"):

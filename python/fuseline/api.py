@@ -73,7 +73,9 @@ def compile(
     with showing_progress("Compiling"):
         exported = export_model(model, examples, dtype, keep_float32)
         compiled = compile_model(exported, targets, settings)
-        return Program(compiled.load(found), Reloader(compiled, exported.parameters))
+        loaded = compiled.load(found)
+        loaded.generators = exported.generators()
+        return Program(loaded, Reloader(compiled, exported.parameters))
 
 
 def build(

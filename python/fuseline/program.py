@@ -88,7 +88,9 @@ class Program(program.Program[Method]):
             return self.__copy__()
         with (old := self._loaded).turns:
             data, reloader = file.to_bytes(old.flat()), copy.copy(self._reloader)
-        twin = type(self)(Loaded(_native.unpack_bundle(data), old.device, old.records), reloader)
+        loaded = Loaded(_native.unpack_bundle(data), old.device, old.records)
+        loaded.generators = old.generators
+        twin = type(self)(loaded, reloader)
         twin.set_state(self.get_state())
         return twin
 

@@ -79,7 +79,10 @@ class _Describer:
     def exported(self, exported: Exported) -> Iterator[object]:
         program, self._environments = exported.program, {}
         yield exported.conditions, sorted(exported.strided), exported.orders, exported.write_backs
-        yield exported.kept
+        yield (
+            exported.kept,
+            exported.source and (exported.source.argument, not exported.source.owned),
+        )
         yield program.graph_signature, program.range_constraints
         top = program.module_call_graph[0].signature
         yield top and top.forward_arg_names

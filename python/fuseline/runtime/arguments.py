@@ -44,9 +44,7 @@ class Arguments:
             raise self._refusal(", ".join(missing + extra))
         if self._only_tensors and not self._ordered:
             return tuple(map(given.__getitem__, self._trees))
-        inputs = [None] * self._count
-        for name, tree in self._trees.items():
-            _collect(tree, given[name], name, inputs)
+        inputs = self._collected(given)[: self._count]
         for each in self._ordered:
             name, holder = self._part(given, each["path"])
             if (keys := [key for key in holder if key in each["keys"]]) != each["keys"]:
@@ -55,6 +53,17 @@ class Arguments:
                     "The model's result depends on their order. Keep the example's."
                 )
         return tuple(inputs)
+
+    def generator(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The argument that the method draws from, if there is one."""
+        return None if self._only_tensors else self._collected(self._by_name(args, kwargs))[-1]
+
+    def _collected(self, given: dict[str, Any]) -> list[Any]:
+        """The inputs, and then the generator."""
+        found = [None] * (self._count + 1)
+        for name, tree in self._trees.items():
+            _collect(tree, given[name], name, found)
+        return found
 
     def writer(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], records: Records
@@ -189,6 +198,10 @@ def _collect(tree: Json, value: Any, path: str, inputs: list[Any]) -> None:
         inputs[tree["tensor"]] = value
     elif "value" in tree or "float" in tree:
         _check_fixed(tree["value"] if "value" in tree else float(tree["float"]), value, path)
+    elif "generator" in tree:
+        if not isinstance(value, getattr(sys.modules.get("torch"), "Generator", ())):
+            raise _mismatch(path, "a torch.Generator", value)
+        inputs[-1] = value if tree["generator"] else inputs[-1]
     elif "dict" in tree:
         keys = [key for key, _ in tree["dict"]]
         if not isinstance(value, Mapping) or value.keys() != set(keys):

@@ -24,6 +24,7 @@ class Loaded:
         if isinstance(device, str):
             device = best_device(bundle) if device == "auto" else resolve_device(device)
         self.device, self.records = device, records or {}
+        self.generators: Mapping[str, Any] = {}  # the model's own, by the methods that use them
         self.native = native = _native.Program(bundle, device.native)
         if native.warning:
             warnings.warn(native.warning, FuselineWarning, stacklevel=1)

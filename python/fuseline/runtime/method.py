@@ -73,6 +73,7 @@ class Method:
         self._flatten = self._flatten_pairs if self._complex_inputs else self._arguments.flatten
         self._kept = kept or None
         self._seeding = seeding if header.get("draws") else None
+        self._generator = loaded.generators.get(self.name)
         self._host = None
         if operators := self.report.fallback_ops:
             self._host = _host_steps(header, loaded.device.torch_name, operators)
@@ -94,12 +95,11 @@ class Method:
         if self._kept:
             self._kept.check()
         if self._seeding:
-            self._seeding.before_call()
-        values = self._runner.call(inputs)
-        if values is None:
-            values = self._call_with(inputs, ())
-        elif self._host:
-            values.append(self._host.take_held(inputs))
+            with self._seeding.turns:
+                self._seeding.before_call(self._generator, self._arguments.generator(args, kwargs))
+                values = self._values(inputs)
+        else:
+            values = self._values(inputs)
         if self._kept:
             self._kept.note(self.name, inputs)
         if self._convert:
@@ -110,6 +110,14 @@ class Method:
         if order:
             order(result)
         return result
+
+    def _values(self, inputs: tuple[Any, ...]) -> list[Any]:
+        values = self._runner.call(inputs)
+        if values is None:
+            return self._call_with(inputs, ())
+        if self._host:
+            values.append(self._host.take_held(inputs))
+        return values
 
     def _flatten_pairs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         inputs = self._arguments.flatten(args, kwargs)
@@ -138,12 +146,14 @@ class Method:
             raise FuselineError("run takes two lists of tensors: program.run([x], [y]).")
         if self._kept:
             self._kept.check()
+        given = tuple(imported(x, f"inputs[{n}]") for n, x in enumerate(inputs))
+        results = tuple(imported(y, f"outputs[{n}]") for n, y in enumerate(outputs))
         if self._seeding:
-            self._seeding.before_call()
-        self._runner.run(
-            tuple(imported(x, f"inputs[{n}]") for n, x in enumerate(inputs)),
-            tuple(imported(y, f"outputs[{n}]") for n, y in enumerate(outputs)),
-        )
+            with self._seeding.turns:
+                self._seeding.before_call(self._generator)
+                self._runner.run(given, results)
+        else:
+            self._runner.run(given, results)
         if self._host:
             self._host.take_held(())
         if self._kept:

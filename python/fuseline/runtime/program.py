@@ -99,7 +99,8 @@ class Program(Generic[M]):
     def seed(self, seed: int | None) -> None:
         """Makes the random numbers of later calls repeatable, whatever `torch.manual_seed` does.
 
-        With None they follow PyTorch's generator again.
+        With None they follow PyTorch's generator, or the model's, again. A `torch.Generator` that
+        a call passes is followed in any case.
         """
         self._seeding.seed(seed)
 

@@ -27,9 +27,10 @@ from fuseline.compiler.frontend.export import (
     as_module,
     with_signature_of,
 )
-from fuseline.compiler.frontend.export_errors import is_from_data
+from fuseline.compiler.frontend.export_errors import is_from_data, needs_a_bool
 from fuseline.compiler.frontend.finite_checks import AssumingFinite, warn_of_assumptions
 from fuseline.compiler.frontend.fx_importer import ImportOptions, Matcher
+from fuseline.compiler.frontend.generators import MARK, Source
 from fuseline.compiler.frontend.mixed_precision import (
     MixedPrecision,
     check_paths,
@@ -41,7 +42,7 @@ from fuseline.compiler.frontend.pytree_nodes import registering
 from fuseline.compiler.frontend.size_cases import ExportedMethod, FixedSizeError, export_cases
 from fuseline.compiler.frontend.size_one import Axis
 from fuseline.compiler.frontend.specializations import find_specializations
-from fuseline.compiler.frontend.torch_patches import compile_turn, symbolic_len
+from fuseline.compiler.frontend.torch_patches import compile_turn, decided_comparisons, symbolic_len
 from fuseline.compiler.ir import module as ir
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import CallResult, Origin, Value
@@ -65,9 +66,8 @@ class ExportedModel:
         self, matcher: Matcher | None = None, refused: list[tuple[Origin, str]] | None = None
     ) -> dict[str, ProgramImporter]:
         """With `refused`, what cannot be compiled is noted there and not raised."""
-        written = (
-            x for method in self.methods.values() for x in mutated_by(method.general.program)
-        )
+        exports = (x for method in self.methods.values() for x in method.exports())
+        written = (x for exported in exports for x in mutated_by(exported.program))
         states = frozenset(name for is_argument, name in written if name and not is_argument)
         options = ImportOptions(
             self.parameters, states, self.narrow_to, self.keep_float32, matcher, refused
@@ -84,10 +84,14 @@ class ExportedModel:
         for name, importer in self.importers(matcher, refused).items():
             with stage(f"Importing {name}"), _in_method(name, len(self.methods)):
                 found = find_specializations(importer, self.methods[name])
-                methods[name] = ir.Method(
-                    found, _call(importer), bounds=self.methods[name].bounds()
-                )
+                call = _call(importer, self.methods[name].source())
+                methods[name] = ir.Method(found, call, bounds=self.methods[name].bounds())
         return Module(methods)
+
+    def generators(self) -> dict[str, torch.Generator]:
+        """For each method that draws from one of the model's own."""
+        found = {name: method.source().owned for name, method in self.methods.items()}
+        return {name: x for name, x in found.items() if x is not None}
 
     def records(self) -> dict[str, structure.Records]:
         """For each method, what builds the classes of its result."""
@@ -110,11 +114,7 @@ def export_model(
         if (given := already_exported(model)) is None:
             regions = [partial(autocast.entered, around)] if around else []
             export = partial(_from_python, model, examples)
-            with suppress(FixedSizeError):
-                return _with_dtype(partial(export, regions), model, dtype, keep_float32)
-            return _with_dtype(
-                partial(export, [*regions, symbolic_len]), model, dtype, keep_float32
-            )
+            return _as_written(export, regions, model, dtype, keep_float32)
         if [*examples] != [FORWARD]:
             raise FuselineError("an exported program has one method. Compile the module itself.")
         if examples[FORWARD].dynamic_shapes is not None:
@@ -126,6 +126,21 @@ def export_model(
 
 def arguments_of(examples: Mapping[str, Example]) -> list[Any]:
     return [(tuple(x.args), dict(x.kwargs or {})) for x in examples.values()]
+
+
+def _as_written(
+    export: Callable[..., ExportedModel], contexts: Sequence[Context], *options: Any
+) -> ExportedModel:
+    """Two patches of how Python treats sizes have a cost, so a model gets only those it needs."""
+    while True:
+        try:
+            return _with_dtype(partial(export, contexts), *options)
+        except FuselineError as error:
+            cure: Context | None = decided_comparisons if needs_a_bool(error) else None
+            cure = symbolic_len if isinstance(error, FixedSizeError) else cure
+            if cure is None or cure in contexts:
+                raise
+            contexts = [*contexts, cure]
 
 
 def _with_dtype(
@@ -299,10 +314,14 @@ def _leaves(values: list[Any]) -> list[Json]:
     return [*map(leaf, values)]
 
 
-def _call(importer: ProgramImporter) -> Json:
+def _call(importer: ProgramImporter, source: Source) -> Json:
     exported, specs = importer.exported, importer.program.call_spec
     records: structure.Records = {}
-    given = structure.tree(specs.in_spec, iter(_leaves(importer.arguments)), None)
+    arguments = _leaves(importer.arguments)
+    for n, x in enumerate(importer.arguments):
+        if isinstance(x, str) and x.startswith(MARK):
+            arguments[n] = {"generator": x == f"{MARK}{source.argument}"}
+    given = structure.tree(specs.in_spec, iter(arguments), None)
     positional, keywords = given["tuple"]
     top, count = importer.program.module_call_graph[0].signature, len(positional["tuple"])
     names = ((top and top.forward_arg_names) or [f"arg{n}" for n in range(count)])[:count]

@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 
 from fuseline.compiler.frontend import fused_layers
 from fuseline.compiler.frontend.mutation import mutates_shared_memory
+from fuseline.compiler.frontend.torch_patches import quiet_failures
 from fuseline.compiler.ops.registry import UnsupportedError
 
 
@@ -43,7 +44,7 @@ def decompose(node: Node, target: OpOverload) -> GraphModule:
     if mode is None:
         raise UnsupportedError("it has no tensors")
     try:
-        with mode, enable_python_dispatcher(), torch.no_grad():
+        with mode, enable_python_dispatcher(), torch.no_grad(), quiet_failures():
             parts = make_fx(call, table)(*examples)
             if mutates_shared_memory(parts):
                 parts = make_fx(torch.func.functionalize(parts))(*examples)

@@ -87,6 +87,8 @@ def _as_tensors(tree: Any) -> Any:
         x = imported(x, "example")
         if isinstance(x, np.ndarray):  # its shape and type are all that matter
             return torch.zeros(x.shape, dtype=getattr(torch, x.dtype.name))
+        if isinstance(x, torch.Generator):  # a call may pass another than the model also has
+            return x.clone_state()
         if not isinstance(x, torch.Tensor):
             return x
         # Export goes by identity: it would take an input for another, or for the model's weight.

@@ -28,6 +28,7 @@ from fuseline.compiler.frontend import (
 )
 from fuseline.compiler.frontend.aliasing import refuse_writes_in_bodies
 from fuseline.compiler.frontend.containers import Path, WatchedArguments, WriteBack
+from fuseline.compiler.frontend.generators import Generators, Source, refuse_among
 from fuseline.compiler.frontend.key_order import KEYWORDS, KeyOrders
 from fuseline.compiler.frontend.keywords import declaring
 from fuseline.compiler.frontend.mutation import (
@@ -76,6 +77,7 @@ class Exported:
     baked: list[Memory] = field(default_factory=list)  # whose values are in the program
     guards: list[Any] = field(default_factory=list)  # export's, on the dynamic sizes
     guards_in_region: int = 0  # how many of them are checked by whoever chooses the graph
+    source: Source | None = None  # of its random numbers
 
     @classmethod
     def of(cls, program: ExportedProgram) -> "Exported":
@@ -225,10 +227,13 @@ class _Root(nn.Module):
         self.names = {f"state{n}": x.name for n, x in enumerate(state)}
         for name, x in zip(self.names, state, strict=True):
             self.register_buffer(name, x.initial.detach().clone())
-        self.trace = trace = _Trace()
+        may_seed = bool(snapshot.names & {*SEEDING, "seed"})
+        given = method.args, method.kwargs
+        self.trace = trace = _Trace(Generators(given, snapshot.generators, may_seed=may_seed))
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             before = snapshot.again()  # export has put fakes in it
+            args, kwargs = trace.generators.unmarked((args, kwargs))
             trace.arguments = watched = WatchedArguments(args, kwargs)
             inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
             trace.shapes = [x.shape for x in inputs]
@@ -236,8 +241,10 @@ class _Root(nn.Module):
             try:
                 with holding(state, copies := [x.clone() for x in buffers]) as left:
                     versions = [x._version for x in copies]
-                    result = method.function(*args, **kwargs)
+                    with trace.generators.watched():
+                        result = method.function(*args, **kwargs)
                 pytree_nodes.register_among(result)
+                refuse_among(result)
                 trace.kept = _kept_inputs(inputs, state, copies, left)
                 for buffer, copy, version, new in zip(buffers, copies, versions, left, strict=True):
                     if new is not copy or copy._version != version:
@@ -274,6 +281,7 @@ class _Root(nn.Module):
 
 @dataclass
 class _Trace:
+    generators: Generators
     arguments: WatchedArguments | None = None
     shapes: list[torch.Size] | None = None
     changes: bool = False  # whether the call changed any Python state
@@ -355,8 +363,7 @@ class Exporter:
                     raw_reads(snapshot) as read,
                     volatile_at(snapshot.volatile, root.trace.clocks),
                 ):
-                    given = method.args, method.kwargs
-                    shapes = method.dynamic_shapes
+                    given, shapes = root.trace.generators.marked, method.dynamic_shapes
                     program = torch.export.export(root, *given, dynamic_shapes=shapes, strict=False)
             except FuselineError as error:
                 return _Attempt(root, error, asked, questions)
@@ -430,15 +437,15 @@ class Exporter:
             if isinstance(shown, FuselineError):
                 raise shown
             strided |= aliasing.inputs_whose_strides_matter(shown)
+        source = traced.generators.take_from(trace.program)
         program = functional(trace.program)
         trace.root.unnest(program)
         orders = self._key_orders(method, snapshot, len(program.graph.nodes))
         write_backs = traced.arguments.write_backs
         baked = self._baked(program, trace.read)
         guards = guards_of(traced.shapes or [])
-        return Exported(
-            program, trace.conditions, strided, orders, write_backs, traced.kept, baked, guards
-        )
+        found = trace.conditions, strided, orders, write_backs, traced.kept, baked, guards
+        return Exported(program, *found, source=source)
 
     def _baked(self, program: ExportedProgram, read: list[Memory]) -> list[Memory]:
         """What was read, and the first values of the state that has no name in `state_dict`."""

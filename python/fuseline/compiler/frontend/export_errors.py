@@ -8,6 +8,7 @@ from traceback import walk_tb
 
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from fuseline.compiler.frontend.sizes import as_python
 from fuseline.compiler.frontend.torch_patches import NOT_A_LINE
 
 _PATHS = sysconfig.get_paths()
@@ -25,6 +26,11 @@ _ON_DATA = (
     "no values"
 )
 _ON_DATA_ADVICE = "Choose with torch.where or torch.cond, and loop with torch.while_loop."
+_ON_COUNT = "It has to know whether {}, for a size that depends on the data"
+_ON_COUNT_ADVICE = (
+    "If the answer is always the same, state it first, as in torch._check(y.shape[0] > 1). "
+    "Otherwise keep the whole tensor, and mask it with torch.where."
+)
 
 
 def _lines(error: BaseException | None) -> list[tuple[str, int]]:
@@ -46,9 +52,26 @@ def is_from_data(error: BaseException | None) -> bool:
     return isinstance(error, GuardOnDataDependentSymNode) or bool(cause and is_from_data(cause))
 
 
+def needs_a_bool(error: BaseException | None) -> bool:
+    """Whether a comparison of sizes has come to where only Python's own bool will do."""
+    names = isinstance(error, TypeError) and re.search("SymBool|BooleanAtom", str(error))
+    return bool(names or (error and needs_a_bool(error.__cause__)))
+
+
+def _size_condition(error: GuardOnDataDependentSymNode) -> str | None:
+    """What was asked, if it is about the size of a tensor and not about a value in one."""
+    *_, (frame, _) = walk_tb(error.__traceback__)
+    environment, symbols = frame.f_locals.get("self"), error.cond.free_symbols
+    if not (symbols and symbols <= getattr(environment, "size_like", set())):
+        return None
+    names = iter("nmk" if len(symbols) <= 3 else ())
+    return as_python(error.cond, {x: next(names, str(x)) for x in sorted(symbols, key=str)})
+
+
 def _fault(error: BaseException) -> str:
     if isinstance(error, GuardOnDataDependentSymNode):
-        return _ON_DATA
+        asked = _size_condition(error)
+        return _ON_COUNT.format(asked) if asked else _ON_DATA
     lines = _APPENDIX.split(str(error))[0].strip().splitlines()
     return "\n".join(f"{type(error).__name__}: {chr(10).join(lines)}".splitlines()[:_MOST_LINES])
 
@@ -66,5 +89,5 @@ def explained(what: str, error: BaseException) -> str:
     for file, n in dict.fromkeys([*own[-1:], *lines[-1:]]):
         parts.append(f"  {file}:{n}: {linecache.getline(file, n).strip()}".rstrip(": "))
     if isinstance(error, GuardOnDataDependentSymNode):
-        parts.append(_ON_DATA_ADVICE)
+        parts.append(_ON_COUNT_ADVICE if _size_condition(error) else _ON_DATA_ADVICE)
     return "\n".join(parts)

@@ -1,6 +1,7 @@
 """Walking an ATen graph: each node is folded, lowered, decomposed or left to PyTorch."""
 
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,7 @@ from fuseline.compiler.frontend.parameters import Parameters
 from fuseline.compiler.frontend.recurrent_operators import ATEN_OPERATORS
 from fuseline.compiler.frontend.storage import in_storage_order
 from fuseline.compiler.frontend.type_promotion import PRODUCTS, saturate, saturated_weight
+from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.build import at, copy, loop, through_views
 from fuseline.compiler.ir.deferred import ITEMS, Deferred
@@ -48,6 +50,8 @@ _NO_EFFECT = (
     "result_type",
 )
 SQUEEZED = "a size above 1 where it has a squeeze"
+# Eager refuses to make elements from none with these, where a trace may not.
+_NEEDS_ELEMENTS = re.compile(r"a?(min|max|minmax)|arg(min|max)|_?(upsample|adaptive)_.*")
 _NUMBERS: dict[type, type] = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
 
 # Gives a value in place of a node, from the results of the nodes before it, or else None.
@@ -67,7 +71,10 @@ class ImportOptions:
 class FxImporter:
     """Values, known tensors and numbers stand in for the results of nodes."""
 
-    def __init__(self, sizes: CountedSizes, options: ImportOptions) -> None:
+    def __init__(
+        self, sizes: CountedSizes, options: ImportOptions, *, has_generator: bool = False
+    ) -> None:
+        self._has_generator = has_generator
         self._matcher, self._refused = options.matcher, options.refused
         self.narrow_to, self.keep_float32 = options.narrow_to, options.keep_float32
         self.sizes, self.results = sizes, dict[Node, Any]()
@@ -224,6 +231,10 @@ class FxImporter:
             for route in routes:
                 with suppress(UnsupportedError):
                     return route()
+        if self._has_generator and higher_order.draws(node):
+            raise UnsupportedError(
+                "PyTorch has to run it, and cannot be given the torch.Generator. Draw without one"
+            )
         return self._in_pytorch(name_of(call.target), call.args, call.kwargs, call.example)
 
     def _paired(self, x: Any) -> Any:
@@ -300,7 +311,7 @@ class FxImporter:
         return results
 
     def _note_assumptions(self, node: Node, call: Call) -> None:
-        """Two operators mean more than their graph says."""
+        """Some operators mean more than their graph says."""
         name = call.target.overloadpacket.__name__
         if name in ("as_strided", "as_strided_copy", "as_strided_scatter"):
             in_storage_order(call, node.all_input_nodes[0].meta["val"], self.sizes)
@@ -308,6 +319,16 @@ class FxImporter:
             dims = tree_leaves(call.args[1:]) or range(x.rank)
             sizes = (x.shape[dim] for dim in dims if not isinstance(x.shape[dim], int))
             self.requires += [(n - 1, SQUEEZED) for n in sizes]
+        if _NEEDS_ELEMENTS.fullmatch(name) or (name.endswith("median") and call.args[1:]):
+            self._require_elements(call)
+
+    def _require_elements(self, call: Call) -> None:
+        x, results = call.args[0], self.fallback.planned(tree_leaves(call.example)[0])
+        if isinstance(x, Value) and not x.is_held and results and ix.lower(x.size) < 1:
+            holds = ix.maximum(x.size, 1 - ix.product(results[0]))
+            if ix.upper(holds) < 1:
+                raise FuselineError("its input is empty.")
+            self.requires.append((holds, f"an input of {call.target} that is not empty"))
 
     def _lower(self, node: Node, lowering: Lowering, call: Call, origin: Origin) -> Any:
         examples = tree_leaves(call.example)

@@ -57,6 +57,7 @@ def _copy(module: nn.Module, dtype: torch.dtype, kept_paths: Sequence[str]) -> n
     # A copy of a view would lose its tie to a weight, and a computed tensor cannot be copied.
     reached = Snapshot([module])
     memo: dict[int, Any] = {id(x): x for _, x in (*reached.tensors, *reached.arrays)}
+    memo |= {id(x): x for x in reached.generators}
     for name, p in module.named_parameters():
         if nn.parameter.is_lazy(p):
             raise FuselineError(f"'{name}' is not initialised. Call the model once first.")

@@ -14,6 +14,7 @@ from fuseline.compiler.frontend.counted_sizes import CountedSizes
 from fuseline.compiler.frontend.example_tensors import tensor_of
 from fuseline.compiler.frontend.export import Exported
 from fuseline.compiler.frontend.fx_importer import SQUEEZED, FxImporter, ImportOptions
+from fuseline.compiler.frontend.generators import DEFAULT
 from fuseline.compiler.frontend.padding import Padding, always_holds, is_counted
 from fuseline.compiler.frontend.size_one import Axis, tensor_arguments
 from fuseline.compiler.frontend.type_promotion import saturated_weight
@@ -110,7 +111,8 @@ class ProgramImporter:
         )
         for (n, axis), size in (fixed or {}).items():
             sizes.fix(tensor_arguments(self.program)[n].shape[axis], size)
-        importer = FxImporter(sizes, self.options)
+        has_generator = self.exported.source not in (None, DEFAULT)
+        importer = FxImporter(sizes, self.options, has_generator=has_generator)
         for memory in self.exported.baked:
             self.options.parameters.fix(memory)
         self._states: dict[str, Value] = {}
@@ -186,8 +188,8 @@ class ProgramImporter:
         data = self._tensors.get(name)
         if not isinstance(data, torch.Tensor):
             raise UnsupportedError(
-                "it is an object that only PyTorch can use, such as a torch.Generator. Draw "
-                "without one, and call program.seed"
+                "it is an object that only PyTorch can use. If it is the torch.Generator of an "
+                "exported program, compile the module itself"
             )
         if data.is_meta:
             raise UnsupportedError("it is on the meta device, and has no values. Load the weights")

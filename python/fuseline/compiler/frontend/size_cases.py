@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fuseline.compiler.frontend.export import Exported, Failed
+from fuseline.compiler.frontend.generators import DEFAULT, Source, only_source
 from fuseline.compiler.frontend.size_domain import (
     Domain,
     Mask,
@@ -65,6 +66,14 @@ class ExportedMethod:
     def bounds(self) -> dict[str, tuple[int, int]]:
         """Those of each symbol, by its name, over all the exports."""
         return {x.name: (x.lo, x.hi) for x in self.domain.example} if self.domain else {}
+
+    def exports(self) -> list[Exported]:
+        others = (x.exported for x in self.others)
+        return [self.general, *(x for x in others if isinstance(x, Exported))]
+
+    def source(self) -> Source:
+        """Of the random numbers, at all sizes."""
+        return only_source(x.source for x in self.exports()) or DEFAULT
 
     def general_serves(self, tensors: list[Any]) -> bool:
         if self.domain is None:
@@ -133,8 +142,9 @@ def _fixed(exported: Exported, axis: Axis, dim: Any) -> FixedSizeError:
     name = tensor_names(exported.program)[axis[0]]
     return FixedSizeError(
         f"axis {axis[1]} of input '{name}' cannot be the Dim '{dim.__name__}': the model fixes "
-        f"it at {size}{place}. A weight's shape does that, and so do int(), range() and a Python "
-        "loop.\nLeave the axis out of dynamic_shapes, or compute with x.shape[...] itself."
+        f"it at {size}{place}. A weight's shape does that, and so do int(), range(), math.sqrt(), "
+        "a Python loop and a few operators, such as linspace.\nLeave the axis out of "
+        "dynamic_shapes, or compute with the size itself, as in n ** 0.5 or torch.arange(n)."
     )
 
 

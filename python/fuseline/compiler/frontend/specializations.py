@@ -13,6 +13,7 @@ from fuseline.compiler.frontend.size_domain import Domain, Mask, solved, symbols
 from fuseline.compiler.frontend.size_one import Axis
 from fuseline.compiler.frontend.size_regions import Region, in_short, inside, points_in
 from fuseline.compiler.ir import index as ix
+from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Constant, Graph, HostCall, Input, State, Value
 from fuseline.compiler.ir.index import Index, Symbol, Symbolic
 from fuseline.compiler.ir.module import Specialization
@@ -50,7 +51,8 @@ def _interface(importer: ProgramImporter) -> Any:
         for x in importer.returned
     ]
     exported = importer.exported
-    effects = importer.mutated, exported.write_backs
+    written = {name for is_argument, name in importer.mutated if is_argument}
+    effects = written, exported.write_backs, exported.kept
     return importer.program.call_spec.out_spec, results, effects, importer.conversions
 
 
@@ -98,15 +100,36 @@ def find_specializations(importer: ProgramImporter, method: ExportedMethod) -> l
 def _imported(exported: Exported, general: _Part, sizes: Mapping[Axis, Index]) -> _Part:
     first = general.importer
     importer = ProgramImporter(exported, replace(first.options, refused=None), two_is_meant=False)
-    graph = importer.graph(solved(shapes_of(exported), sizes))
+    is_empty = any(
+        isinstance(n, int) and n == 0 for n in (shapes_of(exported)[i][d] for i, d in sizes)
+    )
+    try:
+        graph = importer.graph(solved(shapes_of(exported), sizes))
+    except (ArithmeticError, AssertionError, LookupError, ValueError) as error:
+        if not is_empty:
+            raise
+        raise FuselineError("one of its operators has no kernel for an empty tensor") from error
+    _count_like(first, importer, graph)
     ordered = exported.orders.fixed.keys() - first.exported.orders.fixed.keys()
     fussier = ordered or exported.strided - first.exported.strided
     if fussier or _interface(importer) != _interface(first):
         raise FuselineError("the model returns or changes other things")
     if any(ix.upper(graph.inputs[n].shape[d]) > ix.upper(x) for (n, d), x in sizes.items()):
         raise FuselineError("the model ties a size to others, whose bounds exceed its own")
-    is_empty = any(graph.inputs[n].shape[d] == 0 for n, d in sizes)
     return _Part(importer, _without_empties(graph, general.graph) if is_empty else graph, [])
+
+
+def _count_like(general: ProgramImporter, importer: ProgramImporter, graph: Graph) -> None:
+    """A size that depends on the data in general may be known here, as that of no boxes is."""
+    wanted, own = (x.conversions.get("counted", []) for x in (general, importer))
+    sizes = {(x["output"], x["axis"]): graph.outputs[x["size"]] for x in own}
+    results = graph.outputs[: len(graph.outputs) - len(own)]
+    axes = [(x["output"], x["axis"]) for x in wanted]
+    fits = all(n < len(results) and d < results[n].rank for n, d in axes)
+    if axes and fits and sizes.keys() <= set(axes):
+        count = Result((), DType.INT64)
+        counts = (sizes.get((n, d)) or filled(count, results[n].shape[d]) for n, d in axes)
+        graph.outputs, importer.conversions["counted"] = [*results, *counts], wanted
 
 
 def _narrow(part: _Part, general: _Part, domain: Domain, sizes: Mapping[Axis, Index]) -> None:

@@ -28,7 +28,7 @@ from torch._subclasses import fake_tensor
 from torch.export import _trace
 from torch.fx import GraphModule
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
-from torch.fx.experimental import proxy_tensor, recording, symbolic_shapes
+from torch.fx.experimental import proxy_tensor, recording, sym_node, symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, ShapeEnv
 from torch.fx.proxy import TracerBase
 from torch.nn.modules import transformer
@@ -264,6 +264,57 @@ def symbolic_len() -> AbstractContextManager[None]:
     return patched(builtins, "len", length)
 
 
+@contextmanager
+def decided_comparisons() -> Iterator[None]:
+    """A comparison of sizes is no bool, so that `is_causal=n > 1` fails. This makes it a branch."""
+
+    def deciding(plain: Callable[..., Any]) -> Callable[..., Any]:
+        def compare(a: Any, b: Any) -> Any:
+            truth = plain(a, b)
+            is_known = isinstance(truth, torch.SymBool) and truth.node.has_hint()
+            ours = sys._getframe(1).f_code.co_filename.startswith(NOT_THE_MODEL)
+            return bool(truth) if is_known and not ours else truth
+
+        return compare
+
+    with ExitStack() as stack:
+        for name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"):
+            stack.enter_context(patched(torch.SymInt, name, deciding(getattr(torch.SymInt, name))))
+        yield
+
+
+def symbolic_max_pool() -> AbstractContextManager[None]:
+    """`max_pool1d` fixes every dynamic size of its input, unless it is asked for the indices."""
+    plain = torch.max_pool1d
+
+    def pool(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if any(isinstance(size, torch.SymInt) for size in x.shape):
+            return torch.max_pool1d_with_indices(x, *args, **kwargs)[0]
+        return plain(x, *args, **kwargs)
+
+    return patched(torch, "max_pool1d", pool)
+
+
+def without_generator(op: Any) -> Any:
+    """The overload that takes none, where that is another one: `randn` for `randn.generator`."""
+    words = [x for x in op._overloadname.split("_") if x != "generator"]
+    plain = getattr(op.overloadpacket, "_".join(words) or "default", op)
+    return plain if op.namespace == "aten" else op
+
+
+def symbolic_draws() -> AbstractContextManager[None]:
+    """`torch.randn(x.shape, generator=g)` fails on a dynamic size."""
+    plain = fake_tensor.FakeTensorMode.dispatch
+
+    def dispatch(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs and "generator" in kwargs and without_generator(func) is not func:
+            func = without_generator(func)
+            kwargs = {name: x for name, x in kwargs.items() if name != "generator"}
+        return plain(mode, func, types, args, kwargs or {})
+
+    return patched(fake_tensor.FakeTensorMode, "dispatch", dispatch)
+
+
 def builtins_of_export() -> AbstractContextManager[None]:
     """Export lets `max` and `min` take a tensor that has no values. A dry run must do the same."""
     return non_strict_utils._override_builtin_ops()
@@ -308,8 +359,8 @@ def for_export() -> Iterator[None]:
     with ExitStack() as stack:
         for patch in (lstm_states, source_lines, data_assignment, real_arithmetic, own_attributes):
             stack.enter_context(patch())
-        stack.enter_context(validated_distributions())
-        stack.enter_context(guard_lines())
+        for patch in (validated_distributions, guard_lines, symbolic_max_pool, symbolic_draws):
+            stack.enter_context(patch())
         for patch in (repeated_operators, idle_no_grad, unwritten_code):  # these only save time
             stack.enter_context(patch())
         yield
@@ -322,14 +373,29 @@ def size_conditions() -> Iterator[list[torch.SymBool]]:
     Export decides `size == 1` without a guard, so its program does not show that branch.
     """
     conditions: list[torch.SymBool] = []
-    plain: Callable[[torch.SymBool], bool] = torch.SymBool.__bool__
 
-    def watched(self: torch.SymBool) -> bool:
-        frame = sys._getframe(1)
-        frame = frame.f_back or frame if frame.f_code.co_name == "__bool__" else frame
-        if not frame.f_code.co_filename.startswith(TORCH):
-            conditions.append(self)
-        return plain(self)
+    def watching(method: str) -> AbstractContextManager[None]:
+        plain = getattr(torch.SymBool, method)
 
-    with patched(torch.SymBool, "__bool__", watched):
+        def watched(self: torch.SymBool) -> Any:
+            frame = sys._getframe(1)
+            while frame.f_back and _passes_a_question_on(frame):
+                frame = frame.f_back
+            if not frame.f_code.co_filename.startswith(TORCH):
+                conditions.append(self)
+            return plain(self)
+
+        return patched(torch.SymBool, method, watched)
+
+    with (
+        watching("__bool__"),
+        watching("__int__"),
+        patched(Tensor, "is_same_size", lambda x, other: x.shape == other.shape),
+    ):
         yield conditions
+
+
+def _passes_a_question_on(frame: FrameType) -> bool:
+    """As PyTorch does in `if n`, `(n == 1) * 5` and `max(tensors, key=len)`."""
+    code = frame.f_code
+    return code.co_filename == sym_node.__file__ or code.co_name in ("__bool__", "_tensor_min_max")

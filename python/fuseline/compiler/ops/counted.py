@@ -165,6 +165,8 @@ def _unique(counts: Counts, x: Value, *_: Any) -> list[Value]:
 def _nms(counts: Counts, boxes: Value, scores: Value, threshold: Any) -> Value:
     if not isinstance(threshold, int | float):
         raise UnsupportedError("its threshold is not known")
+    if scores.size == 0:
+        return loop((0,), DType.INT64, lambda _: sc.const(0, DType.INT64))
     order = sort_order(scores, descending=True)
     kept = survivors(boxes, order, threshold)
     return convert(picked(order, counts.picks(kept)), DType.INT64)

@@ -24,7 +24,7 @@ from fuseline.compiler.frontend.python_state.unknown import ValueNeeded, require
 from fuseline.compiler.frontend.torch_patches import builtins_of_export, patched
 
 SEED = "the seed of PyTorch's random numbers"
-_UNLIKELY_SEED = 0x5EED_F05E_11BE
+UNLIKELY_SEED = 0x5EED_F05E_11BE
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SHAPED_LIKE = re.compile(r"new_|\w+_like")  # these take no values from their operand
 _SYMBOL = re.compile(r"\bz?uf?\d+\b")  # of a number that comes from the data
@@ -41,13 +41,13 @@ def is_random(op: Any) -> bool:
     )
 
 
-def _generators() -> list[torch.Generator]:
+def default_generators() -> list[torch.Generator]:
     return [torch.default_generator, *torch.cuda.default_generators]
 
 
 @contextmanager
 def keeping_seeds() -> Iterator[None]:
-    states = [(x, x.get_state()) for x in _generators()]
+    states = [(x, x.get_state()) for x in default_generators()]
     try:
         yield
     finally:
@@ -123,8 +123,8 @@ class DryRun(TorchDispatchMode):
     def own_seed(self) -> Iterator[None]:
         """Any seed that the model sets then differs from the one that it found."""
         with keeping_seeds():
-            for generator in _generators():
-                generator.manual_seed(_UNLIKELY_SEED)
+            for generator in default_generators():
+                generator.manual_seed(UNLIKELY_SEED)
             yield
 
     def variable(self, like: Tensor, name: Hashable) -> Tensor:
@@ -226,8 +226,8 @@ class DryRun(TorchDispatchMode):
     def _on_fakes(self, func: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         operands = self.fingerprint((args, kwargs))
         if is_random(func):
-            seeds = (x.initial_seed() for x in _generators())
-            if self._watches_seed and any(seed != _UNLIKELY_SEED for seed in seeds):
+            seeds = (x.initial_seed() for x in default_generators())
+            if self._watches_seed and any(seed != UNLIKELY_SEED for seed in seeds):
                 raise ValueNeeded(SEED)
             operands = operands, next(self._draws)
 

@@ -17,7 +17,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from fuseline.compiler.frontend.python_state.places import (
     ABSENT,
@@ -96,6 +96,7 @@ class Snapshot:
         self.names: set[str] = set()  # that the model's code mentions
         self.tensors: list[tuple[Place, Tensor]] = []
         self.arrays: list[tuple[Place, np.ndarray[Any, Any]]] = []
+        self.generators: list[Generator] = []
         self.irreversible: list[Place] = []
         self.volatile: list[Place] = []  # clocks and sources of noise
         self.builtins: list[Place] = []  # where a global would hide one
@@ -245,6 +246,8 @@ class Snapshot:
             if isinstance(x, np.ndarray):
                 self.arrays.append((place, x))
                 self._meet_array(x)
+            elif isinstance(x, Generator):
+                self.generators.append(x)
             self._visit_object(place, x)
 
     def _visit_class(self, x: type) -> None:
