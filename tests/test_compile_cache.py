@@ -116,11 +116,11 @@ def test_a_changed_plugin_takes_effect(source, monkeypatch):  # noqa: F811
 
 def test_warnings_and_refusals_come_again(compiles):
     for _ in range(2):
-        with pytest.warns(fuseline.FuselineWarning, match="i0"):
-            check(lambda x: x.i0() + 1)
+        with pytest.warns(fuseline.FuselineWarning, match="bessel_j0"):
+            check(lambda x: torch.special.bessel_j0(x) + 1)
     assert len(compiles) == 1
     with pytest.raises(fuseline.FuselineError, match="no kernel"):
-        check(lambda x: x.i0() + 1, fallback="error")
+        check(lambda x: torch.special.bessel_j0(x) + 1, fallback="error")
 
 
 def test_a_language_model_gets_its_own_weights_and_limits(compiles):

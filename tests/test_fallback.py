@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.special import bessel_j0
 
 import fuseline
 from fuseline import FuselineError, FuselineWarning
@@ -46,8 +47,8 @@ def test_one_warning_and_the_report_name_them(device):
 
 def test_refusal_lists_each_with_its_module_and_line():
     inner = net(lambda m, x: torch.linalg.inv(x))
-    model = net(lambda m, x: m.inner(x).i0(), inner=inner)
-    listed = r"linalg_inv.* in inner at test_fallback.py:\d+\n.*i0.* at test_fallback.py:\d+"
+    model = net(lambda m, x: bessel_j0(m.inner(x)), inner=inner)
+    listed = r"linalg_inv.* in inner at test_fallback.py:\d+\n.*j0.* at test_fallback.py:\d+"
     with pytest.raises(FuselineError, match=listed):
         fuseline.compile(model, randn((3, 3)), device="cpu", fallback="error")
 
@@ -98,8 +99,8 @@ def test_numbers_are_returned_as_numbers(device):
 
 def test_a_branch_or_a_loop_with_no_kernel_inside_falls_back_whole(device):
     def forward(m, x, n):
-        y = torch.cond(x.sum() > 0, lambda x: m.fc(x).i0(), lambda x: x * 3, (x + 1,))
-        more, step = lambda i, _: i < n, lambda i, z: (i + 1, z.tanh().i0())
+        y = torch.cond(x.sum() > 0, lambda x: bessel_j0(m.fc(x)), lambda x: x * 3, (x + 1,))
+        more, step = lambda i, _: i < n, lambda i, z: (i + 1, bessel_j0(z.tanh()))
         return torch.while_loop(more, step, (torch.zeros_like(n), y))[1].relu()
 
     x = torch.rand(2, 4)

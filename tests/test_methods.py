@@ -118,14 +118,14 @@ def test_mistakes(options, message):
 def test_check_and_verify_cover_each_method():
     class Odd(Policy):
         def special(self, x):
-            return self.linear(x).i0()
+            return torch.special.bessel_j0(self.linear(x))
 
         def large(self, x):
             return self.linear(x * 1e6)
 
     assert fuseline.verify(Odd(), methods=METHODS, device="cpu").ok
     (problem,) = fuseline.check(Odd(), methods={**METHODS, "special": (X,)}, target="cpu").problems
-    assert "i0" in problem.operator
+    assert "bessel_j0" in problem.operator
     methods = {**METHODS, "large": (X,)}
     found = fuseline.verify(Odd(), methods=methods, device="cpu", dtype=torch.float16)
     assert found.method == "large" and "in the method 'large'" in str(found)

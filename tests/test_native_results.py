@@ -98,7 +98,7 @@ def test_what_eager_refuses(forward):
     [
         lambda x: (x > 0).nonzero().squeeze(),
         lambda x: x[x > 0] + x[x < 0],
-        lambda x: x[x > 0].i0() + 1,
+        lambda x: torch.special.bessel_j0(x[x > 0]) + 1,
         lambda x: (torch.fft.fft(x).sqrt() * torch.fft.fft(x)).abs(),
     ],
     ids=["a squeeze", "two counts that may broadcast", "no kernel", "a complex root"],

@@ -187,3 +187,13 @@ def special_functions():
 
     edges = torch.tensor([0.0, -0.0, 1, -1, 2, -2, 0.5, INF, -INF, NAN])
     return Example(forward, (torch.rand(200) * 2 - 1, edges))
+
+
+@case((torch.float32,))
+def modified_bessel_functions():
+    def forward(x, edges):
+        special = torch.special
+        kinds = special.i0, special.i1, special.i0e, special.i1e
+        return [f(y) for f in kinds for y in (x * 1e-3, x * 3, x + 10, x * 80, edges)]
+
+    return Example(forward, (torch.rand(200) * 2 - 1, torch.tensor([0, 200, INF, -INF, NAN])))

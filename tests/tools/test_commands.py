@@ -128,8 +128,9 @@ def test_verify_and_check_say_it_by_their_exit_codes():
         ]
         == "fc"
     )
-    torch.export.save(torch.export.export(net(lambda m, x: x.i0()), (torch.ones(2),)), "odd.pt2")
-    assert "aten.i0" in fuseline("check odd.pt2 --target cpu", 1)
+    odd = net(lambda m, x: torch.special.bessel_j0(x))
+    torch.export.save(torch.export.export(odd, (torch.ones(2),)), "odd.pt2")
+    assert "aten.special_bessel_j0" in fuseline("check odd.pt2 --target cpu", 1)
 
 
 def test_a_hugging_face_folder():

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.special import bessel_j0
 
 import fuseline
 from fuseline import Program
@@ -88,7 +89,9 @@ def test_a_round_starts_anew_where_the_first_step_is_for_another_size():
 def test_each_range_of_steps_runs_just_those(monkeypatch):
     """With a clock that counts the calls into PyTorch, a step's time is whether it is one."""
     with pytest.warns(fuseline.FuselineWarning):
-        program = fuseline.compile(lambda x: (x + 1).i0().exp().i0(), randn((4,)), device="cpu")
+        program = fuseline.compile(
+            lambda x: bessel_j0(bessel_j0(x + 1).exp()), randn((4,)), device="cpu"
+        )
     ticks, plain = [], fuseline.runtime.fallback.host_steps.HostSteps.__call__
     monkeypatch.setattr(
         "fuseline.runtime.fallback.host_steps.HostSteps.__call__",
@@ -127,7 +130,7 @@ def hostile():
     """Its module has a name that would be markup, or the end of a comment."""
 
     def forward(m, x):
-        return getattr(m, HOSTILE)(x).relu().softmax(0).i0() + 1
+        return bessel_j0(getattr(m, HOSTILE)(x).relu().softmax(0)) + 1
 
     with pytest.warns(fuseline.FuselineWarning):
         return fuseline.build(
@@ -145,7 +148,7 @@ def test_the_page_explains_and_names_stay_text(hostile, tmp_path):
     for words in (
         "aten.relu.default",
         "It ends here because",
-        "aten.i0",
+        "aten.special_bessel_j0",
         "fl::gemm&lt;",
         " µs",
     ):

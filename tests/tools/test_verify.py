@@ -127,7 +127,7 @@ def test_a_planted_overflow_is_found_and_its_cure_works(device):
 
 def test_check_lists_everything_at_once_and_builds_nothing(monkeypatch):
     def forward(m, x, z):
-        return m.solve(m.drop(x)).double().exp(), x.i0(), z * 2
+        return m.solve(m.drop(x)).double().exp(), torch.special.bessel_j0(x), z * 2
 
     monkeypatch.setattr("fuseline.compiler.compiled.build_module", None)
     model = net(forward, drop=nn.Dropout(), solve=net(lambda m, x: torch.linalg.pinv(x))).train()
@@ -142,7 +142,7 @@ def test_check_lists_everything_at_once_and_builds_nothing(monkeypatch):
         ("'z'", "uint16"),
         ("dropout", "in drop", "training mode"),
         ("linalg_pinv", "in solve", "test_verify.py:", "no kernel"),
-        ("i0", "no kernel"),
+        ("special_bessel_j0", "no kernel"),
         ("exp", "metal has no float64"),
     ]:
         assert any(all(word in line for word in words) for line in lines), words

@@ -1,7 +1,8 @@
-"""Special functions, as distributions need them. Their series end at float32's precision."""
+"""Special functions, for distributions and windows. Their series end at float32's precision."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -106,6 +107,28 @@ _special("erfinv")(lambda y: _inverse_erf(y, 1 - apply("abs", y)))
 _special("special_ndtri")(
     lambda p: _inverse_erf(2 * p - 1, 2 * apply("minimum", p, 1 - p)) * math.sqrt(2)
 )
+
+
+def _bessel(order: int, x: Scalar, *, scaled: bool) -> Scalar:
+    """Modified, and of the first kind: by its power series, and from 10 on by Hankel's."""
+    y, square = apply("abs", x), x * x / 4
+    near = far = sc.const(1, x.dtype)
+    for k in range(18, 0, -1):
+        near = 1 + near * square * (1 / (k * (k + order)))
+    for k in range(8, 0, -1):
+        far = 1 + far * (((2 * k - 1) ** 2 - 4 * order) / (8 * k)) / y
+    near, far = near * y / 2 if order else near, far / math.sqrt(math.tau) / apply("sqrt", y)
+    if scaled:
+        found = where(y < 10, near * apply("exp", -y), far)
+    else:
+        found = where(y < 10, near, far * apply("exp", y))
+    return apply("copysign", found, x) if order else found
+
+
+_special("i0", "special_modified_bessel_i0")(partial(_bessel, 0, scaled=False))
+_special("special_i1", "special_modified_bessel_i1")(partial(_bessel, 1, scaled=False))
+_special("special_i0e")(partial(_bessel, 0, scaled=True))
+_special("special_i1e")(partial(_bessel, 1, scaled=True))
 
 
 @lowers("angle")
