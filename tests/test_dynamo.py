@@ -87,10 +87,12 @@ def test_weights_whose_changes_are_untracked_are_not_frozen():
         torch.testing.assert_close(fast(x), model(x))
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_a_graph_that_is_refused_runs_in_pytorch():
-    x = torch.randn(3, dtype=torch.complex64)
+    x = torch.randn(3, dtype=torch.complex64).chalf()
     with pytest.warns(FuselineWarning, match="whole graph.*complex"):
-        assert torch.equal(torch.compile(lambda x: x * 2, backend="fuseline")(x), x * 2)
+        y = torch.compile(lambda x: x * 2, backend="fuseline")(x)
+    assert torch.equal(y.cfloat(), x.cfloat() * 2)
 
 
 def test_aliases_mutations_and_strides_are_eagers():
