@@ -11,6 +11,7 @@
 //   visible(batch, i)              keys from here on are hidden from query i; it never decreases
 //   first(batch, i)                `score` hides the keys before it; it never decreases either
 //   score<N>(batch, head, i, j, dots)   scales and masks; N is float_lanes or 1
+//   has_sinks, sink(head)          the score of a further key, whose value is zero; or -inf
 //   store<N>(batch, head, i, d, result)
 //   safe                           a query whose scores are all -inf gives zeros, and not NaN
 //   causal                         an infinity or a NaN among the hidden values gives NaN, as far
@@ -172,9 +173,9 @@ struct Attention {
       const float dot = across(to_lanes<float, lanes>(terms(row, op.k(b, h, j))), Sum{});
       return op.template score<1>(b, h, i, j, splat<1>(dot))[0];
     };
-    float peak = -infinity<float>();
-    double total = 0;
+    float peak = op.sink(h);
     for (int64_t j = 0; j < end; ++j) peak = maximum(peak, score_of(j));
+    double total = exp(op.sink(h) - peak);
     for (int64_t j = 0; j < end; ++j) total += exp(score_of(j) - peak);
     for (float& sum : outputs[row]) sum = 0;
     for (int64_t j = 0; j < end; ++j) {
@@ -215,7 +216,8 @@ struct Attention {
       pack<head_size>(queries[row], op.q(b, h, start + least(row, rows - 1)), 1.0f / Op::shrink);
       for (int d = 0; d < value_width; d += lanes) store_floats(outputs[row] + d, Floats{});
       store_floats(totals[row], Floats{});
-      maxima[row] = -infinity<float>();
+      maxima[row] = op.sink(h);
+      totals[row][0] = Op::has_sinks;
     }
     const auto visible = [&](int64_t row) {
       return least(op.visible(b, start + least(row, rows - 1)), op.keys());

@@ -17,6 +17,7 @@
 //   b(batch, panel)                [depth][NV * float_lanes], zero past columns()
 //   store<N>(batch, m, n, sums)    the epilogue, once for each element; N is float_lanes or 1
 //   few_rows                       whether each height of a tile has code of its own
+//   filled(batch)                  optional: the rows from here on need no results
 // With quantised weights, depth() is a multiple of 64 and one run, b() gives codes, and Op has:
 //   bits, scales(batch, panel)     8 or 4, and the panel's scales, as codes.hpp lays them out
 #pragma once
@@ -215,6 +216,10 @@ FL_INLINE void gemm(const Op& op, int64_t begin, int64_t end, void* scratch) {
     const auto following = detail::block_of<MR, width, Tiles, Panels>(op, task + 1);
     const int64_t step = least(cache_line, ceil_div(row_bytes, block.last_tile - block.first_tile));
 
+    int64_t filled = op.rows();
+    if constexpr (requires { op.filled(0); }) filled = op.filled(block.batch);
+    if (filled == 0) continue;
+
     for (int64_t k = 0; k < op.depth();) {
       const auto chunk = detail::chunk_at<Chunk, Weights::unit>(k, op.depth(), op.run());
       const int64_t next_k = k + chunk.size();
@@ -224,6 +229,7 @@ FL_INLINE void gemm(const Op& op, int64_t begin, int64_t end, void* scratch) {
 
       for (int64_t t = block.first_tile; t < block.last_tile; ++t) {
         const int64_t row = t * shortest + least(t, taller), height = shortest + (t < taller);
+        if (row >= filled) break;
         const int64_t index = t - block.first_tile;
         float* const sums = totals + (first && last ? 0 : index * tile_size);
         detail::find_rows<MR, Chunk>(op, block.batch, row, height, chunk, a, widened);

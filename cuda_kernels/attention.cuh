@@ -13,6 +13,7 @@
 //   visible(b, i)                   the first key hidden from query i; does not decrease with i
 //   first(b, i)                     `score` hides the keys before it; does not decrease either
 //   score(b, h, i, j, dot)          scales and masks
+//   has_sinks, sink(h)              the score of a further key, whose value is zero; or -inf
 //   safe                            a query with only -inf gives zeros, and not NaN
 //   causal                          the hidden keys are real, unlike those past the end of a cache
 //   shrink                          a power of two that divides the queries
@@ -35,6 +36,13 @@ struct Softmax {
     return quick_exp2(__fsub_rn(score, peak == -infinity<float>() ? 0.0f : peak) * 1.44269504f);
   }
 };
+
+// Before any key. Of the warps that share a query, one `counts` its sink, and one lane of that.
+template <class Op>
+FL_INLINE Softmax first_softmax(const Op& op, int h, bool counts) {
+  if (!Op::has_sinks || !counts) return {-infinity<float>(), 0.0f};
+  return {op.sink(h), threadIdx.x % 4 == 0 ? 1.0f : 0.0f};
+}
 
 // Turns the scores of a lane's upper or lower query into weights, and rescales what came before.
 // The four lanes of a query agree on the peak, and each keeps its own part of the total.
@@ -92,9 +100,9 @@ FL_INLINE void shrink_queries(Tile<T, Rows, Columns>& q) {
 // its final weight is zero. A model that writes attention out, which is not `safe`, has rounded
 // that weight to T. The keys from `visible` to `end` weigh zero.
 template <class Op, int N, class T, class Key, class Value, class Score>
-FL_INLINE Lanes<float, N> attend_directly(const T* q, Key k, Value v, Score score, int visible,
-                                          int end) {
-  Softmax softmax{-infinity<float>(), 0.0f};
+FL_INLINE Lanes<float, N> attend_directly(const T* q, Key k, Value v, Score score, float sink,
+                                          int visible, int end) {
+  Softmax softmax{sink, Op::has_sinks ? 1.0f : 0.0f};
   Lanes<float, N> sums = {};
 #pragma unroll 1
   for (int pass = 0; pass < 2; ++pass) {
@@ -155,7 +163,8 @@ template <class Op>
 __device__ __noinline__ Lanes<float, 2> redo_pair(Op op, int b, int h, int i, int d, int end) {
   return attend_directly<Op, 2>(
       op.q(b, h, i), [&](int j) { return op.k(b, h, j); }, [&](int j) { return op.v(b, h, j) + d; },
-      [&](int j, float dot) { return op.score(b, h, i, j, dot); }, min(op.visible(b, i), end), end);
+      [&](int j, float dot) { return op.score(b, h, i, j, dot); }, op.sink(h),
+      min(op.visible(b, i), end), end);
 }
 
 // Replaces the partial sums of a block's queries. Inlined, it would change how the registers of the
@@ -172,7 +181,7 @@ __device__ __noinline__ void redo_queries(Op op, const Softmax (&softmaxes)[Quer
     const Lanes<float, 8> result = attend_directly<Op, 8>(
         op.q(b, h, i), [&](int j) { return op.k(b, h, j); },
         [&](int j) { return op.v(b, h, j) + d; },
-        [&](int j, float dot) { return op.score(b, h, i, j, dot); }, visible,
+        [&](int j, float dot) { return op.score(b, h, i, j, dot); }, op.sink(h), visible,
         Op::causal ? reach : visible);
     for (int part = 0; part < Parts; ++part) {
       store_lanes<8>(&partials.data[part][r][d], part == 0 ? result : splat<8>(0.0f));
@@ -238,7 +247,8 @@ FL_INLINE void attention(const Op& op) {
   const int reach = Op::causal ? min(ceil_div(end, causal_block) * causal_block, op.keys()) : end;
   const bool hides_finite = end == reach || has_finite_values<threads>(op, b, h, end, reach);
 
-  Softmax softmax[2] = {{-infinity<float>(), 0.0f}, {-infinity<float>(), 0.0f}};
+  const Softmax start = first_softmax(op, h, warp_k == 0 && rank == 0);
+  Softmax softmax[2] = {start, start};
   Accumulator sums[value / 8] = {};
   // Values arrive while the keys are in use, and the next keys while the values are.
 #pragma unroll 1

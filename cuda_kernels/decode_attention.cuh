@@ -16,7 +16,7 @@
 //   early                           whether the producer writes only q and the last batches()
 //                                   visible rows
 //   score(b, h, j, dot)             scales and masks; a query with only -inf gives zeros
-//   safe, shrink                    as in attention.cuh
+//   safe, shrink, the sinks         as in attention.cuh
 //   store(b, h, d, pair)            the epilogue, called once for every two columns
 //   workspace()                     zero at first; kernels that do not overlap may share it
 #pragma once
@@ -103,7 +103,7 @@ __device__ __noinline__ Lanes<float, 2> redo_decoded_pair(Op op, int b, int h, i
   return attend_directly<Op, 2>(
       op.q(b, h), [&](int j) { return op.k(slot, kv, j); },
       [&](int j) { return op.v(slot, kv, j) + d; },
-      [&](int j, float dot) { return op.score(b, h, j, dot); }, length, length);
+      [&](int j, float dot) { return op.score(b, h, j, dot); }, op.sink(h), length, length);
 }
 
 // The grid is one-dimensional: batches x KV heads x Clusters x Blocks, the last the fastest.
@@ -180,7 +180,10 @@ FL_INLINE void decode_attention(const Op& op) {
   }
   commit_copies();
 
-  Softmax softmax[2] = {no_keys().softmax, no_keys().softmax};
+  const auto start = [&](int row) {
+    return first_softmax(op, kv * group + min(row, group - 1), warp == 0 && first_key == begin);
+  };
+  Softmax softmax[2] = {start(query), start(query + 8)};
   Accumulator sums[value / 8] = {};
 #pragma unroll 1
   for (int key = first_key, stage = 0; key < length; key += stride, stage = (stage + 1) % Stages) {

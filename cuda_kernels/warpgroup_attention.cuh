@@ -147,7 +147,9 @@ FL_INLINE void attend_tile(AttentionRings<Op, Groups, BK, Stages, Width>& shared
   const int b = tile.b, h = tile.h, row = 16 * warp + lane / 4;
   const int ends[2] = {tile.visible(row), tile.visible(row + 8)},
             all_see = uniform(tile.visible(16 * warp));
-  RunningSoftmax<Op> softmax[2] = {{{-infinity<float>(), 0.0f}}, {{-infinity<float>(), 0.0f}}};
+  RunningSoftmax<Op> start{first_softmax(op, h, true)};
+  if (start.unit > 0) start.peak *= 1.44269504f;
+  RunningSoftmax<Op> softmax[2] = {start, start};
   Accumulator sums[Width / 8] = {}, scores[BK / 8] = {};
   Fragment weights[BK / 16];
   float decay[2];

@@ -87,7 +87,7 @@ struct Attention {
       collect(q + d / 8, strip, own, query_chunk(op, b, h, i, d + column));
     }
 
-    Softmax softmax{-infinity<float>(), 0.0f};
+    Softmax softmax = first_softmax(op, h, column == 0);
     Chunk sums[ceil_div(value, 32)];
     FL_UNROLL for (int d = 0; d < value; d += 32) sums[d / 32] = splat<8>(0.0f);
 

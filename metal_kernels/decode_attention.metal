@@ -35,7 +35,7 @@ struct DecodeAttention {
     const HeadRows<Op, true> values{op, b, h, end};
     const Chunk q = query_chunk(op, b, h, 0, column);
 
-    Softmax softmax{-infinity<float>(), 0.0f};
+    Softmax softmax = first_softmax(op, h, team == 0 && split == 0);
     Chunk sums = splat<8>(0.0f);
     // Whole rounds before a window are skipped, so that each split keeps its own keys.
     const int skipped = op.first(b, 0) / (Splits * rows * teams) * Splits;

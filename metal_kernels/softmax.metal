@@ -7,6 +7,7 @@
 //   q(b, h, i), k(b, h, j), v(b, h, j)    the address of a contiguous row
 //   visible(b, i)                   the first key hidden from query i; does not decrease with i
 //   score(b, h, i, j, dot)          scales and masks
+//   has_sinks, sink(h)              the score of a further key, whose value is zero; or -inf
 //   safe                            a query with only -inf gives zeros, and not NaN
 //   causal                          the hidden keys are real, unlike those past the end of a cache
 //   shrink                          a power of two that divides the queries
@@ -38,6 +39,12 @@ struct Softmax {
     return decay;
   }
 };
+
+// Before any key. Of the threads that keep parts of a query's total, one `counts` its sink.
+template <class Op>
+inline Softmax first_softmax(thread const Op& op, int h, bool counts) {
+  return Softmax{op.sink(h), Op::has_sinks && counts ? 1.0f : 0.0f};
+}
 
 // The peak alone weighs 1, so the floor only matters when every score is -inf.
 inline float share_of(float total) { return 1.0f / maximum(total, 1.0f); }
@@ -74,7 +81,7 @@ inline Lanes<float, N> attend_directly(thread const Op& op, int b, int h, int i,
                                        int end, int split = 0) {
   using T = typename Op::T;
   const int visible = op.visible(b, i);
-  Softmax softmax{-infinity<float>(), 0.0f};
+  Softmax softmax = first_softmax(op, h, split == 0);
   Lanes<float, N> sums = splat<N>(0.0f);
   for (int pass = 0; pass < 2; ++pass) {
     for (int j = 0; j < end; ++j) {

@@ -76,6 +76,18 @@ std::vector<Tensor> import_state(const fuseline_session& self, const fuseline_te
   return tensors;
 }
 
+NamedTensors import_inputs(std::span<const fuseline_input> inputs) {
+  NamedTensors named;
+  std::vector<Tensor> tensors;
+  for (const fuseline_input& input : inputs) {
+    const Port port{.label = concat("input '", required(input.name, "an input's name"), "'")};
+    import_tensors(&input.tensor, {&port, 1}, tensors);
+    check_memory(tensors, {&port, 1});
+    if (!named.emplace(input.name, tensors[0]).second) fail<BadInput>(port.label, " comes twice.");
+  }
+  return named;
+}
+
 GenerationOptions options_of(int64_t max_new_tokens, const fuseline_sampling* sampling) {
   if (!sampling) return {max_new_tokens};
   return {max_new_tokens, sampling->temperature, sampling->top_k,
@@ -158,6 +170,16 @@ fuseline_status fuseline_generate_with(fuseline_session* session, const int64_t*
                                        const fuseline_sampling* sampling, const char* config,
                                        int (*on_token)(void* context, int64_t token),
                                        void* context) {
+  return fuseline_generate_from(session, nullptr, 0, prompt, length, max_new_tokens, sampling,
+                                config, on_token, context);
+}
+
+fuseline_status fuseline_generate_from(fuseline_session* session, const fuseline_input* inputs,
+                                       size_t input_count, const int64_t* prompt, size_t length,
+                                       int64_t max_new_tokens, const fuseline_sampling* sampling,
+                                       const char* config,
+                                       int (*on_token)(void* context, int64_t token),
+                                       void* context) {
   return in_turn(session, [&](fuseline_session& self) {
     if (!self.generator) {
       fail<BadInput>("The program is not a language model, so it cannot generate.\n",
@@ -165,12 +187,24 @@ fuseline_status fuseline_generate_with(fuseline_session* session, const int64_t*
     }
     required(on_token, "on_token");
     const auto ids = required(prompt, length, "prompt");
-    const std::vector<int64_t> row(ids.begin(), ids.end());
+    std::vector<int64_t> row(ids.begin(), ids.end());
     Generator& generator = *self.generator;
     GenerationOptions options = options_of(max_new_tokens, sampling);
     if (config) options.config = config;
-    generator.start({&row, 1}, options);
+    options.inputs = import_inputs(required(inputs, input_count, "inputs"));
+    const int64_t shape[] = {1, std::ssize(row)};
+    const bool has_encoder = generator.limits().source.has_value();
+    Texts prompts(row.empty() && input_count > 0 ? 0 : 1, row);
+    if (has_encoder && input_count == 0) {
+      options.inputs["input_ids"] = {reinterpret_cast<std::byte*>(row.data()), DType::Int64, shape};
+      prompts.clear();
+    }
+    if (has_encoder && prompts.empty()) {
+      prompts = generator.decoder_prompts(options.inputs, options.config);
+    }
+    generator.start(prompts, options);
     for (auto tokens = generator.next(); !tokens.empty(); tokens = generator.next()) {
+      if (tokens.size() > 1) fail<BadInput>("The inputs must have a batch of one.");
       if (on_token(context, tokens[0]) != 0) break;
     }
     generator.stop();

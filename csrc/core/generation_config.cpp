@@ -1,6 +1,7 @@
 #include "core/generation_config.h"
 
 #include <algorithm>
+#include <cctype>
 #include <cfloat>
 #include <map>
 
@@ -18,9 +19,8 @@ struct Unimplemented {
 
 // What a call may name only to turn it off. It may do the same with any setting of the checkpoint.
 constexpr Unimplemented kUnimplemented[] = {
-    {"num_beams", 1},
+    {"num_beam_groups", 1},
     {"num_return_sequences", 1},
-    {"no_repeat_ngram_size", 0},
     {"encoder_no_repeat_ngram_size", 0},
     {"encoder_repetition_penalty", 1},
     {"guidance_scale", 1},
@@ -41,6 +41,7 @@ constexpr Unimplemented kUnimplemented[] = {
     {"max_time"},
     {"token_healing"},
     {"watermarking_config"},
+    {"return_timestamps"},
 };
 
 // The settings that have not been read yet.
@@ -107,6 +108,55 @@ float penalty_factor(const Json* json) {
   return static_cast<float>(json->number());
 }
 
+void read_beams(const Generation& model, UnreadSettings& settings, GenerationConfig& config) {
+  config.num_beams = std::max<int64_t>(token_count(settings.take("num_beams")).value_or(1), 1);
+  if (config.num_beams > model.max_beams) {
+    fail("num_beams is ", config.num_beams, ", and max_beams is ", model.max_beams,
+         ".\nCompile with max_beams=", config.num_beams,
+         ", or pass num_beams=1, or from C or the command line {\"num_beams\": 1}.");
+  }
+  if (const Json* json = settings.take("length_penalty")) {
+    if (!json->is_number()) fail("length_penalty must be a number, not ", json->text(), ".");
+    config.length_penalty = static_cast<float>(json->number());
+  }
+  if (const Json* json = settings.take("early_stopping"); json && json->text() != "false") {
+    if (json->text() != "true" && json->text() != R"("never")") {
+      fail("early_stopping must be True, False or \"never\", not ", json->text(), ".");
+    }
+    using enum GenerationConfig::EarlyStopping;
+    config.early_stopping = json->text() == "true" ? Always : Never;
+  }
+}
+
+int64_t named_token(const Json& names, const Json& given) {
+  std::string name = given.text().starts_with('"') ? given.string() : "";
+  std::ranges::transform(name, name.begin(), [](unsigned char x) { return std::tolower(x); });
+  const Json* found = names.find(name);
+  if (!found) fail("the model has no ", given.key(), " ", given.text(), ".");
+  return found->integer();
+}
+
+// A speech model's is its start, the language, the task, and a token that says "no timestamps".
+void read_decoder_prompt(const Json& source, UnreadSettings& settings, GenerationConfig& config) {
+  auto& prompt = config.decoder_prompt;
+  for (const Json& token : source["prompt"].items()) {
+    prompt.push_back(token.is_null() ? GenerationConfig::kDetected : token.integer());
+  }
+  if (prompt.empty()) fail("the program is malformed: its decoder has no prompt.");
+  const Json* languages = source.find("languages");
+  if (!languages) return;
+  for (const Json& token : languages->members()) config.languages.push_back(token.integer());
+  const auto setting = [&](std::string_view name) {
+    return settings.has(name) ? settings.take(name) : source.find(name);
+  };
+  const Json *language = setting("language"), *task = setting("task");
+  if (!language && !task) return;
+  prompt = {prompt.front(),
+            language ? named_token(*languages, *language) : GenerationConfig::kDetected,
+            task ? named_token(source["tasks"], *task) : source["tasks"]["transcribe"].integer(),
+            prompt.back()};
+}
+
 }  // namespace
 
 GenerationConfig read_config(const Generation& model, std::string_view overrides) try {
@@ -127,6 +177,9 @@ GenerationConfig read_config(const Generation& model, std::string_view overrides
   config.forced_eos_tokens = ids("forced_eos_token_id");
   config.min_new_tokens = token_count(settings.take("min_new_tokens"));
   config.min_length = token_count(settings.take("min_length")).value_or(0);
+  config.no_repeat_ngram_size = token_count(settings.take("no_repeat_ngram_size")).value_or(0);
+  read_beams(model, settings, config);
+  if (model.source) read_decoder_prompt(Json::parse(*model.source), settings, config);
   settings.refuse_the_rest();
   return config;
 } catch (const Error& error) {

@@ -14,6 +14,16 @@ struct GenerationConfig {
   std::vector<int64_t> forced_bos_tokens, forced_eos_tokens;
   std::optional<int64_t> min_new_tokens;  // If it is set, `min_length` does not count.
   int64_t min_length = 0;
+  int64_t no_repeat_ngram_size = 0;
+
+  enum class EarlyStopping { Heuristic, Always, Never };  // transformers' False, True and "never"
+  int64_t num_beams = 1;
+  float length_penalty = 1;
+  EarlyStopping early_stopping = EarlyStopping::Heuristic;
+
+  // How an encoder-decoder's reply begins. A language that is to be detected is `kDetected`.
+  static constexpr int64_t kDetected = -1;
+  std::vector<int64_t> decoder_prompt, languages;
 };
 
 // `overrides` is a JSON object, in which null turns a setting off. Throws BadInput, naming the

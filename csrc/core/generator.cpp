@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <limits>
+#include <numeric>
 #include <thread>
 #include <utility>
 
@@ -15,8 +16,6 @@ using namespace std::chrono_literals;
 
 // Enough to cover a hiccup of the host. Each is wasted when an end token comes.
 constexpr int64_t kStepsAhead = 3;
-// Each width of a chunk is a graph of its own.
-constexpr int64_t kWidthStep = 32;
 // In the log, a token that has not been chosen yet.
 constexpr int32_t kPending = std::numeric_limits<int32_t>::min();
 // A sleep overshoots by some 60 µs, which matters only in a wait that is shorter than this.
@@ -30,7 +29,8 @@ Generator::Generator(const std::shared_ptr<Session>& session, std::function<void
     : model_(session, role),
       interrupt_(std::move(interrupt)),
       is_draft_(role == LanguageModel::Role::Draft),
-      cached_(model_.limits().max_batch) {
+      caches_(model_, interrupt_),
+      extra_(model_, caches_, interrupt_) {
   if (const auto vocabulary = model_.limits().draft_vocabulary) {
     auto draft = std::make_unique<Generator>(session, interrupt_, LanguageModel::Role::Draft);
     drafter_ = model_drafter(std::move(draft), *vocabulary);
@@ -53,7 +53,9 @@ auto Generator::guarded(const Work& work) {
 void Generator::abandon() noexcept {
   ++epoch_;
   rows_.clear();
-  for (auto& tokens : cached_) tokens.clear();
+  searched_.clear();
+  caches_.clear();
+  extra_.forget();
   if (drafter_) drafter_->reset();
   try {
     model_.session().synchronize();
@@ -63,17 +65,51 @@ void Generator::abandon() noexcept {
 
 void Generator::reset() { abandon(); }
 
+Texts Generator::checked(Prompts prompts, const NamedTensors& inputs, int64_t new_tokens) const {
+  Texts fed = extra_.feed(inputs, prompts);
+  check_lengths(limits(), fed, new_tokens);
+  for (size_t row = 0; row < prompts.size(); ++row) {
+    check_ids(limits(), prompts[row], name_of_prompt(prompts, row));
+  }
+  return fed;
+}
+
+void Generator::load(const NamedTensors& inputs) {
+  stop();
+  guarded([&] { extra_.load(inputs); });
+}
+
+Texts Generator::decoder_prompts(const NamedTensors& inputs, std::string_view config) {
+  if (!limits().source) fail<BadInput>("The model has no encoder, so it needs a prompt.");
+  const GenerationConfig own = read_config(limits(), config);
+  Texts prompts(extra_.sources(inputs), own.decoder_prompt);
+  const auto& prompt = own.decoder_prompt;
+  const auto place = std::ranges::find(prompt, GenerationConfig::kDetected);
+  if (place == prompt.end()) return prompts;
+  check_ids(limits(), own.languages, "The list of languages");
+  if (own.languages.empty()) fail<BadInput>("The model has no languages to choose from.");
+  const auto scores = logits(Texts(prompts.size(), {prompt.begin(), place}), inputs);
+  for (size_t row = 0; row < prompts.size(); ++row) {
+    const auto score = [&](int64_t token) { return scores[row * limits().vocabulary + token]; };
+    prompts[row][place - prompt.begin()] = std::ranges::max(own.languages, {}, score);
+  }
+  return prompts;
+}
+
 void Generator::start(Prompts prompts, const GenerationOptions& options) {
   const Generation& limits = model_.limits();
   check_options(options);
-  check_prompts(limits, prompts, options.max_new_tokens);
+  Texts fed = checked(prompts, options.inputs, options.max_new_tokens);
   GenerationConfig config = read_config(limits, options.config);
-  auto processing = plan_processing(limits, config, prompts, options);
-  stop();
+  if (config.num_beams > 1) check_search(fed, options, config);
+  Texts texts = prompts.empty() ? fed : Texts(prompts.begin(), prompts.end());
+  auto processing = plan_processing(limits, config, texts, options);
+  load(options.inputs);
   options_ = options;
   config_ = std::move(config);
   processing_ = std::move(processing);
-  texts_.assign(prompts.begin(), prompts.end());
+  texts_ = std::move(texts);
+  fed_ = std::move(fed);
   has_guessed_ = false;
   speculation_ = {};
   if (drafter_) drafter_->start(options);
@@ -84,16 +120,15 @@ void Generator::start(Prompts prompts, const GenerationOptions& options) {
                        options.top_k < limits.vocabulary ? options.top_k : 0, options.seed);
     }
     // A draft is a token or two behind. A model's own bits must not turn on how far it is behind.
-    const bool is_near = trim_caches(prompts) <= limits.step_rows;
-    if (is_draft_ && is_near) {
-      decode_rest(prompts);
-    } else {
-      prefill(prompts);
-    }
+    const auto lacking = caches_.lacking(fed_);
+    const bool is_near = std::reduce(lacking.begin(), lacking.end()) <= limits.step_rows;
+    is_draft_&& is_near ? caches_.decode(fed_) : caches_.prefill(fed_);
+    caches_.release();
+    if (config_.num_beams > 1) return search();
     queued_ = delivered_ = 0;
-    tokens_.resize(prompts.size());
-    for (size_t row = 0; row < prompts.size(); ++row) {
-      rows_.push_back({std::ssize(prompts[row])});
+    tokens_.resize(fed_.size());
+    for (size_t row = 0; row < fed_.size(); ++row) {
+      rows_.push_back({std::ssize(fed_[row])});
       std::fill_n(&logged(row, 0), options.max_new_tokens, kPending);
     }
     queue_step();
@@ -101,6 +136,11 @@ void Generator::start(Prompts prompts, const GenerationOptions& options) {
 }
 
 std::span<const int64_t> Generator::next() {
+  if (!searched_.empty()) {
+    tokens_ = std::move(searched_.back());
+    searched_.pop_back();
+    return tokens_;
+  }
   if (std::ranges::all_of(rows_, &Row::ended)) return {};
   interrupt_();
   guarded([&] {
@@ -113,99 +153,108 @@ std::span<const int64_t> Generator::next() {
 
 void Generator::stop() {
   ++epoch_;
+  searched_.clear();
+  options_.processor = nullptr;
   if (rows_.empty()) return;
   guarded([&] { model_.session().synchronize(); });
   // Steps that ran ahead have decoded more. But prefill gives a token other bits, so how far they
   // got must not decide which of the two the next prompt's cache is from.
   for (size_t row = 0; row < rows_.size(); ++row) {
+    const auto reply = std::span(texts_[row]).subspan(rows_[row].prompt_length);
     for (int64_t step = 0; step + 1 < rows_[row].reply_length; ++step) {
-      cached_[row].push_back(texts_[row][rows_[row].prompt_length + step]);
+      fed_[row].push_back(reply[step]);
     }
+    caches_.extend(row, fed_[row]);
   }
   rows_.clear();
 }
 
-std::vector<float> Generator::logits(Prompts prompts) {
-  check_prompts(model_.limits(), prompts, 0);
-  stop();
-  bool one_new_token = true;
-  for (size_t row = 0; row < prompts.size(); ++row) {
-    one_new_token &= shared_prefix(row, prompts[row]) + 1 == std::ssize(prompts[row]);
-  }
+std::vector<float> Generator::logits(Prompts prompts, const NamedTensors& inputs) {
+  const Texts fed = checked(prompts, inputs, 0);
+  load(inputs);
   return guarded([&] {
-    trim_caches(prompts);
-    one_new_token ? decode_rest(prompts) : prefill(prompts);
-    return model_.logits(std::ssize(prompts));
+    caches_.adds_one_token(fed) ? caches_.decode(fed) : caches_.prefill(fed);
+    return model_.logits(std::ssize(fed));
   });
 }
 
-int64_t Generator::shared_prefix(size_t row, std::span<const int64_t> prompt) const {
-  return std::ranges::mismatch(prompt, cached_[row]).in1 - prompt.begin();
+std::vector<std::vector<float>> Generator::all_logits(Prompts prompts, const NamedTensors& inputs) {
+  const Texts fed = checked(prompts, inputs, 0);
+  load(inputs);
+  std::vector<std::vector<float>> found(fed.size());
+  for (size_t row = 0; row < fed.size(); ++row) {
+    found[row].resize(fed[row].size() * limits().vocabulary);
+    // Without slots, a row is its own.
+    guarded([&] { caches_.score(limits().step_rows > 1 ? row : 0, fed[row], found[row]); });
+  }
+  return found;
 }
 
-// To what they share with the prompts. Returns how many tokens they then lack in all.
-int64_t Generator::trim_caches(Prompts prompts) {
-  int64_t lacking = 0;
-  for (size_t row = 0; row < prompts.size(); ++row) {
-    // The last token always runs, for its logits.
-    const int64_t length = std::ssize(prompts[row]);
-    cached_[row].resize(std::min(shared_prefix(row, prompts[row]), length - 1));
-    lacking += length - std::ssize(cached_[row]);
-  }
-  return lacking;
+bool Generator::processes_on_host() const {
+  return config_.no_repeat_ngram_size > 0 || options_.processor;
 }
 
-void Generator::prefill(Prompts prompts) {
-  const size_t rows = prompts.size();
-  int64_t longest = 0;
-  for (size_t row = 0; row < rows; ++row) {
-    longest = std::max<int64_t>(longest, std::ssize(prompts[row]) - std::ssize(cached_[row]));
+// Each prompt has as many of the replies, side by side.
+void Generator::process_on_host(Prompts replies, std::span<float> scores) const {
+  const size_t vocabulary = limits().vocabulary;
+  for (size_t n = 0; n < replies.size(); ++n) {
+    const size_t row = n / (replies.size() / fed_.size());
+    const auto own = scores.subspan(n * vocabulary, vocabulary);
+    std::vector<int64_t> text = texts_[row];
+    text.resize(fed_[row].size());
+    text.insert(text.end(), replies[n].begin(), replies[n].end());
+    ban_repeats(text, config_.no_repeat_ngram_size, own);
+    if (processing_) processing_->apply(row, replies[n], own);
   }
-  const int64_t chunk = model_.limits().chunk;
-  for (int64_t left = longest; left > 0; left -= chunk) {
-    interrupt_();
-    const int64_t width = std::min((left + kWidthStep - 1) / kWidthStep * kWidthStep, chunk);
-    std::vector<int32_t> ids(rows * width), start(rows), count(rows);
-    for (size_t row = 0; row < rows; ++row) {
-      const auto rest = std::span(prompts[row]).subspan(cached_[row].size());
-      if (rest.empty()) continue;
-      start[row] = static_cast<int32_t>(cached_[row].size());
-      count[row] = static_cast<int32_t>(std::min<int64_t>(std::ssize(rest), width));
-      std::copy_n(rest.begin(), count[row], &ids[row * width]);
-    }
-    model_.prefill(ids, start, count);
-    for (size_t row = 0; row < rows; ++row) {
-      std::copy_n(&ids[row * width], count[row], std::back_inserter(cached_[row]));
-    }
-  }
-}
-
-// The prompts' last tokens take the first rows, whose logits are then chosen from.
-void Generator::decode_rest(Prompts prompts) {
-  LanguageModel::Rows rows;
-  for (int64_t row = 0; row < std::ssize(prompts); ++row) {
-    rows.add(prompts[row].back(), std::ssize(prompts[row]) - 1, row);
-  }
-  for (int64_t row = 0; row < std::ssize(prompts); ++row) {
-    for (int64_t n = std::ssize(cached_[row]); n + 1 < std::ssize(prompts[row]); ++n) {
-      rows.add(prompts[row][n], n, row);
-    }
-  }
-  model_.force(rows);
-  model_.decode(std::ssize(rows.tokens));
-  std::ranges::copy(prompts, cached_.begin());
+  if (options_.processor) options_.processor(replies, scores);
 }
 
 void Generator::choose(int64_t rows) {
-  if (processing_) model_.process(rows);
+  if (processes_on_host()) {
+    Texts replies(rows);
+    for (int64_t row = 0; row < rows; ++row) {
+      replies[row].assign(texts_[row].begin() + rows_[row].prompt_length, texts_[row].end());
+      std::fill(replies[row].begin() + rows_[row].reply_length, replies[row].end(),
+                config_.pad_token);
+    }
+    std::vector<float> scores = model_.logits(rows);
+    process_on_host(replies, scores);
+    model_.set_logits(scores);
+  } else if (processing_) {
+    model_.process(rows);
+  }
   options_.temperature > 0 ? model_.sample(rows) : model_.greedy(rows);
+}
+
+// How many more can be queued before one that takes a text past the rotary embedding's switch.
+int64_t Generator::steps_until_switch() const {
+  int64_t least = INT32_MAX;
+  for (const Row& row : rows_) {
+    const int64_t room = limits().rotary_switch.value_or(0) - row.prompt_length;
+    if (room >= 0 && room + 1 >= queued_) least = std::min(least, room + 1 - queued_);
+  }
+  return least;
+}
+
+// In place of a decode step. The text that crosses runs again from its start.
+void Generator::switch_caches() {
+  Texts texts = fed_;
+  for (size_t row = 0; row < texts.size(); ++row) {
+    auto& text = texts[row];
+    text.insert(text.end(), texts_[row].begin() + std::ssize(text), texts_[row].end());
+    caches_.extend(row, std::span(text).first(text.size() - 1));
+  }
+  caches_.prefill(texts);
+  caches_.release();
 }
 
 // The first token comes from the logits that prefill left.
 void Generator::queue_step() {
   const int64_t rows = std::ssize(rows_);
   if (has_guessed_) resume({});
-  if (queued_ > 0) {
+  if (steps_until_switch() == 0) {
+    switch_caches();
+  } else if (queued_ > 0) {
     model_.decode(rows);
     decoded_rows_ = rows;
   }
@@ -214,10 +263,11 @@ void Generator::queue_step() {
 }
 
 void Generator::queue_ahead() {
-  const int64_t ahead = model_.asynchronous() ? kStepsAhead : 0;
+  const int64_t ahead = model_.asynchronous() && !processes_on_host() ? kStepsAhead : 0;
   while (queued_ < std::min(delivered_ + 1 + ahead, options_.max_new_tokens)) {
     // The first token waits neither for a graph to be captured nor for later steps to be queued.
     if (delivered_ == 0 && (decoded_rows_ != std::ssize(rows_) || arrived(0))) return;
+    if (delivered_ < queued_ && steps_until_switch() == 0) return;
     queue_step();
   }
 }
@@ -274,9 +324,11 @@ void Generator::deliver() {
 bool Generator::speculate() {
   if (has_guessed_ && delivered_ < queued_) return true;
   const int64_t rows = std::ssize(rows_), vocabulary = model_.limits().vocabulary;
-  const int64_t most =
-      std::min(model_.limits().step_rows / rows, options_.max_new_tokens - queued_) - 1;
-  if (!drafter_ || delivered_ == 0 || most < 1) return false;
+  const int64_t most = std::min({limits().step_rows / rows, options_.max_new_tokens - queued_,
+                                 steps_until_switch()}) -
+                       1;
+  if (!drafter_ || delivered_ == 0 || most < 1 || processes_on_host()) return false;
+  if (texts_[0][0] < 0) return false;  // Embeddings are no text to guess from.
   Drafter::Texts texts{texts_};
   for (const Row& row : rows_) texts.live.push_back(!row.ended);
   if (!drafter_->is_hopeful(texts)) return false;

@@ -2,7 +2,7 @@
 
 #include "core/drafter.h"
 #include "core/error.h"
-#include "core/language_model.h"
+#include "core/extra_inputs.h"
 #include "core/request.h"
 
 namespace fuseline {
@@ -15,6 +15,8 @@ namespace fuseline {
 // slot and position, and no row's bits depend on the others. So up to the first wrong guess, the
 // tokens are those that single steps would have given, sampled or not. The texts of a batch
 // advance together, as far as all their guesses were right.
+//
+// A beam search, and processing that has to see the texts, wait for the logits of each step.
 //
 //   generator.start(prompts, {.max_new_tokens = 100});
 //   for (auto tokens = generator.next(); !tokens.empty(); tokens = generator.next()) show(tokens);
@@ -36,8 +38,11 @@ class Generator {
   Generator& operator=(const Generator&) = delete;
   ~Generator() { abandon(); }
 
+  // How an encoder-decoder begins its reply to each source. It may have to detect their languages.
+  Texts decoder_prompts(const NamedTensors& inputs, std::string_view config);
+
   // Replaces the generation in progress, and prefills what each row's cache lacks of its prompt.
-  // A request that is refused changes nothing.
+  // A beam search runs to its end here. A request that is refused changes nothing.
   void start(Prompts prompts, const GenerationOptions& options);
   // The next token of each row, valid until the next call; or none, once all rows have ended.
   // A row gives its end token, and the pad token from then on.
@@ -49,10 +54,13 @@ class Generator {
 
   // What follows each prompt, as float32[rows, vocabulary]. If every prompt adds one token to its
   // row's cache, they come from the decode method.
-  std::vector<float> logits(Prompts prompts);
+  std::vector<float> logits(Prompts prompts, const NamedTensors& inputs = {});
+  // What follows each of their tokens: for each prompt, float32[length, vocabulary].
+  std::vector<std::vector<float>> all_logits(Prompts prompts, const NamedTensors& inputs = {});
 
   // Changes whenever a generation is stopped or replaced.
   int64_t epoch() const { return epoch_; }
+  const Generation& limits() const { return model_.limits(); }
   const Speculation& speculation() const { return speculation_; }
 
  private:
@@ -66,11 +74,17 @@ class Generator {
   auto guarded(const Work& work);
   void abandon() noexcept;
 
-  int64_t shared_prefix(size_t row, std::span<const int64_t> prompt) const;
-  int64_t trim_caches(Prompts prompts);
-  void prefill(Prompts prompts);
-  void decode_rest(Prompts prompts);
+  Texts checked(Prompts prompts, const NamedTensors& inputs, int64_t new_tokens) const;
+  void check_search(Prompts fed, const GenerationOptions& options,
+                    const GenerationConfig& config) const;
+  void load(const NamedTensors& inputs);
 
+  bool processes_on_host() const;
+  void process_on_host(Prompts replies, std::span<float> scores) const;
+  void search();
+
+  int64_t steps_until_switch() const;
+  void switch_caches();
   void choose(int64_t rows);
   void queue_step();
   void queue_ahead();
@@ -87,8 +101,8 @@ class Generator {
   std::function<void()> interrupt_;
   bool is_draft_;
   std::unique_ptr<Drafter> drafter_;
-  // For each row, the tokens in its cache. Those of the generation in progress join at `stop`.
-  std::vector<std::vector<int64_t>> cached_;
+  Caches caches_;  // The tokens of the generation in progress join them at `stop`.
+  ExtraInputs extra_;
   int64_t epoch_ = 0;
   int64_t decoded_rows_ = 0;  // In the latest decode step, whose graph is therefore at hand.
 
@@ -100,7 +114,10 @@ class Generator {
   int64_t queued_ = 0, delivered_ = 0;  // Tokens of each row.
   std::vector<int64_t> tokens_;
   // Each prompt and the tokens that were delivered. A row that has ended repeats its last.
-  std::vector<std::vector<int64_t>> texts_;
+  Texts texts_;
+  Texts fed_;       // The prompts as the steps took them.
+  Texts searched_;  // The tokens of a beam search that are still to be given, a step each, last
+                    // first.
   bool has_guessed_ = false;  // Whether the device's rows, marks and log may hold wrong guesses.
   Speculation speculation_;
 };

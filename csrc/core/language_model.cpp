@@ -20,6 +20,10 @@ size_t input_bytes(const Method& method) {
   return total;
 }
 
+bool has_state(const Session& session, std::string_view name) {
+  return std::ranges::count(session.program().plan().states, name, &Plan::State::name) > 0;
+}
+
 Generation generation_of(const Plan& plan, LanguageModel::Role role) {
   if (!plan.generation) {
     fail(
@@ -47,21 +51,26 @@ LanguageModel::LanguageModel(std::shared_ptr<Session> session, Role role)
     : session_(std::move(session)),
       limits_(generation_of(session_->program().plan(), role)),
       prefix_(role == Role::Draft ? "draft." : ""),
-      most_rows_(std::max(limits_.max_batch, limits_.step_rows)),
+      most_rows_(std::max(limits_.max_batch * limits_.max_beams, limits_.step_rows)),
       asynchronous_(!session_->program().device().info().uses_host_memory),
       prefill_(method("prefill")),
       configure_(method("configure")),
       greedy_(method("greedy")),
       sample_(method("sample")),
       decode_(method("decode")),
-      decode_batch_(limits_.max_batch > limits_.step_rows ? method("decode_batch") : decode_),
+      decode_batch_(most_rows_ > limits_.step_rows ? method("decode_batch") : decode_),
       token_(state("token", most_rows_, sizeof(int32_t))),
       position_(state("position", most_rows_, sizeof(int32_t))),
       slot_(limits_.step_rows > 1 ? state("slot", most_rows_, sizeof(int32_t)) : nullptr),
       logits_(state("logits", most_rows_, checked_multiply(limits_.vocabulary, sizeof(float)))),
       log_(reinterpret_cast<int32_t*>(state(
           "log", limits_.max_batch, checked_multiply(limits_.max_length, sizeof(int32_t)), true))),
-      packed_(std::max({input_bytes(prefill_), input_bytes(configure_), kInputAlignment})),
+      fork_(limits_.max_beams > 1 ? &method("fork") : nullptr),
+      modes_(role == Role::Model && has_state(*session_, "modes")
+                 ? state("modes", limits_.max_batch, sizeof(int32_t))
+                 : nullptr),
+      packed_(std::max({input_bytes(prefill_), input_bytes(configure_),
+                        fork_ ? input_bytes(*fork_) : kInputAlignment})),
       inputs_(session_->program().device().allocate(packed_.size())) {
   if (!limits_.config) return;
   process_ = &method("process");
@@ -87,15 +96,34 @@ std::byte* LanguageModel::state(const std::string& name, int64_t rows, int64_t r
 }
 
 void LanguageModel::prefill(std::span<const int32_t> ids, std::span<const int32_t> start,
-                            std::span<const int32_t> count) {
+                            std::span<const int32_t> count, std::span<const int32_t> ahead) {
   const int64_t rows = std::ssize(start);
   std::vector<int32_t> slots(rows);
   std::iota(slots.begin(), slots.end(), 0);
   const Input inputs[] = {{DType::Int32, {rows, std::ssize(ids) / rows}, std::as_bytes(ids)},
                           {DType::Int32, {rows}, std::as_bytes(start)},
                           {DType::Int32, {rows}, std::as_bytes(count)},
-                          {DType::Int32, {rows}, std::as_bytes(std::span(slots))}};
-  run(prefill_, std::span(inputs).first(slot_ ? 4 : 3));
+                          {DType::Int32, {rows}, std::as_bytes(std::span(slots))},
+                          {DType::Int32, {rows, std::ssize(ids) / rows}, std::as_bytes(ahead)}};
+  run(prefill_, std::span(inputs).first(std::min(std::size(inputs), prefill_.inputs.size())));
+}
+
+void LanguageModel::fork(std::span<const int32_t> sources, std::span<const int32_t> targets,
+                         int64_t length) {
+  const Input inputs[] = {{DType::Int32, {std::ssize(sources)}, std::as_bytes(sources)},
+                          {DType::Int32, {std::ssize(targets)}, std::as_bytes(targets)}};
+  const int64_t rounded = std::min(rounded_width(length), limits_.max_length);
+  run(*fork_, inputs, {&rounded, 1});
+}
+
+void LanguageModel::set_modes(std::vector<int32_t> modes) {
+  if (!modes_ || modes == last_modes_) return;
+  session_->upload(modes_, std::as_bytes(std::span(modes)));
+  last_modes_ = std::move(modes);
+}
+
+void LanguageModel::set_logits(std::span<const float> values) {
+  session_->upload(logits_, std::as_bytes(values));
 }
 
 void LanguageModel::configure(float temperature, float top_p, int64_t top_k, int64_t seed) {
@@ -127,7 +155,7 @@ std::vector<float> LanguageModel::logits(int64_t rows) {
 
 // Given host tensors, the session would copy each by itself and wait for the call. Here one copy
 // serves all, and a shape always has the same addresses, so that its graph is never patched.
-void LanguageModel::run(const Method& method, std::span<const Input> inputs) {
+void LanguageModel::run(const Method& method, std::span<const Input> inputs, Symbols scalars) {
   std::vector<Tensor> tensors;
   size_t end = 0;
   for (const Input& input : inputs) {
@@ -139,7 +167,7 @@ void LanguageModel::run(const Method& method, std::span<const Input> inputs) {
     end += aligned(input.bytes.size());
   }
   session_->upload(inputs_.get(), std::span(packed_).first(end));
-  session_->run(method, tensors, {});
+  session_->run(method, tensors, {}, scalars);
 }
 
 void LanguageModel::run_rows(const Method& method, int64_t rows) {

@@ -373,7 +373,13 @@ Port state_port(const Json& json) {
   return port;
 }
 
+Generation::Pictures pictures(const Json& json) {
+  return {json["token"].integer(), small(1, json["tokens"], "tokens"),
+          json["skips_blank"].boolean(), json["blocks"].boolean()};
+}
+
 Generation generation(const Json& json) {
+  const auto text = [](const Json& item) { return std::string(item.text()); };
   const auto size = [&](const char* name) { return small(1, json[name], name); };
   const Json* draft = json.find("draft");
   const bool looks_up = draft && draft->text() == R"("lookup")";
@@ -383,11 +389,17 @@ Generation generation(const Json& json) {
           size("vocabulary"),
           list(json["end_tokens"], [](const Json& item) { return item.integer(); }),
           json["pad_token"].integer(),
-          optional(json.find("config"), [](const Json& item) { return std::string(item.text()); }),
+          optional(json.find("config"), text),
           json.find("step_rows") ? size("step_rows") : 1,
           looks_up,
           optional(looks_up ? nullptr : draft,
-                   [](const Json& item) { return small(1, item["vocabulary"], "vocabulary"); })};
+                   [](const Json& item) { return small(1, item["vocabulary"], "vocabulary"); }),
+          json.find("max_beams") ? size("max_beams") : 1,
+          json.find("recurrent") && json["recurrent"].boolean(),
+          optional(json.find("switch"), [](const Json& item) { return small(1, item, "switch"); }),
+          optional(json.find("source"), text),
+          optional(json.find("pictures"), pictures),
+          optional(json.find("no_pictures"), [](const Json& item) { return item.string(); })};
 }
 
 }  // namespace

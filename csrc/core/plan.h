@@ -199,6 +199,20 @@ struct Generation {
   int64_t step_rows = 1;
   bool looks_up = false;                    // Whether it drafts from the text so far.
   std::optional<int64_t> draft_vocabulary;  // Of the smaller model that drafts for it, if any.
+  int64_t max_beams = 1;
+  bool recurrent = false;  // Whether a slot has state that cannot be rewound.
+  // The length past which a text has another rotary embedding, and so another cache.
+  std::optional<int64_t> rotary_switch;
+  // How an encoder-decoder's reply begins, as JSON.
+  std::optional<std::string> source;
+
+  struct Pictures {
+    int64_t token = 0, tokens = 0;  // The id that stands for one in a prompt, and how many times.
+    bool skips_blank = false;       // Whether one of zeros is padding.
+    bool blocks = false;            // Whether its tokens all see each other.
+  };
+  std::optional<Pictures> pictures;
+  std::optional<std::string> no_pictures;  // Why it takes none, if the model does.
 };
 
 struct Plan {

@@ -1,6 +1,7 @@
 #include "core/processing.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "core/error.h"
 
@@ -31,7 +32,35 @@ Processing::Schedule schedule_of(const GenerationConfig& config, int64_t prompt_
           .forced_last_step = config.forced_eos_tokens.empty() ? -1 : steps - 1};
 }
 
+constexpr float kRuledOut = -std::numeric_limits<float>::infinity();
+
 }  // namespace
+
+void Processing::apply(size_t row, std::span<const int64_t> reply, std::span<float> scores) const {
+  const auto first = marks.begin() + static_cast<ptrdiff_t>(row * scores.size());
+  std::vector<uint8_t> own(first, first + std::ssize(scores));
+  for (const int64_t token : reply) own[token] |= kSeen;
+  const Schedule& schedule = schedules[row];
+  const int64_t step = std::ssize(reply);
+  const int forced = step == schedule.forced_last_step    ? kForcedLast
+                     : step == schedule.forced_first_step ? kForcedFirst
+                                                          : 0;
+  const int banned = kSuppressed | (step == schedule.begin_step ? kSuppressedAtBegin : 0) |
+                     (step < schedule.earliest_end_step && !forced ? kEnd : 0);
+  for (size_t token = 0; token < scores.size(); ++token) {
+    float& x = scores[token];
+    if (own[token] & kSeen) x = x < 0 ? x * repetition_penalty : x / repetition_penalty;
+    if (forced) x = own[token] & forced ? 0 : kRuledOut;
+    if (own[token] & banned) x = kRuledOut;
+  }
+}
+
+void ban_repeats(std::span<const int64_t> text, int64_t size, std::span<float> scores) {
+  for (int64_t end = size - 1; size > 0 && end < std::ssize(text); ++end) {
+    const bool repeats = std::ranges::equal(text.first(end).last(size - 1), text.last(size - 1));
+    if (repeats && text[end] >= 0) scores[text[end]] = kRuledOut;
+  }
+}
 
 std::optional<Processing> plan_processing(const Generation& model, const GenerationConfig& config,
                                           Prompts prompts, const GenerationOptions& options) {

@@ -24,7 +24,13 @@ struct Processing {
   float repetition_penalty = 1;
   std::vector<uint8_t> marks;       // [rows, vocabulary]
   std::vector<Schedule> schedules;  // [rows]
+
+  // What the method does, on the host: to the scores that follow a reply to that row's prompt.
+  void apply(size_t row, std::span<const int64_t> reply, std::span<float> scores) const;
 };
+
+// Rules out each token that would end a run of `size` tokens which the text has already.
+void ban_repeats(std::span<const int64_t> text, int64_t size, std::span<float> scores);
 
 // None if the logits stay as they are. Throws BadInput if they do not, and `model` has no
 // `process`.

@@ -32,14 +32,18 @@ void check_options(const GenerationOptions& options) {
   }
 }
 
-void check_prompts(const Generation& limits, Prompts prompts, int64_t new_tokens) {
+std::string name_of_prompt(Prompts prompts, size_t row) {
+  return prompts.size() == 1 ? "The prompt" : concat("Prompt ", row);
+}
+
+void check_lengths(const Generation& limits, Prompts prompts, int64_t new_tokens) {
   if (prompts.empty()) fail<BadInput>("The batch has no prompt. Pass at least one.");
   if (std::ssize(prompts) > limits.max_batch) {
     fail<BadInput>("The batch has ", prompts.size(), " prompts, and max_batch is ",
                    limits.max_batch, ".\nSplit the batch, or compile with a larger max_batch.");
   }
   for (size_t row = 0; row < prompts.size(); ++row) {
-    const std::string name = prompts.size() == 1 ? "The prompt" : concat("Prompt ", row);
+    const std::string name = name_of_prompt(prompts, row);
     const int64_t length = std::ssize(prompts[row]);
     const int64_t room = limits.max_length - length;
     if (length == 0) fail<BadInput>(name, " is empty. It needs at least one token.");
@@ -51,7 +55,6 @@ void check_prompts(const Generation& limits, Prompts prompts, int64_t new_tokens
           room > 0 ? concat("Ask for at most ", room, " new tokens") : "Shorten the prompt",
           ", or compile with a larger max_length.");
     }
-    check_ids(limits, prompts[row], name);
   }
 }
 

@@ -1,12 +1,20 @@
 // What a generation is asked for, and the checks that it passes before anything is launched.
 #pragma once
 
+#include <functional>
+#include <map>
+
 #include "core/plan.h"
 
 namespace fuseline {
 
 // The token ids of each row, with no padding.
 using Prompts = std::span<const std::vector<int64_t>>;
+using Texts = std::vector<std::vector<int64_t>>;
+// What a model takes beside its prompts, by transformers' names. They are dense, and on the host.
+using NamedTensors = std::map<std::string, Tensor, std::less<>>;
+// Changes the scores [row, token] of what follows each reply so far.
+using LogitsProcessor = std::function<void(Prompts replies, std::span<float> scores)>;
 
 struct GenerationOptions {
   int64_t max_new_tokens = 64;
@@ -16,12 +24,15 @@ struct GenerationOptions {
   int64_t seed = 0;
   std::string config = "{}";  // Settings in place of the checkpoint's, as JSON.
   // The ids that were masked out of each prompt, if any were.
-  std::vector<std::vector<int64_t>> padding;
+  Texts padding;
+  NamedTensors inputs;  // They need to last only until `start` returns.
+  LogitsProcessor processor;
 };
 
 void check_ids(const Generation& limits, std::span<const int64_t> ids, const std::string& name);
 void check_options(const GenerationOptions& options);
+std::string name_of_prompt(Prompts prompts, size_t row);
 // Each prompt must leave room for `new_tokens`.
-void check_prompts(const Generation& limits, Prompts prompts, int64_t new_tokens);
+void check_lengths(const Generation& limits, Prompts prompts, int64_t new_tokens);
 
 }  // namespace fuseline

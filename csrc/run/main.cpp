@@ -128,8 +128,8 @@ npy::Array cut(const npy::Array& whole, size_t axis, int64_t size) {
   shape[axis] = size;
   npy::Array part(whole.dtype, shape);
   if (part.data.empty()) return part;
-  const auto rows = std::accumulate(shape.begin(), std::next(shape.begin(), static_cast<int>(axis)),
-                                    size_t{1}, std::multiplies());
+  const auto outer = std::span(shape).first(axis);
+  const size_t rows = std::accumulate(outer.begin(), outer.end(), int64_t{1}, std::multiplies());
   const size_t kept = part.data.size() / rows, stride = whole.data.size() / rows;
   for (size_t row = 0; row < rows; ++row) {
     std::copy_n(&whole.data[row * stride], kept, &part.data[row * kept]);

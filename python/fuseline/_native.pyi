@@ -100,6 +100,7 @@ class Generator:
     def speculation(self) -> tuple[int, int, int]:
         """The steps that checked a proposal, and the tokens proposed and accepted."""
 
+    def decoder_prompts(self, inputs: dict[str, Any], config: str, /) -> list[list[int]]: ...
     def start(
         self,
         prompts: list[list[int]],
@@ -110,6 +111,8 @@ class Generator:
         seed: int,
         config: str,
         padding: list[list[int]],
+        inputs: dict[str, Any],
+        processor: Callable[[list[list[int]], bytearray], None] | None,
         /,
     ) -> None: ...
     def next(self) -> list[int]:
@@ -120,8 +123,10 @@ class Generator:
 
     def stop(self) -> None: ...
     def reset(self) -> None: ...
-    def logits(self, prompts: list[list[int]], /) -> bytearray:
-        """float32[rows, vocabulary]"""
+    def logits(
+        self, prompts: list[list[int]], inputs: dict[str, Any], every: bool, /
+    ) -> list[bytearray]:
+        """One float32[rows, vocabulary]; or for `every` token, a [length, vocabulary] a prompt."""
 
 def add_library_directories(directories: list[str], /) -> None: ...
 def best_device(bundle: Bundle, /) -> tuple[str, str]: ...

@@ -15,7 +15,7 @@ template <class Storage, int HeadSize, int ValueSize>
 struct Problem {
   using T = Storage;
   static constexpr int head_size = HeadSize, value_size = ValueSize;
-  static constexpr bool safe = true, causal = false;
+  static constexpr bool safe = true, causal = false, has_sinks = false;
   static constexpr int shrink = 1;
   Shape shape;
   std::vector<T> qs = random_values<T>(6 * queries() * head_size);
@@ -30,6 +30,7 @@ struct Problem {
   int64_t keys() const { return shape.keys; }
   int64_t visible(int64_t b, int64_t i) const { return i + shape.past + 2 * b; }
   int64_t first(int64_t, int64_t) const { return 0; }
+  float sink(int64_t) const { return -inf; }
 
   int64_t key_row(int64_t b, int64_t h, int64_t j) const {
     REQUIRE(j < keys() && j < visible(b, queries() - 1), "a hidden key was read");

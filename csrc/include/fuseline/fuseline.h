@@ -232,10 +232,28 @@ fuseline_status fuseline_generate(fuseline_session* session, const int64_t* prom
 
 /* The same, with settings in place of the file's. `config` is NULL or a JSON object with the names
  * of transformers' generation_config, in which null turns a setting off:
- * {"repetition_penalty": 1.2, "eos_token_id": [2, 7], "num_beams": null} */
+ * {"repetition_penalty": 1.2, "eos_token_id": [2, 7], "min_length": null} */
 fuseline_status fuseline_generate_with(fuseline_session* session, const int64_t* prompt,
                                        size_t length, int64_t max_new_tokens,
                                        const fuseline_sampling* sampling, const char* config,
+                                       int (*on_token)(void* context, int64_t token),
+                                       void* context);
+
+/* An input of a language model, under the name that it has in transformers. It is dense, and in the
+ * host's memory. Floats are FUSELINE_FLOAT32, and a picture's mask is FUSELINE_BOOL. */
+typedef struct fuseline_input {
+  const char* name;
+  fuseline_tensor tensor;
+} fuseline_input;
+
+/* The same, with further inputs for a batch of one: "input_features" or "input_ids" for an encoder,
+ * "pixel_values", or "inputs_embeds" in place of the prompt. With inputs, an encoder-decoder's
+ * prompt is the start of its reply, and may be empty for the model's own. Without, it is the
+ * source. */
+fuseline_status fuseline_generate_from(fuseline_session* session, const fuseline_input* inputs,
+                                       size_t input_count, const int64_t* prompt, size_t length,
+                                       int64_t max_new_tokens, const fuseline_sampling* sampling,
+                                       const char* config,
                                        int (*on_token)(void* context, int64_t token),
                                        void* context);
 

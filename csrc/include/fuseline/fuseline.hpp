@@ -210,6 +210,13 @@ class Session {
   void generate(std::span<const int64_t> prompt, int64_t max_new_tokens,
                 const std::function<bool(int64_t)>& on_token, const Sampling& sampling = {},
                 const char* config = nullptr) {
+    generate_from({}, prompt, max_new_tokens, on_token, sampling, config);
+  }
+
+  // The same, with further inputs, as in fuseline_generate_from.
+  void generate_from(std::span<const fuseline_input> inputs, std::span<const int64_t> prompt,
+                     int64_t max_new_tokens, const std::function<bool(int64_t)>& on_token,
+                     const Sampling& sampling = {}, const char* config = nullptr) {
     std::exception_ptr thrown;
     auto stops = [&](int64_t token) {
       try {
@@ -222,8 +229,9 @@ class Session {
     const auto call = [](void* context, int64_t token) -> int {
       return (*static_cast<decltype(stops)*>(context))(token);
     };
-    detail::check(fuseline_generate_with(handle_.get(), prompt.data(), prompt.size(),
-                                         max_new_tokens, &sampling, config, call, &stops));
+    detail::check(fuseline_generate_from(handle_.get(), inputs.data(), inputs.size(), prompt.data(),
+                                         prompt.size(), max_new_tokens, &sampling, config, call,
+                                         &stops));
     if (thrown) std::rethrow_exception(thrown);
   }
 

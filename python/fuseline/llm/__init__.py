@@ -1,8 +1,8 @@
-"""Text generation from an unmodified transformers causal language model."""
+"""Text generation from an unmodified transformers model."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fuseline.format.file import Built
@@ -13,6 +13,8 @@ from fuseline.runtime.language_model import DEFAULT_LENGTH, LanguageModel, load
 
 if TYPE_CHECKING:
     import torch
+
+    from fuseline.compiler.frontend.example import Example
 
 __all__ = ["LanguageModel", "build", "compile", "load"]
 
@@ -27,11 +29,15 @@ def compile(
     *,
     draft: Any = None,
     lossless: bool = True,
+    max_beams: int | None = None,
+    pictures: bool = True,
+    example: Example | None = None,
+    preprocess: Callable[..., Any] | None = None,
 ) -> LanguageModel:
     """Compile a language model, and load it onto a device with its cache.
 
     Args:
-        model: A transformers causal language model, or its name or folder.
+        model: A transformers model that generates, or its name or folder.
         max_length: The most tokens of a prompt and its reply together. The default gives way
             to a shorter table of positions, such as GPT-2's.
         max_batch: The most prompts at a time.
@@ -43,6 +49,11 @@ def compile(
             are those without a draft.
         lossless: Whether bfloat16 weights are stored in 12 bits where that is faster. The logits
             have the same bits either way.
+        max_beams: The most beams of a search. The default is the checkpoint's `num_beams`, and at
+            least 5 for an encoder-decoder.
+        pictures: False leaves out the part of a model that sees pictures.
+        example: An encoder's inputs for one prompt, where its config does not give their shapes.
+        preprocess: Makes the encoder's input from the example's, within the program.
 
     Raises:
         FuselineError: The architecture, an option or the device is not usable, or the logits of a
@@ -51,7 +62,18 @@ def compile(
     from fuseline.compiler.backends.targets import target_for
     from fuseline.llm.compiler import Compilation
 
-    options = Options(max_length, max_batch, dtype, quantize, draft, lossless)
+    options = Options(
+        max_length,
+        max_batch,
+        dtype,
+        quantize,
+        draft,
+        lossless,
+        max_beams,
+        pictures,
+        example,
+        preprocess,
+    )
     found = resolve_device(str(device))
     with showing_progress("Compiling"):
         return Compilation([target_for(found)], model, options).load(found)
@@ -67,6 +89,10 @@ def build(
     quantize: str | None = None,
     draft: Any = None,
     lossless: bool = True,
+    max_beams: int | None = None,
+    pictures: bool = True,
+    example: Example | None = None,
+    preprocess: Callable[..., Any] | None = None,
 ) -> Built:
     """As `compile`, with no device at hand, for targets such as "cuda:sm_90" and "cpu".
 
@@ -75,6 +101,17 @@ def build(
     from fuseline.compiler.backends.targets import targets_named
     from fuseline.llm.compiler import Compilation
 
-    options = Options(max_length, max_batch, dtype, quantize, draft, lossless)
+    options = Options(
+        max_length,
+        max_batch,
+        dtype,
+        quantize,
+        draft,
+        lossless,
+        max_beams,
+        pictures,
+        example,
+        preprocess,
+    )
     with showing_progress("Compiling"):
         return Built(Compilation(targets_named(targets), model, options).compiled.flat())

@@ -1,14 +1,18 @@
 """From a transformers model to a flat program that generates."""
 
 import os
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
-import torch
+from torch import nn
 
 from fuseline.compiler.backends.target import Target
+from fuseline.compiler.frontend.capture import ExportedModel
+from fuseline.compiler.frontend.export import as_module
+from fuseline.compiler.frontend.parameters import Parameters, named_tensors
 from fuseline.compiler.frontend.torch_patches import compile_turn
+from fuseline.compiler.ir.module import Module
 from fuseline.compiler.pipeline import Settings, compile_model
 from fuseline.errors import FuselineError
 from fuseline.native.device import Device
@@ -24,15 +28,16 @@ except ImportError as error:
         'compiling a language model needs transformers: pip install ".[llm]".'
     ) from error
 
-from fuseline.llm.export import STEP_ROWS, export_models, vocabulary_of
-from fuseline.llm.generation_config import describe_config
-from fuseline.llm.limits import blaming, check_model
-from fuseline.llm.methods import module_of
+from fuseline.llm.export import STEP_ROWS, Sizes
+from fuseline.llm.generation_config import default_beams
+from fuseline.llm.limits import blaming, check_model, text_config
 from fuseline.llm.options import Options
-from fuseline.llm.trial import Trial
+from fuseline.llm.pretrained import load_pretrained
+from fuseline.llm.role import Role
 
 # In earlier versions some models count positions by themselves, which shows only in a long text.
 OLDEST_TRANSFORMERS = "5.17"
+_SOURCE_LENGTH = 1024  # by default, where positions have no end. Their bias takes its square.
 _PADDING = 50  # Models of one tokenizer pad their vocabularies by less than one part in so many.
 
 
@@ -44,21 +49,16 @@ def _check_version() -> None:
         )
 
 
-def _pretrained(name: str | os.PathLike[str], dtype: torch.dtype | None) -> Any:
-    try:
-        return transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype or "auto", trust_remote_code=False
-        )
-    except (OSError, ValueError) as error:
-        raise FuselineError(f"cannot load '{name}' as a causal language model: {error}") from error
-
-
-def _within_positions(config: Any, max_length: int) -> int:
+def _within_positions(model: Any, max_length: int) -> int:
     """A table of positions has an end. The default length gives way to it."""
-    table: int = getattr(config, "max_position_embeddings", max_length)
-    if getattr(config, "rope_parameters", None) or max_length <= table:
+    config, is_default = text_config(model), max_length == DEFAULT_LENGTH
+    names = "max_target_positions", "max_position_embeddings"
+    table: int | None = next(filter(None, (getattr(config, x, None) for x in names)), None)
+    if table is None and is_default and model.config.is_encoder_decoder:
+        return _SOURCE_LENGTH
+    if table is None or getattr(config, "rope_parameters", None) or max_length <= table:
         return max_length
-    if max_length != DEFAULT_LENGTH:
+    if not is_default:
         raise FuselineError(
             f"it has embeddings for {table} positions, so max_length is at most that."
         )
@@ -73,57 +73,78 @@ def _check_vocabularies(own: int, draft: int) -> None:
         )
 
 
+def _sizes(targets: Sequence[Target], models: Mapping[str, Any], options: Options) -> Sizes:
+    max_length = options.max_length
+    for model in models.values():
+        with blaming(model):
+            check_model(model)
+            max_length = _within_positions(model, max_length)
+    chunk = min(max_length, *(x.prefill_chunk for x in targets))
+    beams = options.max_beams or default_beams(models["model"])
+    return Sizes(options.max_batch, max_length, chunk, beams)
+
+
 class Compilation:
     """A model's program, which has passed as much of its trial as needs no device."""
 
     def __init__(self, targets: Sequence[Target], model: Any, options: Options) -> None:
         _check_version()
-        dtype, quantize, max_length = options.dtype, options.quantize, options.max_length
-        settings = Settings(dtype, quantize, extensions=Plugins())
+        self._options = options
+        settings = Settings(options.dtype, options.quantize, extensions=Plugins())
         given = {"model": model} | ({"draft": options.draft} if options.has_draft_model else {})
         models = {
-            role: _pretrained(x, dtype) if isinstance(x, str | os.PathLike) else x
+            role: load_pretrained(x, options.dtype) if isinstance(x, str | os.PathLike) else x
             for role, x in given.items()
         }
-        self._model = model = models["model"]
         for target in targets:
             target.layouts.lossless = options.lossless
         with compile_turn():
-            for each in models.values():
-                with blaming(each):
-                    check_model(each)
-                    max_length = _within_positions(each.config.get_text_config(), max_length)
-            sizes = (
-                options.max_batch,
-                max_length,
-                min(max_length, *(x.prefill_chunk for x in targets)),
-            )
+            sizes = _sizes(targets, models, options)
             with stage("Exporting"):
-                exported = export_models(models, *sizes, dtype)
-            vocabularies = {role: vocabulary_of(exported, role) for role in models}
-            vocabulary, matcher = vocabularies["model"], settings.extensions.matcher
-            with blaming(model):
-                _check_vocabularies(vocabulary, vocabularies.get("draft", vocabulary))
-                module = partial(module_of, exported, matcher, *sizes)
-                recipe = *sizes, options.lossless
+                roles, exported = self._export(models, sizes)
+            self._own = own = roles[0]
+
+            def module() -> Module:
+                importers = exported.importers(settings.extensions.matcher)
+                found = {name: x for role in roles for name, x in role.methods(importers).items()}
+                if own.fault:  # The graph has had its say, as it can name the place.
+                    raise FuselineError(own.fault)
+                return Module(found)
+
+            with blaming(own.model):
+                _check_vocabularies(own.vocabulary, roles[-1].vocabulary)
+                recipe = sizes, options.lossless, own.fault, [x.recipe for x in roles]
                 self.compiled = compile_model(exported, targets, settings, module, recipe)
-                narrowed = None if dtype == model.dtype else dtype
-                self._trial = Trial(model, max_length, vocabulary, narrowed, quantize)
-                self._trial.check_reading()
-        generation = dict(zip(("max_batch", "max_length", "chunk"), sizes, strict=True))
-        drafts = {"vocabulary": vocabularies["draft"]} if options.has_draft_model else options.draft
+        drafts = {"vocabulary": roles[-1].vocabulary} if options.has_draft_model else options.draft
         for variant in self.compiled.header["variants"]:
             variant["generation"] = {
-                **generation,
-                "vocabulary": vocabulary,
+                **asdict(sizes),
                 "step_rows": STEP_ROWS,
                 **({"draft": drafts} if drafts else {}),
-                **describe_config(model, vocabulary),
+                **own.describe(),
             }
+
+    def _export(self, models: Mapping[str, Any], sizes: Sizes) -> tuple[list[Role], ExportedModel]:
+        options, roles = self._options, list[Role]()
+        roots = {role: nn.Module() for role in models}
+        for role, root in roots.items():
+            root.add_module(role, models[role])
+        if options.preprocess:
+            roots["model"].add_module("preprocess", as_module(options.preprocess))
+        named = (named_tensors(root).items() for root in roots.values())
+        parameters = Parameters(dict(x for each in named for x in each))
+        for role, root in roots.items():
+            with blaming(models[role]):
+                own = sizes if role == "model" else replace(sizes, max_beams=1)
+                roles.append(Role(role, root, parameters, own, options))
+                roles[-1].check_speculation(options)
+        exports = {name: x for role in roles for name, x in role.exports.items()}
+        return roles, ExportedModel(exports, parameters)
 
     def load(self, device: Device) -> LanguageModel:
         """Puts the program on a device, and tries it there."""
         lm = LanguageModel(self.compiled.load(device))
-        with compile_turn(), blaming(self._model), stage("Trying the program"):
-            self._trial.check_program(lm)
+        with compile_turn(), blaming(self._own.model), stage("Trying the program"):
+            for trial in self._own.trials:
+                trial.check_program(lm, self._options.dtype, self._options.quantize)
         return lm

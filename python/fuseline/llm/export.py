@@ -1,150 +1,259 @@
-"""One export of a transformers model, with its attention turned into our cached operator."""
+"""The exports of a transformers model: its step, and what encodes its other inputs."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.export import Dim
+from transformers.modeling_outputs import BaseModelOutput
 
-from fuseline.compiler.frontend.capture import ExportedModel
-from fuseline.compiler.frontend.export import Exporter, Method
+from fuseline.compiler.frontend.example_tensors import ExampleTensors
+from fuseline.compiler.frontend.export import Exported, Exporter, Failed, Method, as_module
+from fuseline.compiler.frontend.finite_checks import AssumingFinite
 from fuseline.compiler.frontend.mixed_precision import MixedPrecision
-from fuseline.compiler.frontend.parameters import Parameters, named_tensors
-from fuseline.compiler.frontend.size_cases import ExportedMethod
+from fuseline.compiler.frontend.parameters import Parameters
+from fuseline.compiler.frontend.size_cases import ExportedMethod, export_cases
+from fuseline.compiler.frontend.size_one import Axis, tensor_arguments
+from fuseline.compiler.ops.packed_tokens import LONG, REPLYING
 from fuseline.compiler.ops.registry import lowerings
 from fuseline.errors import FuselineError
-from fuseline.llm.limits import blaming, check_attention, check_windows
+from fuseline.llm import encoders
+from fuseline.llm.adapters import adapted
+from fuseline.llm.encoders import Inputs
+from fuseline.llm.step import Reading, Scoring, Step
 
 STEP_ROWS = 16  # of `decode`. Every program has as many, so that all fuse and round alike.
 PREFIXES = {"model": "", "draft": "draft."}  # of the methods and the states of each role
+_TOKENS = 6  # of the example. A source has fewer, so that cross-attention shows.
 
 
-@dataclass
-class _Trace:
-    positions: Tensor
-    count: Tensor
-    slots: Tensor
-    capacity: list[int]
-    prefix: str
-    windows: list[int | None] = field(default_factory=list)  # of each layer so far
+@dataclass(frozen=True)
+class Sizes:
+    max_batch: int
+    max_length: int
+    chunk: int
+    max_beams: int = 1
+
+    @property
+    def slots(self) -> int:
+        return self.max_batch * self.max_beams
+
+    @property
+    def rows(self) -> int:
+        """The most of a decode step."""
+        return max(self.slots, STEP_ROWS)
 
 
-_trace: ContextVar[_Trace] = ContextVar("trace")
+@dataclass(frozen=True)
+class _Memory:
+    """Of an encoder's result."""
+
+    length: int
+    varies: bool
 
 
-def _attention(
-    module: nn.Module,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attention_mask: Tensor | None,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    **others: Any,
-) -> tuple[Tensor, None]:
-    check_attention(module, attention_mask, others)
-    trace = _trace.get()
-    scale = q.shape[3] ** -0.5 if scaling is None else scaling
-    cache = f"{trace.prefix}cache{len(trace.windows)}", trace.capacity
-    trace.windows.append(sliding_window)
-    mixed = torch.ops.fuseline.cached_attention(
-        q, k, v, trace.positions, trace.count, trace.slots, *cache, scale, sliding_window, softcap
-    )
-    return mixed.transpose(1, 2), None
+class _TracedStep(Step):
+    def __init__(
+        self,
+        reading: Reading,
+        inputs: Sequence[Tensor],
+        prefix: str,
+        sizes: Sizes,
+        memory: _Memory | None,
+    ) -> None:
+        ids, positions, self._count, slots, self._ahead = inputs
+        super().__init__(reading, ids, positions)
+        self._rows, self._prefix, self._sizes = (positions, self._count, slots), prefix, sizes
+        self._memory, self._memories = memory, 0
+        self.states: list[Tensor] = []
 
-
-def _last_only(_head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-    last = (_trace.get().count.long() - 1).clamp(min=0)[:, None, None]
-    return args[0].gather(1, last.expand(-1, 1, args[0].shape[2]))
-
-
-class _LastLogits(nn.Module):
-    """Runs `ids[batch, token]` at `positions`, for the logits after `count[batch]` of them."""
-
-    def __init__(self, role: str, model: Any, capacity: list[int]) -> None:
-        super().__init__()
-        self.role, self.capacity = role, capacity
-        self.add_module(role, model)
-
-    def forward(self, ids: Tensor, positions: Tensor, count: Tensor, slots: Tensor) -> Tensor:
-        for size, same in (
-            *((positions.shape[0], x.shape[0]) for x in (count, slots)),
-            *zip(ids.shape, positions.shape, strict=True),
-        ):
-            torch._check(size == same)
-        model, trace = (
-            getattr(self, self.role),
-            _Trace(positions, count, slots, self.capacity, PREFIXES[self.role]),
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        cache = f"{self._prefix}cache{self.layers}", [self._sizes.slots, self._sizes.max_length]
+        ahead = self._ahead if self.reading.blocks else None
+        mixed: Tensor = torch.ops.fuseline.cached_attention(
+            q, k, v, *self._rows, *cache, *scoring, ahead
         )
-        token = _trace.set(trace)
-        try:
-            result = model(input_ids=ids, position_ids=positions, use_cache=False)
-        finally:
-            _trace.reset(token)
-        check_windows(model.config.get_text_config(), trace.windows, self.capacity[1])
-        logits: Tensor = result.logits
-        if logits.shape[1] != 1:
+        return mixed
+
+    def recall(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        assert self._memory is not None
+        memory = f"memory{self._memories}", [self._sizes.max_batch, self._memory.length]
+        self._memories += 1
+        mixed: Tensor = torch.ops.fuseline.memory_attention(
+            q, k, v, *self._rows, *memory, *scoring[:3], self._memory.varies
+        )
+        return mixed
+
+    def _keeping(self, operator: Callable[..., tuple[Tensor, Tensor]], *args: Any) -> Tensor:
+        name = f"{self._prefix}state{self.layers}"
+        result, state = operator(*args, *self._rows, name, self._sizes.slots)
+        self.states.append(state)
+        return result
+
+    def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self._keeping(torch.ops.fuseline.short_convolution, x, weight)
+
+    def recur(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor | None) -> Tensor:
+        return self._keeping(torch.ops.fuseline.linear_attention, q, k, v, decay, beta)
+
+    def embedded(self, own: Tensor) -> Tensor:
+        rows = self._sizes.max_batch * self._sizes.max_length
+        given: Tensor = torch.ops.fuseline.given_embeddings(own, self.ids, rows)
+        return given
+
+    def last(self, hidden: Tensor) -> Tensor:
+        last: Tensor = torch.ops.fuseline.last_tokens(hidden, self._count)
+        return last
+
+    def _in_mode(self, mode: int) -> Tensor:
+        holds: Tensor = torch.ops.fuseline.in_mode(*self._rows, self._sizes.max_batch, mode)
+        return holds
+
+    def is_long(self, switch: int) -> Tensor:
+        return self._in_mode(LONG)
+
+    def is_reply(self) -> Tensor:
+        return self._in_mode(REPLYING)
+
+
+class _MemoryStep(Step):
+    """It only takes the keys and values that the decoder makes of the encoder's result."""
+
+    def __init__(self, reading: Reading, ids: Tensor) -> None:
+        super().__init__(reading, ids, ids)
+        self.memories: list[Tensor] = []
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        return v.new_zeros((1, q.shape[2], q.shape[1], v.shape[3]))
+
+    def recall(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        self.memories += k, v
+        return self.attend(q, k, v, scoring)
+
+
+class ModelExporter:
+    """Exports the parts of one model, in `dtype`."""
+
+    def __init__(
+        self, role: str, root: nn.Module, parameters: Parameters, dtype: torch.dtype | None
+    ) -> None:
+        """`root` has the model under the name of its role, and may have a `preprocess`."""
+        lowerings()  # defines the operators
+        self._role, self._mixed = role, None
+        if dtype and dtype != getattr(root, role).dtype:
+            kept = ["preprocess"] if hasattr(root, "preprocess") else []
+            self._mixed = MixedPrecision(root, dtype, kept, torch.float32)
+            parameters.add_casts(root := self._mixed.module)
+        self._root, self._model = root, getattr(root, role)
+        self._memory: _Memory | None = None
+
+    def _narrowed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self._mixed.wrap(function) if self._mixed else function
+
+    def _on(self, inputs: Inputs, function: Callable[..., Any]) -> ExportedMethod:
+        """`function` takes their tensors as a list."""
+        dims = ([inputs.dims.get(name) for name in inputs.tensors],) if inputs.dims else None
+        tensors = ExampleTensors.of(as_module(function), ([*inputs.tensors.values()],), {}, dims)
+
+        def method(x: ExampleTensors) -> Method:
+            return Method(function, x.args, x.kwargs, x.dynamic_shapes, bool(x.dims_by_axis()))
+
+        def again(sizes: Mapping[Axis, int], static: set[Axis]) -> Exported | Failed:
+            return exporter.again(method(tensors.resized(sizes, static)))
+
+        exporter = Exporter(self._root, [method(tensors)])
+        return export_cases(exporter.exported[0], tensors.dims_by_axis(), again, two_is_meant=False)
+
+    def encoder(self, inputs: Inputs, reading: Reading) -> ExportedMethod:
+        """From a source to the keys and values of each cross-attention."""
+        model = self._model
+
+        def memories(given: dict[str, Tensor]) -> list[Tensor]:
+            encoded = encoders.encode(model, given)
+            ids = torch.zeros((1, 1), dtype=torch.int64, device=encoded[0].device)
+            with adapted(model):
+                (step := _MemoryStep(replace(reading, renumbers=False), ids)).logits(model, encoded)
+            return step.memories
+
+        def function(tensors: list[Tensor]) -> Any:
+            preprocess = getattr(self._root, "preprocess", None)
+            with self._assumptions():
+                given = encoders.prepared(preprocess, model, inputs.named(tensors))
+                return self._narrowed(memories)(given)
+
+        method = self._on(inputs, function)
+        program = method.general.program
+        length = _results(method)[0].shape[2]
+        if varies := isinstance(length, torch.SymInt):
+            shapes = zip(inputs.tensors, tensor_arguments(program), strict=True)
+            sizes = (
+                (x.shape[d], dim) for n, x in shapes for d, dim in inputs.dims.get(n, {}).items()
+            )
+            length = length.node.expr.subs({size.node.expr: dim.max for size, dim in sizes})
+        self._memory = _Memory(int(length), varies)
+        return method
+
+    def _assumptions(self) -> AbstractContextManager[Any]:
+        """In float16 some models look for an overflow, which the trial shows as well."""
+        return AssumingFinite() if self._model.dtype is torch.float16 else nullcontext()
+
+    def picture(self, inputs: Inputs) -> ExportedMethod:
+        """From one picture to its tokens' embeddings."""
+
+        def function(tensors: list[Tensor]) -> Tensor:
+            with encoders.OnePicture():
+                return encoders.features_in(encoders.see(self._model, inputs.named(tensors)))
+
+        return self._on(inputs, self._narrowed(function))
+
+    def _step(
+        self, reading: Reading, sizes: Sizes, width: int | None, inputs: list[Tensor]
+    ) -> list[Tensor]:
+        model, encoded = self._model, None
+        if width:  # Only its sizes count.
+            hidden = torch.zeros((1, 2, width), dtype=model.dtype, device=inputs[0].device)
+            encoded = BaseModelOutput(last_hidden_state=hidden)  # type: ignore[arg-type]
+        step = _TracedStep(reading, inputs, PREFIXES[self._role], sizes, self._memory)
+        logits = step.logits(model, encoded)
+        if step.is_length(logits.shape[0]):
             raise FuselineError("it does not compute its logits with its output embeddings.")
-        return logits[:, 0]
+        return [logits, *step.states]
+
+    def step(self, reading: Reading, sizes: Sizes, width: int | None) -> ExportedMethod:
+        """From (ids, positions, count, slots, ahead) to each row's logits, and the new states.
+
+        `width` is that of the encoder's result, if there is one.
+        """
+        # The methods have their own bounds. With a narrow one here, export would take it as known.
+        rows = {0: Dim("rows", min=1, max=sizes.rows)}
+        tokens = {1: Dim("tokens", min=1, max=max(sizes.max_batch * sizes.chunk, sizes.rows))}
+        device = next(self._model.parameters()).device
+        shapes = (1, _TOKENS), (1, _TOKENS), (2,), (2,), (1, _TOKENS)
+        args = [torch.ones(x, dtype=torch.int32, device=device) for x in shapes]
+        narrowed = self._narrowed(partial(self._step, reading, sizes, width))
+
+        def function(inputs: list[Tensor]) -> Any:
+            with self._assumptions():
+                return narrowed(inputs)
+
+        with adapted(self._model):
+            dims = ([tokens, tokens, rows, rows, tokens],)
+            method = Method(function, (args,), {}, dims, checks_guards=True)
+            (exported,) = Exporter(self._root, [method]).exported
+        return ExportedMethod(exported, two_is_meant=False)
 
 
-def registered(name: str, attention: Callable[..., tuple[Tensor, None]]) -> str:
-    transformers.AttentionInterface.register(name, attention)
-    return name
+def _results(method: ExportedMethod) -> list[Any]:
+    return [x.meta["val"] for x in method.general.program.graph.output_node().args[0]]
 
 
-@contextmanager
-def attending_with(model: Any, name: str) -> Iterator[None]:
-    configs = {id(x.config): x.config for x in model.modules() if hasattr(x, "config")}.values()
-    before = [config._attn_implementation for config in configs]
-    try:
-        for config in configs:
-            config._attn_implementation_internal = name
-        yield
-    finally:
-        for config, implementation in zip(configs, before, strict=True):
-            config._attn_implementation_internal = implementation
+def vocabulary_of(step: ExportedMethod) -> int:
+    return int(_results(step)[0].shape[1])
 
 
-def export_models(
-    models: Mapping[str, Any],
-    max_batch: int,
-    max_length: int,
-    chunk: int,
-    dtype: torch.dtype | None,
-) -> ExportedModel:
-    """For each role, a graph from (ids, positions, count, slots) to logits, at any batch."""
-    lowerings()  # defines the operator
-    # The methods have their own bounds. With a narrow one here, export would take a size as known.
-    batch = {0: Dim("batch", min=1, max=max(max_batch, STEP_ROWS))}
-    tokens = {**batch, 1: Dim("tokens", min=1, max=max(chunk, 4))}
-    parameters, methods = Parameters(named_tensors(nn.ModuleDict(models))), {}
-    for role, model in models.items():
-        with (
-            blaming(model),
-            attending_with(model, registered("fuseline", _attention)),
-            model.get_output_embeddings().register_forward_pre_hook(_last_only),
-        ):
-            module: nn.Module = _LastLogits(role, model, [max_batch, max_length])
-            casts = dtype not in (None, model.dtype)
-            narrowed = MixedPrecision(module, dtype, (), torch.float32) if dtype and casts else None
-            if narrowed:
-                parameters.add_casts(module := narrowed.module)
-            shapes, device = ((2, 3), (2, 3), (2,), (2,)), next(model.parameters()).device
-            args = tuple(torch.ones(x, dtype=torch.int32, device=device) for x in shapes)
-            call = narrowed.wrap(module) if narrowed else module
-            method = Method(call, args, {}, (tokens, tokens, batch, batch))
-            (exported,) = Exporter(module, [method]).exported
-        methods[role] = ExportedMethod(exported, two_is_meant=False)
-    return ExportedModel(methods, parameters)
-
-
-def vocabulary_of(model: ExportedModel, role: str) -> int:
-    *_, logits = model.methods[role].general.program.graph.output_node().args[0]
-    return int(logits.meta["val"].shape[1])
+def is_recurrent(step: ExportedMethod) -> bool:
+    return len(_results(step)) > 1

@@ -4,6 +4,7 @@ from typing import Any
 
 import transformers
 
+from fuseline.errors import FuselineError
 from fuseline.format.flat import Json
 from fuseline.runtime.request import FILTERS, as_json
 
@@ -16,23 +17,58 @@ _BYSTANDERS = {
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
     *("return_dict_in_generate", "use_cache", "cache_config", "max_cache_len", "compile_config"),
     *("disable_compile", "continuous_batching_config", "prefill_chunk_size", "low_memory"),
-    # Options of a beam search, which `num_beams` turns on.
-    *("early_stopping", "length_penalty", "num_beam_groups", "diversity_penalty"),
+    "diversity_penalty",  # which `num_beam_groups` turns on
     # Speculative decoding.
     *("use_mtp", "speculation_type", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
     *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
     *("assistant_early_exit", "assistant_lookbehind", "target_lookbehind"),
     *("transformers_version", "_commit_hash", "_from_model_config"),
 }
+_PIPELINES_BEAMS = 5  # the most that transformers' pipelines ask for by default
 # In these, an id outside the vocabulary matches no token.
 _TOKEN_SETS = ("eos_token_id", "pad_token_id", "suppress_tokens", "begin_suppress_tokens")
+
+
+def _config(model: Any) -> Any:
+    kind: Any = transformers.GenerationConfig
+    return getattr(model, "generation_config", None) or kind.from_model_config(model.config)
+
+
+def default_beams(model: Any) -> int:
+    own: int = _config(model).num_beams or 1
+    return max(own, _PIPELINES_BEAMS) if model.config.is_encoder_decoder else own
+
+
+def describe_source(model: Any) -> Json:
+    """How an encoder-decoder's reply begins. In `prompt`, null is a language to be detected."""
+    config = _config(model)
+    start = config.decoder_start_token_id
+    if not isinstance(start := config.bos_token_id if start is None else start, int):
+        raise FuselineError("its generation_config has no decoder_start_token_id.")
+    if (last := getattr(config, "no_timestamps_token_id", None)) is None:
+        return {"prompt": [start]}
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    tokens: dict[str, int] = getattr(config, "lang_to_id", None) or {}
+    codes = {name.strip("<|>"): x for name, x in tokens.items()}
+    names = {name: codes[code] for name, code in TO_LANGUAGE_CODE.items() if code in codes}
+    forced = getattr(config, "forced_decoder_ids", None)
+    forced = [x for _, x in forced or getattr(model.config, "forced_decoder_ids", None) or ()]
+    prompt = [start, *(forced or [None])]
+    prompt = [x for n, x in enumerate(prompt) if x is not None or (n == 1 and tokens)]
+    return {
+        "prompt": prompt if prompt[-1] == last else [*prompt, last],
+        "languages": tokens | codes | names,
+        "tasks": getattr(config, "task_to_id", None) or {},
+        **{name: getattr(config, name, None) for name in ("language", "task")},
+    }
 
 
 def _settings(model: Any) -> Json:
     """Those that it sets, of the ones that transformers knows."""
     kind: Any = transformers.GenerationConfig
-    config = getattr(model, "generation_config", None) or kind.from_model_config(model.config)
-    given = {name: getattr(config, name, None) for name in vars(kind()) if name not in _BYSTANDERS}
+    config, names = _config(model), [*vars(kind()), "return_timestamps"]
+    given = {name: getattr(config, name, None) for name in names if name not in _BYSTANDERS}
     settings = {name: as_json(value) for name, value in given.items() if value is not None}
     if settings.get("cache_implementation") != "quantized":
         settings.pop("cache_implementation", None)

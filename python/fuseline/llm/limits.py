@@ -1,4 +1,4 @@
-"""What a model must be like for a cache of keys and values to hold all that it remembers.
+"""What a model must be like for our caches and states to hold all that it remembers.
 
 Each check raises with the reason. A model that slipped through would give wrong tokens.
 """
@@ -12,14 +12,23 @@ from torch import nn
 
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
-from fuseline.compiler.ir.graph import Graph, HostCall, Loop, Streaming, Template, Value
+from fuseline.compiler.ir.graph import (
+    ControlFlow,
+    Graph,
+    HostCall,
+    Loop,
+    Streaming,
+    Template,
+    Value,
+)
 from fuseline.compiler.ir.index import Index
-from fuseline.compiler.ops.attention import Attention
 from fuseline.compiler.ops.matmul import Matmul
 from fuseline.errors import FuselineError
 
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
-_LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
+_LAYER_TYPES = {
+    *("full_attention", "sliding_attention", "chunked_attention", "attention"),
+    *("linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"),
+}
 # Arguments of an attention function that do not bear on its result.
 _BYSTANDERS = {
     *("position_ids", "cache_position", "use_cache", "past_key_values", "encoder_hidden_states"),
@@ -35,60 +44,70 @@ def blaming(model: Any) -> Iterator[None]:
         raise FuselineError(f"cannot generate with {type(model).__name__}: {error}") from error
 
 
+def text_config(model: Any) -> Any:
+    return model.config.get_text_config(decoder=True)
+
+
 def check_model(model: Any) -> None:
     if not isinstance(model, nn.Module) or not hasattr(model, "get_output_embeddings"):
         raise FuselineError("it is not a transformers model, nor the name of one.")
-    config = model.config.get_text_config()  # type: ignore[operator,union-attr]
-    if getattr(model.config, "is_encoder_decoder", False):
-        raise FuselineError("it is an encoder-decoder model, not a causal language model.")
     if model.get_output_embeddings() is None:  # type: ignore[operator]
         raise FuselineError("it has no language model head. Load it with AutoModelForCausalLM.")
-    if others := sorted(set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES):
-        raise FuselineError(f"it has layers of type {others}, and only attention has a cache.")
-    if getattr(config, "alibi", False) or not getattr(model, "_supports_attention_backend", False):
-        raise FuselineError(
-            "it does not use transformers' attention interface alone: it may have no attention, "
-            "or add biases of its own such as ALiBi."
-        )
+    if others := sorted(set(getattr(text_config(model), "layer_types", None) or ()) - _LAYER_TYPES):
+        raise FuselineError(f"it has layers of type {others}, whose cache we do not know.")
+
+
+def rotary_switch(config: Any) -> int | None:
+    """The length past which its rotary embedding is another."""
     rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in [rope, *(x for x in rope.values() if isinstance(x, dict))]:
-        if (kind := parameters.get("rope_type")) in _LENGTH_DEPENDENT_ROPE:
-            raise FuselineError(
-                f"its rotary embedding (rope_type '{kind}') changes with the length."
-            )
+    kinds = {"dynamic": "max_position_embeddings", "longrope": "original_max_position_embeddings"}
+    if any(x.get("rope_type") in kinds for x in rope.values() if isinstance(x, dict)):
+        raise FuselineError("the rotary embedding of some of its layers changes with the length.")
+    name = kinds.get(rope.get("rope_type", ""))
+    return (rope.get(name) or getattr(config, name)) if name else None
+
+
+def switch_within(config: Any, max_length: int) -> int | None:
+    switch = rotary_switch(config)
+    if switch is None or switch >= max_length:
+        return None
+    if config.rope_parameters["rope_type"] == "dynamic":
+        raise FuselineError(
+            f"its rotary embedding (rope_type 'dynamic') changes with each token past {switch}. "
+            f"Use max_length={switch} or less."
+        )
+    return switch
 
 
 def check_attention(
     module: nn.Module, mask: torch.Tensor | None, arguments: dict[str, Any]
-) -> None:
+) -> bool:
+    """Says whether it is causal."""
     if mask is not None:
         raise FuselineError("it builds an attention mask of its own.")
     causal = arguments.pop("is_causal", None)
-    if not (getattr(module, "is_causal", True) if causal is None else causal):
-        raise FuselineError("its attention is not causal.")
     if arguments.pop("dropout", 0):
         raise FuselineError("it is in training mode, where dropout is random. Call model.eval().")
-    if arguments.get("s_aux") is not None:
-        raise FuselineError("it has attention sinks.")
     if unknown := sorted(k for k, x in arguments.items() if x is not None and k not in _BYSTANDERS):
         raise FuselineError(f"its attention takes {unknown}, which we do not know how to apply.")
+    return bool(getattr(module, "is_causal", True) if causal is None else causal)
 
 
-def check_windows(config: Any, windows: list[int | None], max_length: int) -> None:
-    """A model may give its window to the mask alone, which we never build."""
-    if not windows:
-        raise FuselineError("it has no attention layers that use transformers' interface.")
-    window = getattr(config, "sliding_window", None) or getattr(
-        config, "attention_chunk_size", None
-    )
-    types = getattr(config, "layer_types", None) or ["sliding_attention"] * len(windows)
-    missed = (
-        kind != "full_attention" and not given for kind, given in zip(types, windows, strict=False)
-    )
-    if window and window < max_length and any(missed):
+def span_of_layer(
+    module: Any, number: int, given: int | None, max_length: int
+) -> tuple[int | None, int | None]:
+    """The window and the chunk of an attention. A model may give them to the mask alone."""
+    config, own = getattr(module, "config", None), getattr(module, "layer_idx", None)
+    types = getattr(config, "layer_types", None)
+    kind = types[number if own is None else own] if types else "sliding_attention"
+    if kind == "chunked_attention":
+        return given, config.attention_chunk_size  # type: ignore[union-attr]
+    window = getattr(config, "sliding_window", None)
+    if kind == "sliding_attention" and not given and window and window < max_length:
         raise FuselineError(
             f"it limits attention to {window} tokens by a mask. Use max_length={window} or less."
         )
+    return given, None
 
 
 def _involves(size: Index, tokens: Index) -> bool:
@@ -97,6 +116,8 @@ def _involves(size: Index, tokens: Index) -> bool:
 
 def _mixes(value: Value, tokens: Index) -> bool:
     op = value.op
+    if value.origin.operator.startswith("fuseline."):
+        return False
     if any(_involves(size, tokens) and size % tokens != 0 for size in value.shape):
         return True  # shifted or padded along the tokens
     if isinstance(op, Loop):
@@ -106,24 +127,28 @@ def _mixes(value: Value, tokens: Index) -> bool:
         return _involves(value.inputs[0].shape[2], tokens)
     if isinstance(op, Streaming):
         return _involves(value.inputs[0].shape[1], tokens)
-    return isinstance(op, Template) and not (isinstance(op, Attention) and op.cached)
+    return isinstance(op, Template | ControlFlow)
 
 
 def _numbers_tokens(value: Value, tokens: Index) -> bool:
     """Whether it is like `arange(tokens)`, which in a program starts again with each step."""
-    if not isinstance(value.op, Loop):
+    if not isinstance(value.op, Loop) or value.origin.operator.startswith("fuseline."):
         return False
     indices = (x.indices[0] for x in sc.walk([value.op.body]) if x.op == "index")
     return any(_involves(var.extent, tokens) for index in indices for var in ix.variables(index))
 
 
+def check_native(graph: Graph) -> None:
+    for value in (x for x in graph.nodes() if isinstance(x.op, HostCall)):
+        raise FuselineError(f"{value.origin} has no kernel.")
+
+
 def check_graph(graph: Graph) -> None:
-    """Tokens meet only in cached attention and take our positions. PyTorch is not needed."""
+    """Tokens meet only in our own operators, and take our positions. PyTorch is not needed."""
+    check_native(graph)
     ids = graph.inputs[0]
     from_ids, from_numbering = {ids}, set[Value]()
     for value in graph.nodes():
-        if isinstance(value.op, HostCall):
-            raise FuselineError(f"{value.origin} has no kernel.")
         if not from_ids.isdisjoint(value.inputs):
             from_ids.add(value)
             if _mixes(value, ids.shape[1]):

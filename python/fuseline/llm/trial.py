@@ -1,23 +1,31 @@
 """A short trial of a language model against transformers' own logits.
 
 It has two parts. In PyTorch, the model is run as a program would run it, which shows a misreading
-of its positions or its attention, with no device and however it is to be quantised. On a device,
-the program itself is run.
+of its positions or its layers, with no device and however it is to be quantised. On a device, the
+program itself is run.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from fuseline.errors import FuselineError
-from fuseline.llm.export import attending_with, registered
+from fuseline.llm import encoders
+from fuseline.llm.adapters import adapted, attending_with
+from fuseline.llm.encoders import Inputs, Pictures
+from fuseline.llm.generation_config import describe_source
+from fuseline.llm.limits import text_config
+from fuseline.llm.reference_step import LATER, ReferenceStep
+from fuseline.llm.step import OWN_LAYERS, Reading, replacing, takes
 from fuseline.runtime.language_model import LanguageModel
 
-_TOKENS = 8
+_TOKENS = 9  # With those that are added, a number that no model has for anything else.
 _DECODE_STEPS = 3
 # Relative errors of a product: what the order of a float32 sum can do, and what quantisation does.
 _LEAST_NOISE = 1e-5
@@ -25,30 +33,6 @@ _QUANTIZATION_NOISE = {None: 0, "int8": 0.007, "int4": 0.09}
 # How many times the effect of that noise is allowed. In PyTorch, both runs round nearly alike.
 _READING_MARGIN, _PROGRAM_MARGIN = 2, 4
 _MASKED = 1e4  # A logit this large is a mask, or has overflowed.
-
-
-def _attention_across_rows(
-    _module: nn.Module,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attention_mask: None,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    """Cached attention for one token a row, where the rows up to each are its cache."""
-    q, k, v = (x[:, :, 0].transpose(0, 1) for x in (q, k, v))
-    k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
-    scores = q @ k.mT * (q.shape[2] ** -0.5 if scaling is None else scaling)
-    if softcap is not None:
-        scores = (scores / softcap).tanh() * softcap
-    visible = torch.ones_like(scores, dtype=torch.bool).tril()
-    if sliding_window is not None:
-        visible = visible.triu(1 - sliding_window)
-    weights = scores.float().masked_fill(~visible, -math.inf).softmax(-1)
-    return (weights.to(v.dtype) @ v).transpose(0, 1)[:, None].contiguous(), None
 
 
 def _rounding_noise(dtype: torch.dtype, device: torch.device) -> float:
@@ -77,72 +61,175 @@ def _disturbed(model: nn.Module, noise: float) -> Iterator[None]:
         yield
 
 
+class _ReachedError(Exception):
+    """Ends a run at the first layer, and has that layer's tensors."""
+
+
+def takes_embeddings(model: Any, ids: Tensor) -> bool:
+    """Whether `inputs_embeds` does no more than stand in for its table's rows."""
+
+    def stop(_layer: nn.Module, *given: Any) -> None:
+        raise _ReachedError(*(x for x in tree_leaves(given) if isinstance(x, Tensor)))
+
+    def first_inputs(**inputs: Tensor) -> tuple[Tensor, ...]:
+        with suppress(Exception):
+            try:
+                model(**inputs, use_cache=False)
+            except _ReachedError as reached:
+                return reached.args
+        return ()
+
+    stacks = (x for x in model.get_decoder().modules() if isinstance(x, nn.ModuleList) and x)
+    if model.config.is_encoder_decoder or not (layers := next(stacks, None)):
+        return False
+    table = model.get_input_embeddings()
+    with torch.no_grad(), layers[0].register_forward_pre_hook(stop, with_kwargs=True):
+        theirs = first_inputs(inputs_embeds=(embeddings := table(ids)))
+        with table.register_forward_hook(lambda *_: embeddings):
+            ours = first_inputs(input_ids=torch.zeros_like(ids))
+    return 0 < len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
+
+
 class Trial:
-    """Each run in PyTorch is one pass over the weights, where they are. There are two to four."""
+    """Each run in PyTorch is one pass over the weights, where they are. There are a few."""
 
     def __init__(
         self,
         model: Any,
         max_length: int,
-        vocabulary: int,
-        dtype: torch.dtype | None,
-        quantize: str | None,
+        source: Inputs | None = None,
+        preprocess: Callable[..., Any] | None = None,
+        pictures: Pictures | None = None,
     ) -> None:
-        self._model, self._device = model, next(model.parameters()).device
-        # Special tokens tend to be at the ends of a vocabulary.
-        span = vocabulary // 8, vocabulary // 2 + 1
-        generator, shape = torch.Generator().manual_seed(0), (1, min(_TOKENS, max_length))
-        self._ids = torch.randint(*span, shape, generator=generator, device="cpu")
+        self._model, self._max_length, self._pictures = model, max_length, pictures
+        self._source, self._preprocess, self._encoded = source, preprocess, None
+        ids = encoders.some_tokens(model, text_config(model).vocab_size, min(_TOKENS, max_length))
+        if pictures:
+            ids = ids.where(ids != pictures.token, pictures.token - 1)
+            inside = ids.new_full((1, len(pictures.features)), pictures.token)
+            ids = torch.cat([ids[:, :1], inside, ids[:, 1 : _DECODE_STEPS + 2]], 1)
+        if source:  # or `generate` would put it before them
+            ids[:, 0] = describe_source(model)["prompt"][0]
+        self.ids = ids
         self._expected = self._run_whole()
+        self._own_noise = max(_LEAST_NOISE, _rounding_noise(model.dtype, ids.device))
 
-        self._own_noise = max(_LEAST_NOISE, _rounding_noise(model.dtype, self._device))
-        rounding = torch.finfo(dtype).eps / 2 if dtype else 0
-        self._program_noise = max(self._own_noise, rounding) + _QUANTIZATION_NOISE[quantize]
+    @property
+    def source_width(self) -> int | None:
+        return None if self._encoded is None else int(self._encoded[0].shape[2])
 
-    def check_reading(self) -> None:
-        """Each token runs alone, as in decoding, and meets the others only in attention."""
-        positions = torch.arange(self._ids.shape[1], device=self._device)[None]
-        decoding = registered("fuseline_trial", _attention_across_rows)
-        logits = self._run(self._ids.T, decoding, position_ids=positions.T)
-        if not (error := self._excess(logits, self._own_noise, _READING_MARGIN)):
-            return
-        if self._excess(self._run_whole(position_ids=positions), self._own_noise, _READING_MARGIN):
-            cause = "it numbers its positions in a way of its own, not from 0"
-        else:
-            cause = (
-                "a token depends on its place in more ways than by position_ids and causal "
-                "attention, so a cache of keys and values does not hold all that it needs"
-            )
-        raise FuselineError(f"{cause}. Token by token, {error}.")
+    def read(self) -> tuple[Reading, str | None]:
+        """The way to run it that gives its logits, or else the plainest and what is wrong."""
+        reading = Reading(self._max_length, renumbers=True)
+        step = self._step(reading)
+        try:
+            error = self._error_of(step)
+        except FuselineError:
+            if not step.has_counted:
+                raise
+            error = "it fails"
+        if not step.has_counted or error:
+            reading = replace(reading, renumbers=False)
+            error = error and self._error_of(self._step(reading))
+        return reading, error and f"{self._cause()}. Token by token, {error}."
 
-    def check_program(self, lm: LanguageModel) -> None:
+    def read_pictures(self, text: Reading) -> Reading:
+        for reading in (text, replace(text, blocks=True)):
+            if not (error := self._error_of(self._step(reading))):
+                return reading
+        raise FuselineError(
+            f"a picture does more to it than give embeddings for tokens. With those alone, {error}."
+        )
+
+    def _step(self, reading: Reading) -> ReferenceStep:
+        ids, given = torch.cat([self.ids, self.ids[:, :1].repeat(1, LATER)], 1), None
+        if self._pictures:
+            inside, given = ids == self._pictures.token, self._pictures.features
+            ids = ids.where(~inside, -inside.cumsum(1))
+        return ReferenceStep(reading, ids, given)
+
+    def _error_of(self, step: ReferenceStep) -> str | None:
+        try:
+            with torch.no_grad(), adapted(self._model):
+                logits = step.logits(self._model, self._encoded).flip(0)[:-LATER].float().cpu()
+        except FuselineError:
+            raise
+        except Exception as error:
+            cause = f"it fails with our cache. {type(error).__name__}: {error}"
+            is_own = not step.layers and not self._model._can_set_attn_implementation()
+            raise FuselineError(OWN_LAYERS if is_own else cause) from error
+        return self._excess(logits, self._own_noise, _READING_MARGIN)
+
+    def _cause(self) -> str:
+        positions = torch.arange(self.ids.shape[1], device=self.ids.device)[None]
+        if takes(self._model, "position_ids") and self._excess(
+            self._run_whole(position_ids=positions), self._own_noise, _READING_MARGIN
+        ):
+            return "it numbers its positions in a way of its own, not from 0"
+        return (
+            "a token depends on its place in more ways than by its position and causal "
+            "attention, so our cache does not hold all that it needs"
+        )
+
+    def check_program(
+        self, lm: LanguageModel, dtype: torch.dtype | None, quantize: str | None
+    ) -> None:
         """A prefill and a few decode steps, which leave the cache empty."""
-        length = self._ids.shape[1]
+        length, given = (
+            self.ids.shape[1],
+            self._source or (self._pictures and self._pictures.inputs),
+        )
+        if length > self._max_length:
+            return
+
+        def after(ids: Tensor) -> Any:
+            types = {"token_type_ids": ids == self._pictures.token} if self._pictures else {}
+            return lm._logits(ids.cpu(), inputs=(given.tensors if given else {}) | types)
+
         ends = range(max(length - _DECODE_STEPS, 1), length + 1)
-        logits = torch.cat([lm._logits(self._ids[:, :end]) for end in ends])
+        logits = torch.cat([after(self.ids[:, :end]) for end in ends])
         lm.reset()
-        if error := self._excess(logits, self._program_noise, _PROGRAM_MARGIN):
+        rounding = torch.finfo(dtype).eps / 2 if dtype and dtype != self._model.dtype else 0
+        noise = max(self._own_noise, rounding) + _QUANTIZATION_NOISE[quantize]
+        if error := self._excess(logits, noise, _PROGRAM_MARGIN):
             raise FuselineError(
                 f"compiled for {lm.report.device}, {error}.\nIts values may overflow or be lost in "
                 "rounding: try a wider dtype, and no quantize."
             )
 
-    def _run_whole(self, **inputs: Tensor) -> Tensor:
-        """Only eager attention applies a soft cap. In some models it needs a mask to be causal."""
-        mask = torch.ones_like(self._ids, device=self._device)
-        return self._run(self._ids, "eager", attention_mask=mask, **inputs)
+    def _inputs(self, stack: ExitStack) -> dict[str, Any]:
+        model, ids, mask = self._model, self.ids, torch.ones_like(self.ids)
+        if self._source:
+            given = encoders.prepared(self._preprocess, model, self._source.tensors)
+            encoded = encoders.encode(model, given)
+            self._encoded = self._encoded or encoded
+            return {"decoder_input_ids": ids, "encoder_outputs": encoded}
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        if pictures := self._pictures:
+            for part in [x for x in model.modules() if hasattr(x, "get_image_features")]:
+                seen = replacing(part, "get_image_features", lambda *_, **__: pictures.seen)
+                stack.enter_context(seen)
+            if takes(model, "token_type_ids"):
+                inputs["token_type_ids"] = (ids == pictures.token).long()
+            inputs |= pictures.inputs.tensors
+        return inputs
 
-    def _run(self, ids: Tensor, attention: str, **inputs: Tensor) -> Tensor:
-        """Logits [token, vocabulary]."""
+    def _run_whole(self, **more: Tensor) -> Tensor:
+        """Logits [token, vocabulary].
+
+        Only eager attention applies a soft cap. In some models it needs a mask to be causal.
+        """
         try:
-            with torch.no_grad(), attending_with(self._model, attention):
-                result = self._model(input_ids=ids.to(self._device), use_cache=False, **inputs)
+            with torch.no_grad(), ExitStack() as stack:
+                inputs = self._inputs(stack)
+                stack.enter_context(attending_with(self._model, "eager"))
+                result = self._model(**inputs, **more, use_cache=False)
         except Exception as error:
             raise FuselineError(
-                f"it fails on {ids.numel()} tokens in PyTorch, so a program cannot be checked "
+                f"it fails on {self.ids.numel()} tokens in PyTorch, so a program cannot be checked "
                 f"against it. {type(error).__name__}: {error}"
             ) from error
-        logits: Tensor = result.logits.flatten(0, 1).float().cpu()
+        logits: Tensor = result.logits[0].float().cpu()
         return logits
 
     def _errors(self, logits: Tensor) -> Tensor:

@@ -9,9 +9,11 @@ import numpy as np
 from fuseline.errors import FuselineError
 from fuseline.format.flat import FlatProgram
 from fuseline.native import _native
+from fuseline.runtime.batch import in_kind
 from fuseline.runtime.loading import Loaded
+from fuseline.runtime.model_inputs import ModelInputs
 from fuseline.runtime.report import Report
-from fuseline.runtime.request import Batch, distinct_pad_token, read_request
+from fuseline.runtime.request import read_request
 
 DEFAULT_LENGTH = 4096
 
@@ -35,6 +37,7 @@ class LanguageModel:
         self._generator = _native.Generator(loaded.new_session())
         self._loaded = loaded
         self._lock = _native.Turns()
+        self._processors: list[Any] = []
         self._generation = loaded.variant["generation"]
         self.report = Report.of(
             loaded, [x for x in loaded.variant["methods"] if x["name"] == "decode"]
@@ -46,7 +49,7 @@ class LanguageModel:
 
     def generate(
         self,
-        input_ids: Any,
+        input_ids: Any = None,
         max_new_tokens: int | None = None,
         *,
         attention_mask: Any = None,
@@ -56,12 +59,14 @@ class LanguageModel:
         top_p: float | None = None,
         seed: int | None = None,
         eos_token_id: int | list[int] | None = None,
+        logits_processor: Any = None,
         **settings: Any,
     ) -> Any:
         """Continues each prompt until all have ended, following the model's generation_config.
 
         Args:
-            input_ids: Token ids, [length] or [batch, length]: a tensor, an array or a list.
+            input_ids: Token ids, [length] or [batch, length]: a tensor, an array or a list. Or all
+                that a tokenizer or a processor returns. For an encoder-decoder, the source.
             max_new_tokens: With the prompt, it must fit in the model's `max_length`. The default
                 is the generation_config's, as far as it fits, or else 64.
             attention_mask: 1 for a token and 0 for padding, which may be on either side. By
@@ -73,43 +78,34 @@ class LanguageModel:
             top_p: Samples among the fewest tokens whose probabilities add up to this.
             seed: The same seed gives the same samples. None draws one.
             eos_token_id: The end tokens, in place of the model's. With [], no row ends early.
-            **settings: In place of the generation_config's, such as `repetition_penalty`. None
-                turns one off.
+            logits_processor: transformers' own, or any functions from (ids, scores) to scores.
+                Each token then waits for the host.
+            **settings: In place of the generation_config's, such as `num_beams`. None turns one
+                off. Also further inputs, such as `pixel_values` or `input_features`.
 
         Returns:
-            int64[batch, length + new]: `input_ids`, then the new tokens, padded after a row's end
-            token. A tensor on the device of `input_ids` if that is a tensor, or else an array.
+            int64[batch, length + new], as from transformers: the prompt, then the new tokens,
+            padded after a row's end token. A tensor on the input's device, if that is a tensor.
 
         Raises:
             FuselineError: An argument is not usable, or a setting is on that is not implemented.
                 The cache is as it was.
         """
-        pad_token = distinct_pad_token(self._generation, eos_token_id, settings)
-        batch = Batch(input_ids, attention_mask, pad_token)
-        request = read_request(
-            self._generation,
-            batch,
-            max_new_tokens,
-            do_sample,
-            seed,
-            settings,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            eos_token_id=eos_token_id,
-        )
+        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        given = settings | {"attention_mask": attention_mask}
+        inputs = ModelInputs(self._loaded.variant, input_ids, given, eos_token_id)
+        request = max_new_tokens, do_sample, seed, sampling | {"eos_token_id": eos_token_id}
         with self._lock:
-            self._generator.start(*request)
+            self._start(inputs, logits_processor, *request)
             try:
                 tokens = self._generator.rest()
             finally:
                 self._generator.stop()
-        new = np.array(tokens, np.int64).reshape(-1, len(batch.prompts)).T
-        return batch.in_kind(np.ascontiguousarray(np.hstack([batch.ids, new])))
+        return inputs.sequences(np.array(tokens, np.int64).reshape(-1, len(inputs.batch.ids)).T)
 
     def stream(
         self,
-        input_ids: Any,
+        input_ids: Any = None,
         max_new_tokens: int | None = None,
         *,
         attention_mask: Any = None,
@@ -119,6 +115,7 @@ class LanguageModel:
         top_p: float | None = None,
         seed: int | None = None,
         eos_token_id: int | list[int] | None = None,
+        logits_processor: Any = None,
         **settings: Any,
     ) -> Iterator[Any]:
         """Like `generate`, but yields new tokens as they come: ints, or lists for several prompts.
@@ -126,23 +123,38 @@ class LanguageModel:
         The generation advances only as it is read, so it may be left at any point. Another
         generation, or `reset`, ends it, and reading it after that raises.
         """
-        pad_token = distinct_pad_token(self._generation, eos_token_id, settings)
-        batch = Batch(input_ids, attention_mask, pad_token)
-        request = read_request(
-            self._generation,
-            batch,
-            max_new_tokens,
-            do_sample,
-            seed,
-            settings,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            eos_token_id=eos_token_id,
-        )
+        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        given = settings | {"attention_mask": attention_mask}
+        inputs = ModelInputs(self._loaded.variant, input_ids, given, eos_token_id)
+        request = max_new_tokens, do_sample, seed, sampling | {"eos_token_id": eos_token_id}
         with self._lock:
-            self._generator.start(*request)
+            self._start(inputs, logits_processor, *request)
             return self._tokens(self._generator.epoch)
+
+    def logits(self, input_ids: Any = None, **inputs: Any) -> Any:
+        """float32[batch, length, vocabulary]: what follows each token, and zeros at padding.
+
+        It takes the inputs of `generate`. An encoder-decoder's are those of `decoder_input_ids`.
+        """
+        given = self._only_inputs(input_ids, inputs)
+        with self._lock:
+            given.begin(self._generator.decoder_prompts)
+            rows = self._generator.logits(given.batch.prompts, given.arrays, True)
+        kept, vocabulary = given.batch.kept, self._generation["vocabulary"]
+        result = np.zeros((*kept.shape, vocabulary), np.float32)
+        for own, keep, row in zip(result, kept, rows, strict=True):
+            own[keep] = np.frombuffer(row, np.float32).reshape(-1, vocabulary)
+        return given.in_kind(result)
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens of a prompt and its reply."""
+        length: int = self._generation["max_length"]
+        return length
+
+    def session(self) -> Self:
+        """Another model on the same weights, with a cache of its own."""
+        return type(self)(self._loaded)
 
     @property
     def speculation(self) -> Speculation:
@@ -165,6 +177,38 @@ class LanguageModel:
     def __repr__(self) -> str:
         return f"<fuseline.llm.LanguageModel on {self.report.device}>"
 
+    def _start(
+        self,
+        inputs: ModelInputs,
+        logits_processor: Any,
+        max_new_tokens: Any,
+        do_sample: Any,
+        seed: Any,
+        given: dict[str, Any],
+    ) -> None:
+        processor = inputs.processor(logits_processor)
+        inputs.begin(self._generator.decoder_prompts)
+        request = read_request(
+            self._generation,
+            inputs.batch,
+            max_new_tokens,
+            do_sample,
+            seed,
+            inputs.settings,
+            **given,
+        )
+        # The runtime holds no reference. A refused request leaves the earlier one running.
+        self._processors.append(processor)
+        self._generator.start(*request, inputs.arrays, processor)
+        self._processors = [processor]
+
+    def _only_inputs(self, first: Any, given: dict[str, Any]) -> ModelInputs:
+        """As in a model's `forward`, no token is padding unless the mask says so."""
+        inputs = ModelInputs(self._loaded.variant, first, given | {"pad_token_id": None})
+        if unknown := inputs.settings.keys() - {"pad_token_id"}:
+            raise FuselineError(f"The model does not take the input '{min(unknown)}'.")
+        return inputs
+
     def _tokens(self, epoch: int) -> Iterator[Any]:
         while tokens := self._next(epoch):
             yield tokens if len(tokens) > 1 else tokens[0]
@@ -182,15 +226,18 @@ class LanguageModel:
                 self._generator.stop()
             return tokens
 
-    def _logits(self, input_ids: Any, attention_mask: Any = None) -> Any:
+    def _logits(self, input_ids: Any, attention_mask: Any = None, inputs: Any = ()) -> Any:
         """float32[batch, vocabulary], for the token after each prompt.
 
         If each prompt adds one token to its row's cache, they come from the decode method.
         """
-        batch = Batch(input_ids, attention_mask)
+        prefix = "decoder_" if "source" in self._generation else ""
+        named = {f"{prefix}input_ids": input_ids, f"{prefix}attention_mask": attention_mask}
+        given = self._only_inputs(None, named | dict(inputs))
         with self._lock:
-            values = self._generator.logits(batch.prompts)
-        return batch.in_kind(np.frombuffer(values, np.float32).reshape(len(batch.prompts), -1))
+            (values,) = self._generator.logits(given.batch.prompts, given.arrays, False)
+        logits = np.frombuffer(values, np.float32).reshape(len(given.batch.prompts), -1)
+        return in_kind(logits, input_ids)
 
 
 def load(path: str | os.PathLike[str], device: str = "auto") -> LanguageModel:

@@ -4,17 +4,13 @@ import json
 import math
 import operator
 import secrets
-import sys
 from numbers import Real
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from fuseline.errors import FuselineError
 from fuseline.format.flat import Json
+from fuseline.runtime.batch import Batch, Rows
 
-Rows = list[list[int]]
 # The prompts, max_new_tokens, temperature, top_k, top_p, seed, other settings as JSON, and padding.
 Request = tuple[Rows, int, float, int, float, int, str, Rows]
 
@@ -23,32 +19,6 @@ FILTERS = ("min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 _GREEDY: Json = {"temperature": 0.0, "top_k": 0, "top_p": 1.0}
 _SAMPLING: Json = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # as in transformers
 _DEFAULT_NEW_TOKENS = 64
-
-
-class Batch:
-    """Token ids as they were given, and each row's prompt apart from its padding."""
-
-    def __init__(self, input_ids: Any, attention_mask: Any, pad_token: int | None = None) -> None:
-        """Without a mask, `pad_token` is the padding."""
-        ids = _matrix(input_ids, "input_ids")
-        if ids.size and ids.dtype.kind not in "iu":
-            raise FuselineError(
-                f"input_ids must be integers, not {ids.dtype}.\nPass the ids from a tokenizer."
-            )
-        self.ids: NDArray[np.int64] = ids.astype(np.int64, copy=False)
-        kept = np.ones(ids.shape, bool) if pad_token is None else ids != pad_token
-        kept[~kept.any(1)] = True  # such as a prompt of one start token, which also pads
-        kept = kept if attention_mask is None else _kept(ids, attention_mask)
-        rows = list(zip(self.ids, kept, strict=True))
-        self.prompts: Rows = [row[keep].tolist() for row, keep in rows]
-        self.padding: Rows = [row[~keep].tolist() for row, keep in rows]
-        self._torch_device = input_ids.device if _is_tensor(input_ids) else None
-
-    def in_kind(self, result: NDArray[Any]) -> Any:
-        """A tensor on the device of the ids, if they were a tensor."""
-        if self._torch_device is None:
-            return result
-        return sys.modules["torch"].from_numpy(result).to(self._torch_device)
 
 
 def distinct_pad_token(generation: Json, eos_token_id: Any, settings: dict[str, Any]) -> int | None:
@@ -83,8 +53,10 @@ def read_request(
     top_k, top_p = _integer(config.pop("top_k"), "top_k"), _number(config.pop("top_p"), "top_p")
     if do_sample and temperature == 0:
         raise FuselineError("do_sample=True needs a temperature above 0.\nPass one, or drop it.")
+    if (total := config.pop("max_length", None)) is not None:
+        defaults = {"max_length": _integer(total, "max_length")}
     if max_new_tokens is None:
-        max_new_tokens = _default_length(generation, batch)
+        max_new_tokens = _default_length(generation, defaults, batch)
     if isinstance(seed, int) and 1 << 63 <= seed < 1 << 64:
         seed -= 1 << 64  # PyTorch's seeds are unsigned.
     return (
@@ -108,9 +80,9 @@ def as_json(value: Any) -> Any:
     return value if finite or isinstance(value, int | str | None) else repr(value)
 
 
-def _default_length(generation: Json, batch: Batch) -> int:
+def _default_length(generation: Json, defaults: Json, batch: Batch) -> int:
     """The checkpoint's length of a reply, as far as the cache has room for it."""
-    defaults, width = generation.get("defaults", {}), batch.ids.shape[1]
+    width = 0 if "languages" in generation.get("source", ()) else batch.width
     if "max_new_tokens" in defaults:
         length: int = defaults["max_new_tokens"]
     elif "max_length" in defaults:
@@ -121,41 +93,8 @@ def _default_length(generation: Json, batch: Batch) -> int:
             )
     else:
         return _DEFAULT_NEW_TOKENS
-    room: int = generation["max_length"] - max(map(len, batch.prompts), default=0)
+    room: int = generation["max_length"] - int(batch.kept.sum(1).max(initial=0))
     return min(length, max(room, 1))
-
-
-def _is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
-def _matrix(value: Any, name: str) -> NDArray[Any]:
-    try:
-        array = np.asarray(value.numpy(force=True) if _is_tensor(value) else value)
-    except ValueError:
-        raise FuselineError(
-            f"The rows of {name} differ in length.\nPad them, and pass an attention_mask."
-        ) from None
-    except (TypeError, RuntimeError) as error:
-        raise FuselineError(f"{name} cannot be read as integers: {error}") from None
-    if array.ndim not in (1, 2):
-        given = f"the shape {list(array.shape)}" if array.ndim else f"a {type(value).__name__}"
-        raise FuselineError(f"{name} must be integers, [length] or [batch, length]; got {given}.")
-    return np.atleast_2d(array)
-
-
-def _kept(ids: NDArray[Any], attention_mask: Any) -> NDArray[np.bool_]:
-    mask = _matrix(attention_mask, "attention_mask")
-    if mask.shape != ids.shape:
-        raise FuselineError(
-            f"attention_mask has the shape {list(mask.shape)}, and input_ids has "
-            f"{list(ids.shape)}. They must be the same."
-        )
-    kept: NDArray[np.bool_] = mask == 1
-    if not (kept | (mask == 0)).all():
-        raise FuselineError("attention_mask must be 1 for a token and 0 for padding, nothing else.")
-    return kept
 
 
 def _integer(value: Any, name: str) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fuseline.compiler.backends.gpu_loops import write_block_row
 from fuseline.compiler.backends.hooks import Hooks
-from fuseline.compiler.backends.kernel_selection import FLOATS, with_rows
+from fuseline.compiler.backends.kernel_selection import FLOATS, matmul_as_loops, with_rows
 from fuseline.compiler.backends.nest import Nest
 from fuseline.compiler.backends.operands import Layouts
 from fuseline.compiler.backends.syntax import lanes_type
@@ -18,6 +18,7 @@ from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import FewRows, Index
+from fuseline.compiler.ir.operand import Operand
 from fuseline.compiler.ir.scalar import Scalar
 from fuseline.compiler.ops.attention import LARGEST_HEAD, Attention
 from fuseline.compiler.ops.constants import is_known
@@ -77,6 +78,14 @@ def as_gemv(product: Value, op: FewRowProduct, layouts: Layouts) -> Value:
     count = len(format_of(product).parts)
     whole = (layouts.ensure(w, lambda y: y.is_dense() and y.start() == 0) for w in rest[:count])
     return with_bias(product, replace(product, op=op, inputs=(x, *whole)), *rest[count:])
+
+
+def select_gathered(value: Value, layouts: Layouts, tiled: Callable[[Value], Value]) -> Value:
+    """A single row reads its matrix once, as fast in a loop. Both ways take row-major weights."""
+    a, *parts, chosen = value.inputs
+    parts = [layouts.ensure(x, Operand.is_dense) for x in parts]
+    value = replace(value, inputs=(a, *parts, chosen))
+    return matmul_as_loops(value, thin=1 in (*value.shape[1:], a.shape[2])) or tiled(value)
 
 
 def units_of(hooks: Hooks) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """The struct through which a hand-written template calls generated code."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ from fuseline.compiler.backends.syntax import c_type, infix
 from fuseline.compiler.fusion.group import RESULT, Group
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
+from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.index import Index, Shape, Var
 from fuseline.compiler.ir.operand import JOINED
 from fuseline.compiler.ir.scalar import Scalar
@@ -100,7 +102,7 @@ class Hooks:
     @contextmanager
     def _of_element(self, head: str, of: str, parameters: str, run: Index) -> Iterator[Shape]:
         operand, names = self.group.operand(of), parameters.split()
-        with self.method(head, dict(zip(names, operand.value.shape, strict=False))) as indices:
+        with self.method(head, dict(zip(names, self._sizes(of), strict=False))) as indices:
             if operand.strides() is not None:
                 yield indices
                 return
@@ -108,9 +110,29 @@ class Hooks:
                 self.out.line(" ".join(f"{self.out.dialect.assume}({x} >= 0);" for x in names[1:]))
             yield (*indices[:-1], self.aligned("run", indices[-1], run))
 
+    def _is_gathered(self, of: str) -> bool:
+        return of != "a" and self.group.has_operand("chosen")
+
+    def _sizes(self, of: str) -> Shape:
+        shape = self.group.operand(of).value.shape
+        return (self.group.root.shape[0], *shape[1:]) if self._is_gathered(of) else shape
+
+    def chosen(self, batch: Index, column: int) -> Scalar:
+        """What a gathered product is told of a batch."""
+        operand = self.group.operand("chosen")
+        point = ix.bind(operand.value.axes, (batch, column))
+        return self.out.arguments.lower(sc.rewrite([operand.load], point))[0]
+
+    def _looked_up(self, position: Scalar, size: Index) -> Index:
+        index = sc.clamped(position, size)
+        self.out.hoist([x.scalar for x in ix.walk(index) if isinstance(x, ix.Lookup)])
+        return index
+
     def give_address(self, of: str, point: Shape) -> None:
         """Axes after those of `point` are 0."""
         operand = self.group.operand(of)
+        if self._is_gathered(of):
+            point = self._looked_up(self.chosen(point[0], 0), operand.value.shape[0]), *point[1:]
         mapping = ix.bind(operand.value.axes, (*point, *[0] * (operand.value.rank - len(point))))
         if self.group.has_operand(of + JOINED):
             with self.out.only_if(~sc.rewrite([operand.valid], mapping)[0]):
@@ -147,16 +169,21 @@ class Hooks:
         for name, edge in zip(("visible", "first"), self.expressions[1:3], strict=True):
             with self.method(f"{kind} {name}", {"batch": batches, "query": queries}) as (b, i):
                 self.give(self.of_scores(edge, (b, 0, i, 0)))
+        self.sinks(heads)
         return {"batch": batches, "head": heads, "query": queries, "key": k.shape[2]}
+
+    def sinks(self, heads: Index) -> None:
+        self.constants(has_sinks=bool(self.expressions[4:]))
+        with self.method("float sink", {"head": heads}) as (h,):
+            sink, *_ = *self.expressions[4:], sc.const(-math.inf, DType.FLOAT32)
+            self.give(self.of_scores(sink, (0, h, 0, 0)))
 
     def slot(self, batch: Index) -> Index:
         """Where an attention has the keys and values of a batch."""
         if not self.expressions[3:]:
             return batch
         own = self.of_scores(self.expressions[3], (batch, 0, 0, 0))
-        index = sc.clamped(own, self.group.operand("k").value.shape[0])
-        self.out.hoist([x.scalar for x in ix.walk(index) if isinstance(x, ix.Lookup)])
-        return index
+        return self._looked_up(own, self.group.operand("k").value.shape[0])
 
     def of_scores(self, expression: Scalar, point: Shape) -> Scalar:
         axes = score_axes(*(self.group.operand(name).value for name in "qk"))

@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from fuseline.compiler.backends.arguments import Arguments
@@ -60,10 +60,11 @@ class Selected(Template):
 @dataclass(frozen=True)
 class SelectedMatmul(Selected):
     format: WeightFormat
+    gathered: bool = field(default=False, kw_only=True)  # whether it runs a `GatheredMatmul`
 
     @property
     def operand_names(self) -> tuple[str, ...]:
-        return "a", *self.format.parts, "bias"
+        return "a", *self.format.parts, "chosen" if self.gathered else "bias"
 
     def flops(self, value: Value) -> Index:
         return 2 * value.size * value.inputs[0].shape[-1]

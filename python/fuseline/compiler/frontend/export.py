@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 from fuseline.compiler.frontend import (
     aliasing,
     autocast,
+    experts,
     export_errors,
     key_order,
     pytree_nodes,
@@ -335,6 +336,7 @@ class Exporter:
         """A transformers decoder returns its cache object by default, and that does not export."""
         with torch_patches.compile_lock, torch_patches.recurrent_layers(), ExitStack() as stack:
             stack.enter_context(torch_patches.causal_masks())
+            stack.enter_context(experts.gathering(self._model))
             for config in (getattr(part, "config", None) for part in self._model.modules()):
                 if getattr(config, "use_cache", 0) is True:
                     stack.callback(setattr, config, "use_cache", True)

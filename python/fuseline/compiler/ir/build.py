@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from fuseline.compiler.ir import index as ix
@@ -127,6 +128,14 @@ Put = Callable[..., tuple[Sequence[Index], Scalar, Scalar]]
 def scatter(base: Value, domain: Shape, put: Put) -> Value:
     """`base`, overwritten: for each point, `put` gives a position, an element and its validity."""
     return patch(base, domain, put, None)
+
+
+def update(base: Value, domain: Shape, put: Put) -> Value:
+    """A scatter whose points read `base`, but never where another point writes."""
+    value = scatter(base, domain, put)
+    assert isinstance(value.op, Scatter)
+    value.op = replace(value.op, disjoint=True)
+    return value
 
 
 def patch(base: Value, domain: Shape, put: Put, body: Callable[..., Scalar] | None) -> Value:

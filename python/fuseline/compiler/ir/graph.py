@@ -101,6 +101,8 @@ class Scatter(Op):
     position: tuple[Scalar, ...]  # `index` expressions
     element: Scalar
     valid: Scalar
+    # Whether no point reads what another writes, so that it may read the memory that it changes.
+    disjoint: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from fuseline.compiler.ir.graph import (
     ControlFlow,
     Graph,
     Input,
+    Scatter,
     State,
     Value,
     Workspace,
@@ -97,13 +98,15 @@ class Storage:
         for value in (*graph.updates.values(), *graph.outputs):
             reads[value].append(len(groups))
         scattered = {x.over: written[x.target] for group in groups for x in group.stores if x.over}
+        disjoint = {x.inputs[0] for x in written if isinstance(x.op, Scatter) and x.op.disjoint}
         taken: set[Value] = set()
 
         def is_done_with(old: Value, copy: Value) -> bool:
             """Whether the scatter that writes over a copy of `old` could write over that itself."""
             if old in taken or copy not in scattered or _copied(groups[written[copy]]) is not old:
                 return False
-            return all(n == written[copy] or n < scattered[copy] for n in reads[old])
+            end = scattered[copy] + (copy in disjoint)
+            return all(n == written[copy] or n < end for n in reads[old])
 
         overs = {x.target: x.over for group in groups for x in group.stores if x.over}
         foreign = (x for x in groups if x.root.op.is_foreign)

@@ -22,7 +22,7 @@ from fuseline.compiler.ops.norms import dropout
 from fuseline.compiler.ops.pointwise import convert
 from fuseline.compiler.ops.reductions import softmax, widened
 from fuseline.compiler.ops.registry import Result, UnsupportedError, lowers
-from fuseline.compiler.ops.views import expand, permute, reshape, transpose
+from fuseline.compiler.ops.views import expand, narrow, permute, reshape, transpose
 
 LARGEST_HEAD = 256  # that the kernels of every target take
 NO_WINDOW = sc.const(0, DType.INT32)
@@ -36,6 +36,15 @@ def score_axes(q: Value, k: Value) -> Shape:
 def _in_slots(x: Value, slot: Scalar, batches: Index) -> Value:
     index = sc.clamped(slot, x.shape[0])
     return loop((batches, *x.shape[1:]), x.dtype, lambda _, *rest: at(x, index, *rest))
+
+
+def _with_sinks(scores: Value, sink: Scalar) -> Value:
+    *rows, keys = scores.shape
+    return loop(
+        (*rows, keys + 1),
+        scores.dtype,
+        lambda *i: sc.where(sc.below(i[3], keys), at(scores, *i), sink),
+    )
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,7 @@ class Attention(Template):
     joined: tuple[str, ...] = ()
     band: tuple[int, int] | None = None  # how far back and ahead `score` lets a query see
     slot: Scalar | None = None  # where a batch's keys and values are, among more or fewer
+    sink: Scalar | None = None  # with a cache: a head's score for a further key, of no value
 
     @property
     def operand_names(self) -> tuple[str, ...]:
@@ -62,7 +72,8 @@ class Attention(Template):
 
     @property
     def hooks(self) -> tuple[Scalar, ...]:
-        return self.score, self.visible, self.first, *([] if self.slot is None else [self.slot])
+        optional = (x for x in (self.slot, self.sink) if x is not None)
+        return self.score, self.visible, self.first, *optional
 
     @property
     def cached(self) -> bool:
@@ -76,8 +87,8 @@ class Attention(Template):
 
     def decompose(self, value: Value) -> Value:
         q, k, v = (convert(x, x.dtype.compute) for x in value.inputs[:3])
-        shape = (*q.shape[:3], k.shape[2])
-        for slot in attach(self.hooks[3:], value.inputs):
+        shape = (*q.shape[:3], keys := k.shape[2])
+        for slot in attach(self.hooks[3:4], value.inputs):
             k, v = (_in_slots(x, slot, q.shape[0]) for x in (k, v))
         q = widened(q, lambda x: x * (1 / self.shrink)) if self.shrink > 1 else q
         dots = matmul(Result(shape, q.dtype), q, transpose(k))
@@ -87,7 +98,10 @@ class Attention(Template):
             (score,) = sc.rewrite([score], change=lambda x: at(dots, *i) if x.op == "hook" else x)
             return sc.where(sc.of_index(i[3], visible.dtype) < visible, score, -math.inf)
 
-        weights = softmax(loop(shape, q.dtype, body), -1, safe=self.safe)
+        scores = loop(shape, q.dtype, body)
+        for sink in attach(self.hooks[4:], value.inputs):
+            scores = _with_sinks(scores, sink)
+        weights = narrow(softmax(scores, -1, safe=self.safe), 3, 0, keys)
         mixed = matmul(Result((*q.shape[:3], v.shape[3]), q.dtype), weights, v)
         return convert(permute(mixed, 0, 2, 1, 3), value.dtype)
 
@@ -101,6 +115,7 @@ def attention(
     first: Callable[..., Scalar] = lambda *_: NO_WINDOW,
     *,
     slot: Callable[[Index], Scalar] | None = None,
+    sinks: Value | None = None,
     safe: bool = True,
     band: tuple[int, int] | None = None,
 ) -> Value:
@@ -117,9 +132,11 @@ def attention(
     b, h, i, j = axes = score_axes(q, k)
     dot = sc.hook("dot", q.dtype.compute, axes)
     hooks = [score(dot, b, h, i, j), visible(b, i), first(b, i), *([slot(b)] if slot else [])]
+    hooks += [sc.cast(at(sinks, h), q.dtype)] if sinks else []
     (scored, seen, start, *own), inputs = detach(hooks, q, per_head(k), per_head(v))
     shape, group = (q.shape[0], q.shape[2], q.shape[1], v.shape[3]), q.shape[1] // k.shape[1]
-    op = Attention(scored, seen, ix.upper(group), safe, start, band=band, slot=(*own, None)[0])
+    optional: dict[str, Any] = dict(zip(("slot", "sink"), own, strict=False))
+    op = Attention(scored, seen, ix.upper(group), safe, start, band=band, **optional)
     return permute(Value(op, inputs, shape, q.dtype), 0, 2, 1, 3)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from fuseline.compiler.ir.build import loop
 from fuseline.compiler.ir.graph import Template, Value
+from fuseline.compiler.ops.experts import GatheredMatmul
 from fuseline.compiler.ops.matmul import Matmul
 from fuseline.compiler.ops.weight_formats import PLAIN, BlockFormat, WeightFormat
 
@@ -26,4 +27,4 @@ class QuantizedMatmul(Template):
 
 
 def format_of(product: Value) -> WeightFormat:
-    return product.op.format if isinstance(product.op, QuantizedMatmul) else PLAIN
+    return product.op.format if isinstance(product.op, QuantizedMatmul | GatheredMatmul) else PLAIN

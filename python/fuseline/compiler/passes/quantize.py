@@ -11,9 +11,11 @@ from fuseline.compiler.ir.index import Shape
 from fuseline.compiler.ir.operand import locate
 from fuseline.compiler.ir.weight import Weight
 from fuseline.compiler.ops.constants import constant, is_known, weight_of
+from fuseline.compiler.ops.experts import GatheredMatmul
 from fuseline.compiler.ops.joining import pad_axis
 from fuseline.compiler.ops.matmul import Matmul
 from fuseline.compiler.ops.quantized import QuantizedMatmul
+from fuseline.compiler.ops.views import reshape
 from fuseline.compiler.ops.weight_formats import DEPTH_MULTIPLE, BlockFormat
 
 Table = Callable[[], Value]
@@ -37,7 +39,19 @@ def quantize_weights(graph: Graph, format: BlockFormat | None, tied: dict[Weight
             tied[weight_of(base)] = partial(table, point[1:])
         return tuple(map(constant, parts))
 
+    def gathered(value: Value) -> Value | None:
+        a, weight, chosen = value.inputs
+        if not is_known(weight) or value.dtype.compute is not DType.FLOAT32:
+            return None
+        experts, columns, depth = weight.shape
+        parts = format.stored(weight_of(reshape(weight, (1, experts * columns, depth))))
+        apart = (reshape(constant(x), (experts, columns, x.shape[2])) for x in parts)
+        inputs = (pad_axis(a, 2, DEPTH_MULTIPLE), *apart, chosen)
+        return replace(value, op=GatheredMatmul(format), inputs=inputs)
+
     def change(value: Value) -> Value | None:
+        if isinstance(value.op, GatheredMatmul):
+            return gathered(value)
         if not isinstance(value.op, Matmul) or value.op.exact or value.shape[0] != 1:
             return None
         a, weight, *bias = value.inputs

@@ -21,6 +21,7 @@ from fuseline.compiler.ir.index import Shape, product
 from fuseline.compiler.memory.storage import Storage
 from fuseline.compiler.ops.attention import Attention
 from fuseline.compiler.ops.convolution import Conv
+from fuseline.compiler.ops.experts import GatheredMatmul
 from fuseline.compiler.ops.matmul import Matmul
 from fuseline.format.steps import Kernel, LaunchSizes, Step
 
@@ -64,7 +65,12 @@ def _hooked(hooks: Hooks, name: str, variable: str, lines: list[str]) -> str:
 class CpuTarget(Target):
     name, language, dialect = "cpu", "cpp", _DIALECT
     folder = "cpu_kernels"
-    selectors: ClassVar = {Matmul: CpuMatmul, Conv: CpuConv, Attention: CpuAttention}
+    selectors: ClassVar = {
+        Matmul: CpuMatmul,
+        GatheredMatmul: CpuMatmul,
+        Conv: CpuConv,
+        Attention: CpuAttention,
+    }
 
     def frame(self, hooks: Hooks, grid: Shape, threads: int) -> Frame:
         hooks.sizes(across=grid[0], down=grid[1])

@@ -38,6 +38,7 @@ from fuseline.compiler.ir.operand import Operand, locate
 from fuseline.compiler.ops.attention import Attention
 from fuseline.compiler.ops.constants import is_known
 from fuseline.compiler.ops.convolution import Conv
+from fuseline.compiler.ops.experts import GatheredMatmul
 from fuseline.compiler.ops.joining import pad_axis
 from fuseline.compiler.ops.quantized import format_of
 from fuseline.compiler.ops.views import narrow, permute, reshape
@@ -78,6 +79,9 @@ class PackedGemm(SelectedMatmul):
         if self.format is not PLAIN:
             hooks.constants(bits=self.format.bits)
             hooks.address("scales", "scales", "batch panel")
+        if self.gathered:
+            with hooks.method("int64_t filled", {"batch": batches}) as (b,):
+                hooks.give(hooks.chosen(b, 1))
         sizes = {"batch": batches, "m": rows, "n": columns}
         with hooks.method("void store", sizes, _SUMS, "int N") as (b, m, n):
 
@@ -165,7 +169,8 @@ def select_matmul(value: Value, arch: str, layouts: Layouts, config: KernelConfi
     tiles = tiling.gemm_tiling(arch, value.dtype.itemsize, *sizes, bits=format.bits, task=task)
     packed = [_in_panels(x, tiles.panel, layouts) for x in others[: len(format.parts)]]
     inputs = (a, *packed, *others[len(packed) :])
-    return replace(value, op=PackedGemm(format, run, step, tiles), inputs=inputs)
+    op = PackedGemm(format, run, step, tiles, gathered=isinstance(value.op, GatheredMatmul))
+    return replace(value, op=op, inputs=inputs)
 
 
 def conv_configs(value: Value, arch: str) -> list[KernelConfig]:

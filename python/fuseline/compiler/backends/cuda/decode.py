@@ -108,7 +108,7 @@ class DecodeAttention(SelectedAttention):
         q, k, v = (operand.value for operand in group.operands)
         batches, heads, keys, shared = *q.shape[:2], k.shape[2], self.attention.group
         # State is as the last call left it, but for the rows that this call appends.
-        lengths = all(isinstance(load.attr.op, State) for load in sc.loads(group.hooks[1:]))
+        lengths = all(isinstance(load.attr.op, State) for load in sc.loads(group.hooks[1:4]))
         cached = all(
             x and x.space == "state" for x in (hooks.pointers[name].buffer for name in "kv")
         )
@@ -116,6 +116,7 @@ class DecodeAttention(SelectedAttention):
         hooks.constants(kv_heads=ix.upper(heads // shared), group=shared, early=lengths and cached)
         hooks.constants(safe=self.attention.safe, shrink=self.attention.shrink)
         hooks.sizes(batches=batches, keys=keys)
+        hooks.sinks(heads)
         hooks.address("q", "q", "batch head")
         for name in "kv":
             sizes = {"slot": k.shape[0], "head": heads // shared, "position": keys}

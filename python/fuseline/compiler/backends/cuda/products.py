@@ -24,6 +24,7 @@ from fuseline.compiler.ir.index import FewRows, Index
 from fuseline.compiler.ir.operand import locate
 from fuseline.compiler.ops.constants import is_known
 from fuseline.compiler.ops.convolution import Conv
+from fuseline.compiler.ops.experts import GatheredMatmul
 from fuseline.compiler.ops.joining import pad_axis
 from fuseline.compiler.ops.matmul import Matmul
 from fuseline.compiler.ops.quantized import QuantizedMatmul
@@ -200,6 +201,13 @@ class Products:
             value.inputs = tuple(
                 self.in_runs(x) if name in ("a", "a_rest") else x for name, x in operands
             )
+
+    def select_gathered(self, value: Value) -> Value:
+        """Quantised matrices are first unpacked into the arena."""
+        assert isinstance(value.op, GatheredMatmul)
+        value = replace(value, inputs=(value.inputs[0], value.op.matrices(value), value.inputs[-1]))
+        tiles = self._plain(Product.of(value))[0]
+        return replace(self.select(value, tiles), op=TiledGemm(PLAIN, tiles, gathered=True))
 
     def select(self, value: Value, tiles: GemmTiling | WarpgroupTiling) -> Value:
         a, b, *bias = value.inputs

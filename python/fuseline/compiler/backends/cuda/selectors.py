@@ -22,6 +22,7 @@ from fuseline.compiler.backends.gpu_templates import (
     has_few_rows,
     has_flash_attention,
     select_attention,
+    select_gathered,
 )
 from fuseline.compiler.backends.kernel_selection import (
     FLOATS,
@@ -97,6 +98,11 @@ class CudaMatmul(_WithProducts):
         if isinstance(config, GemmTiling | WarpgroupTiling):
             return self.products.select(value, config)
         return libraries.select_gemm(value, self.layouts)
+
+
+class CudaGatheredMatmul(_WithProducts):
+    def select(self, value: Value, config: KernelConfig | None) -> Value:
+        return select_gathered(value, self.layouts, self.products.select_gathered)
 
 
 class CudaConv(_WithProducts):

@@ -28,6 +28,7 @@ from fuseline.compiler.backends.cuda.recurrence import ResidentRecurrence, has_r
 from fuseline.compiler.backends.cuda.selectors import (
     CudaAttention,
     CudaConv,
+    CudaGatheredMatmul,
     CudaMatmul,
     likely_config,
 )
@@ -56,6 +57,7 @@ from fuseline.compiler.ir.index import Index, Shape
 from fuseline.compiler.memory.storage import Buffer, Storage, buffers_of
 from fuseline.compiler.ops.attention import Attention
 from fuseline.compiler.ops.convolution import Conv
+from fuseline.compiler.ops.experts import GatheredMatmul
 from fuseline.compiler.ops.matmul import Matmul
 from fuseline.compiler.ops.recurrent import Recurrence
 from fuseline.compiler.ops.sorting import Sort
@@ -98,7 +100,12 @@ def _function(
 class CudaTarget(Target):
     name, language, dialect = "cuda", "cuda", _DIALECT
     folder = "cuda_kernels"
-    selectors: ClassVar = {Matmul: CudaMatmul, Conv: CudaConv, Attention: CudaAttention}
+    selectors: ClassVar = {
+        Matmul: CudaMatmul,
+        GatheredMatmul: CudaGatheredMatmul,
+        Conv: CudaConv,
+        Attention: CudaAttention,
+    }
     has_branches = True
     dispatch_work, prefill_chunk = 1 << 29, 2048
 

@@ -63,7 +63,8 @@ class TiledGemm(SelectedMatmul):
             lanes = next(n for n in (_run(hooks), 4, 2, 1) if columns % n == 0)
         else:
             lanes = tiles.lanes(upper(columns))
-        hooks.constants(constant_b=isinstance(b.base.op, Constant), store_lanes=lanes)
+        is_ready = isinstance(b.base.op, Constant) and not self.gathered
+        hooks.constants(constant_b=is_ready, store_lanes=lanes)
         self._write_operands(hooks)
 
         def epilogue(i: Index, m: Index, n: Index) -> list[Scalar]:

@@ -53,6 +53,11 @@ def select_matmul(value: Value, layouts: Layouts, config: KernelConfig | None) -
     return replace(value, op=Gemm(format, config), inputs=(a, b, *others))
 
 
+def select_gathered(value: Value) -> Value:
+    tiles = tiling.gemm_tiling(*bounds(*value.shape, value.inputs[0].shape[2]))
+    return replace(value, op=Gemm(format_of(value), tiles, gathered=True))
+
+
 def select_conv(value: Value, layouts: Layouts) -> Value:
     assert isinstance(value.op, Conv)
     if loops := conv_as_loops(value):

@@ -14,6 +14,11 @@ class MetalMatmul(Selector):
         return kernel_selection.select_matmul(value, self.layouts, config)
 
 
+class MetalGatheredMatmul(Selector):
+    def select(self, value: Value, config: KernelConfig | None) -> Value:
+        return gpu_templates.select_gathered(value, self.layouts, kernel_selection.select_gathered)
+
+
 class MetalConv(Selector):
     def configs(self, value: Value) -> list[KernelConfig]:
         return kernel_selection.product_configs(value)

@@ -7,7 +7,12 @@ from fuseline.compiler.backends.arguments import Arguments, Pointer
 from fuseline.compiler.backends.gpu_loops import write_loops
 from fuseline.compiler.backends.gpu_streaming import TileScan, TileSort, select_streaming
 from fuseline.compiler.backends.hooks import Hooks
-from fuseline.compiler.backends.metal.selectors import MetalAttention, MetalConv, MetalMatmul
+from fuseline.compiler.backends.metal.selectors import (
+    MetalAttention,
+    MetalConv,
+    MetalGatheredMatmul,
+    MetalMatmul,
+)
 from fuseline.compiler.backends.metal.templates import (
     DecodeAttention,
     FlashAttention,
@@ -27,6 +32,7 @@ from fuseline.compiler.ir.index import Shape
 from fuseline.compiler.memory.storage import Storage
 from fuseline.compiler.ops.attention import Attention
 from fuseline.compiler.ops.convolution import Conv
+from fuseline.compiler.ops.experts import GatheredMatmul
 from fuseline.compiler.ops.matmul import Matmul
 from fuseline.errors import FuselineError
 from fuseline.format.steps import Kernel, LaunchSizes, Step
@@ -68,7 +74,12 @@ def _function(name: str, out: Renderer, lines: list[str]) -> str:
 class MetalTarget(Target):
     name, language, dialect = "metal", "metal", _DIALECT
     folder = "metal_kernels"
-    selectors: ClassVar = {Matmul: MetalMatmul, Conv: MetalConv, Attention: MetalAttention}
+    selectors: ClassVar = {
+        Matmul: MetalMatmul,
+        GatheredMatmul: MetalGatheredMatmul,
+        Conv: MetalConv,
+        Attention: MetalAttention,
+    }
     lacks = (DType.FLOAT64,)
     dispatch_work = 1 << 24
     most_buffers = _SLOTS - 2  # the range flag and the sizes take one each

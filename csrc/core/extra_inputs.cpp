@@ -1,0 +1,241 @@
+#include "core/extra_inputs.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/error.h"
+
+namespace fuseline {
+namespace {
+
+constexpr std::string_view kMask = "attention_mask", kEmbeddings = "inputs_embeds";
+
+int64_t bytes_in(DType dtype, Sizes shape) {
+  return std::accumulate(shape.begin(), shape.end(), size_of(dtype), checked_multiply);
+}
+
+bool has_nonzero(const std::byte* data, int64_t bytes) {
+  return std::any_of(data, data + bytes, [](std::byte x) { return x != std::byte{}; });
+}
+
+std::string text_of(Sizes shape) {
+  std::string text;
+  for (const int64_t size : shape) text += concat(text.empty() ? "" : ", ", size);
+  return concat("[", text, "]");
+}
+
+// The last input of each method is its place in the state.
+std::span<const Port> ports_of(const Method& method) {
+  if (method.inputs.size() < 2) fail("The program is malformed: '", method.name, "' lacks inputs.");
+  return std::span(method.inputs).first(method.inputs.size() - 1);
+}
+
+const Tensor& needed(const NamedTensors& inputs, const std::string& name) {
+  const auto found = inputs.find(name);
+  if (found == inputs.end()) fail<BadInput>("The model needs the input '", name, "'.");
+  if (found->second.shape.empty()) fail<BadInput>("'", name, "' needs an axis for the batch.");
+  return found->second;
+}
+
+// For each row of `x`, the first position along its next axis that is not padding, and how many.
+std::vector<std::pair<int64_t, int64_t>> unmasked(const NamedTensors& inputs, const Tensor& x) {
+  if (x.shape.size() < 2) fail<BadInput>("An input has no axis for its length.");
+  const int64_t length = x.shape[1];
+  std::vector<std::pair<int64_t, int64_t>> spans(x.shape[0], {0, length});
+  const auto found = inputs.find(kMask);
+  if (found == inputs.end()) return spans;
+  const Tensor& mask = found->second;
+  if (!std::ranges::equal(mask.shape, x.shape.first(2))) {
+    fail<BadInput>("attention_mask has the shape ", text_of(mask.shape), ", and must have ",
+                   text_of(x.shape.first(2)), ".");
+  }
+  for (int64_t row = 0, size = size_of(mask.dtype); auto& [first, count] : spans) {
+    const std::byte* data = mask.data + row++ * length * size;
+    const auto is_kept = [&](int64_t n) { return has_nonzero(data + n * size, size); };
+    while (first < length && !is_kept(first)) ++first;
+    for (count = 0; first + count < length && is_kept(first + count);) ++count;
+    if (has_nonzero(data + (first + count) * size, (length - first - count) * size)) {
+      fail<BadInput>("attention_mask has padding in the middle of a row.");
+    }
+  }
+  return spans;
+}
+
+const Method* find_method(const Plan& plan, std::string_view name) {
+  const auto found = std::ranges::find(plan.methods, name, &Method::name);
+  return found == plan.methods.end() ? nullptr : &*found;
+}
+
+}  // namespace
+
+const Method* ExtraInputs::method_for(const NamedTensors& inputs) const {
+  const Generation& limits = model_.limits();
+  if (inputs.empty() && !limits.source) return nullptr;
+  const bool embeds = inputs.contains(kEmbeddings);
+  if (!embeds && limits.no_pictures) {
+    fail<BadInput>("The program takes no pictures: ", *limits.no_pictures);
+  }
+  const Plan& plan = model_.session().program().plan();
+  const Method* method = find_method(plan, limits.source ? "encode" : embeds ? "embed" : "picture");
+  for (const auto& [name, tensor] : inputs) {
+    if (!method || (name != kMask && !std::ranges::count(ports_of(*method), name, &Port::name))) {
+      if (name == kMask && inputs.size() > 1) continue;
+      fail<BadInput>("The model does not take the input '", name, "'",
+                     method ? concat(" with '", ports_of(*method)[0].name, "'.") : ".");
+    }
+    if (tensor.on_device || !is_dense(tensor)) {
+      fail<BadInput>("'", name, "' must be dense, and in the host's memory.");
+    }
+  }
+  if (!method || (method->name == "picture" && !limits.pictures)) {
+    fail("The program is malformed: it has no method for its inputs.");
+  }
+  return method;
+}
+
+std::vector<ExtraInputs::Call> ExtraInputs::source_calls(const Method& method,
+                                                         const NamedTensors& inputs) const {
+  const Tensor& main = needed(inputs, ports_of(method)[0].name);
+  if (main.shape[0] < 1 || main.shape[0] > model_.limits().max_batch) {
+    fail<BadInput>("The batch has ", main.shape[0], " sources, and max_batch is ",
+                   model_.limits().max_batch, ".\nSplit the batch, or compile with a larger one.");
+  }
+  const Port& first = method.inputs[0];
+  const bool varies = first.shape.size() > 1 && first.min_shape[1] < first.max_shape[1];
+  const auto spans = varies ? unmasked(inputs, main) : decltype(unmasked(inputs, main)){};
+  std::vector<Call> calls(main.shape[0]);
+  for (int64_t row = 0; Call& call : calls) {
+    for (const Port& port : ports_of(method)) {
+      const Tensor& x = needed(inputs, port.name);
+      if (x.shape[0] != main.shape[0]) fail<BadInput>("The inputs differ in their batch.");
+      auto& shape = call.shapes.emplace_back(x.shape.begin(), x.shape.end());
+      shape[0] = 1;
+      call.tensors.push_back({x.data + row * bytes_in(x.dtype, shape), x.dtype, shape});
+      if (!varies || shape.size() < 2 || shape[1] != main.shape[1]) continue;
+      if ((shape[1] = spans[row].second) == 0) fail<BadInput>("Source ", row, " is empty.");
+      if (spans[row].first > 0) fail<BadInput>("A source must be padded on the right.");
+      if (shape[1] > first.max_shape[1]) {
+        fail<BadInput>("Source ", row, " has the length ", shape[1], ", and the most is ",
+                       first.max_shape[1], ".\nShorten it, or compile with a larger max_length.");
+      }
+    }
+    ++row;
+  }
+  return calls;
+}
+
+// The axes before those of a picture only count them.
+std::vector<ExtraInputs::Call> ExtraInputs::picture_calls(const Method& method,
+                                                          const NamedTensors& inputs) const {
+  const auto count_of = [&](const Port& port) {
+    const Tensor& x = needed(inputs, port.name);
+    const auto own = std::ranges::find_if(port.max_shape, [](int64_t n) { return n != 1; });
+    const Sizes one(own, port.max_shape.end());
+    if (x.dtype != port.dtype || x.shape.size() < one.size() ||
+        !std::ranges::equal(x.shape.last(one.size()), one)) {
+      fail<BadInput>(port.label, ": expected pictures of ", name_of(port.dtype), text_of(one),
+                     ", got ", name_of(x.dtype), text_of(x.shape), ".");
+    }
+    return bytes_in(DType::UInt8, x.shape.first(x.shape.size() - one.size()));
+  };
+  const Generation::Pictures& pictures = *model_.limits().pictures;
+  const int64_t count = count_of(ports_of(method)[0]);
+  std::vector<Call> calls;
+  for (int64_t n = 0; n < count; ++n) {
+    Call call{.rows = pictures.tokens};
+    for (const Port& port : ports_of(method)) {
+      if (port.dtype == DType::Bool && !inputs.contains(port.name)) {
+        ones_.resize(port.max_bytes, std::byte{1});
+        call.tensors.push_back({ones_.data(), port.dtype, port.max_shape});
+        continue;
+      }
+      if (count_of(port) != count) fail<BadInput>("The inputs differ in their number of pictures.");
+      std::byte* data = needed(inputs, port.name).data + n * port.max_bytes;
+      call.tensors.push_back({data, port.dtype, port.max_shape});
+    }
+    const bool is_blank = !has_nonzero(call.tensors[0].data, method.inputs[0].max_bytes);
+    if (!is_blank || !pictures.skips_blank) calls.push_back(std::move(call));
+  }
+  return calls;
+}
+
+std::vector<ExtraInputs::Call> ExtraInputs::embedding_calls(const NamedTensors& inputs) const {
+  const Tensor& x = inputs.find(kEmbeddings)->second;
+  if (x.shape.size() != 3) fail<BadInput>("inputs_embeds must be [batch, length, size].");
+  const int64_t bytes = bytes_in(x.dtype, x.shape.last(1)), chunk = model_.limits().chunk;
+  std::vector<Call> calls;
+  for (int64_t row = 0; const auto& [first, count] : unmasked(inputs, x)) {
+    for (int64_t done = 0; done < count; done += chunk) {
+      Call& call = calls.emplace_back(Call{.rows = std::min(chunk, count - done)});
+      call.shapes = {{call.rows, x.shape[2]}};
+      call.tensors = {
+          {x.data + (row * x.shape[1] + first + done) * bytes, x.dtype, call.shapes[0]}};
+    }
+    ++row;
+  }
+  return calls;
+}
+
+std::vector<ExtraInputs::Call> ExtraInputs::calls(const Method& method,
+                                                  const NamedTensors& inputs) const {
+  if (method.name == "embed") return embedding_calls(inputs);
+  return method.name == "encode" ? source_calls(method, inputs) : picture_calls(method, inputs);
+}
+
+int64_t ExtraInputs::sources(const NamedTensors& inputs) const {
+  return std::ssize(calls(*method_for(inputs), inputs));
+}
+
+Texts ExtraInputs::feed(const NamedTensors& inputs, Prompts prompts) const {
+  Texts fed(prompts.begin(), prompts.end());
+  const Method* method = method_for(inputs);
+  if (!method) return fed;
+  const int64_t count = std::ssize(calls(*method, inputs));
+  int64_t given = 0;
+  if (method->name == "embed") {
+    if (!fed.empty()) fail<BadInput>("Pass either token ids or inputs_embeds, and not both.");
+    for (const auto& span : unmasked(inputs, inputs.find(kEmbeddings)->second)) {
+      for (int64_t& token : fed.emplace_back(span.second)) token = -++given;
+    }
+  } else if (const auto& pictures = model_.limits().pictures) {
+    for (auto& text : fed) {
+      for (int64_t& token : text) token = token == pictures->token ? -++given : token;
+    }
+    if (given != count * pictures->tokens) {
+      fail<BadInput>("The prompts have ", given, " tokens for pictures, and the ", count,
+                     " pictures need ", count * pictures->tokens,
+                     ".\nMake both with the model's processor.");
+    }
+  } else if (count != std::ssize(fed)) {
+    fail<BadInput>("The batch has ", count, " sources, and ", fed.size(), " prompts.");
+  }
+  return fed;
+}
+
+void ExtraInputs::load(const NamedTensors& inputs) {
+  const Method* method = method_for(inputs);
+  if (!method) return;
+  std::vector<Call> all = calls(*method, inputs);
+  std::string key = method->name;
+  for (const Call& call : all) {
+    for (const Tensor& x : call.tensors) {
+      key += concat(name_of(x.dtype), text_of(x.shape));
+      key.append(reinterpret_cast<const char*>(x.data), bytes_in(x.dtype, x.shape));
+    }
+  }
+  if (key == loaded_) return;
+  loaded_.clear();
+  const Generation& limits = model_.limits();
+  const bool blocks = method->name == "picture" && limits.pictures && limits.pictures->blocks;
+  limits.source ? caches_.clear() : caches_.forget_given(blocks);
+  constexpr int64_t kOne = 1;
+  for (int32_t place = 0; Call& call : all) {
+    interrupt_();
+    call.tensors.push_back({reinterpret_cast<std::byte*>(&place), DType::Int32, {&kOne, 1}});
+    model_.session().run(*method, call.tensors, {});
+    place += static_cast<int32_t>(call.rows);
+  }
+  loaded_ = std::move(key);
+}
+
+}  // namespace fuseline

@@ -1,0 +1,29 @@
+"""Loading a model that generates, by its name or folder."""
+
+import os
+from typing import Any
+
+import torch
+import transformers
+
+from fuseline.errors import FuselineError
+
+# The first that has a class for the model's config loads it.
+_KINDS = {
+    False: ("IMAGE_TEXT_TO_TEXT", "CAUSAL_LM"),
+    True: ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT"),
+}
+
+
+def load_pretrained(name: str | os.PathLike[str], dtype: torch.dtype | None) -> Any:
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        tables = (
+            getattr(transformers, f"MODEL_FOR_{x}_MAPPING")
+            for x in _KINDS[bool(config.is_encoder_decoder)]
+        )
+        kinds = (x[type(config)] for x in tables if type(config) in x)
+        kind: Any = next(kinds, transformers.AutoModelForCausalLM)
+        return kind.from_pretrained(name, dtype=dtype or "auto", trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise FuselineError(f"cannot load '{name}' as a language model: {error}") from error

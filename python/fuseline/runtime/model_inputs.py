@@ -1,0 +1,155 @@
+"""From what a tokenizer or a processor gives, to the prompts and the inputs of the runtime."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuseline.errors import FuselineError
+from fuseline.format.flat import Json
+from fuseline.runtime.batch import Batch, Rows, in_kind, is_tensor
+from fuseline.runtime.request import as_json, distinct_pad_token
+
+Arrays = dict[str, NDArray[Any]]
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_NAMES = (
+    "input_ids",
+    "attention_mask",
+    "decoder_input_ids",
+    "decoder_attention_mask",
+    *_TOKEN_TYPES,
+)
+
+
+def _array(name: str, value: Any, dtype: str | None) -> NDArray[Any]:
+    try:
+        if is_tensor(value):
+            value = (value.float() if value.is_floating_point() else value).numpy(force=True)
+        array = np.asarray(value)
+        if dtype and dtype.startswith("int") and array.dtype.kind not in "iub":
+            raise TypeError(f"it is {array.dtype}, and must be integers")
+        if dtype == "float32" and array.dtype.kind in "iub":
+            raise TypeError(f"it is {array.dtype}, and must be floats, as a processor makes them")
+        return np.ascontiguousarray(array, dtype)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise FuselineError(f"{name} cannot be read: {error}.") from None
+
+
+class ModelInputs:
+    """Those of one call. What is no input stays in `settings`."""
+
+    batch: Batch  # of the decoder
+
+    def __init__(
+        self, variant: Json, first: Any, given: Mapping[str, Any], eos: Any = None
+    ) -> None:
+        self._generation: Json = variant["generation"]
+        methods = {x["name"]: x["inputs"][:-1] for x in variant["methods"]}
+        ports = (x for name in ("encode", "picture", "embed") for x in methods.get(name, ()))
+        types = {x["name"]: x["dtype"] for x in ports}
+        main = methods["encode"][0]["name"] if "encode" in methods else "input_ids"
+        leading = first if isinstance(first, Mapping) else {main: first}
+        named = {name: x for name, x in leading.items() if x is not None}
+        if twice := [name for name in named if given.get(name) is not None]:
+            raise FuselineError(f"{twice[0]} is given twice.")
+        named = {**given, **named}
+
+        def is_input(name: str) -> bool:
+            is_known = name in _NAMES or name in types or name in leading
+            return is_known or name.startswith("pixel_") or getattr(named[name], "ndim", 0) > 1
+
+        self.settings = {name: x for name, x in named.items() if not is_input(name)}
+        inputs = {name: x for name, x in named.items() if is_input(name) and x is not None}
+        if not inputs.keys() & {main, "inputs_embeds"}:
+            raise FuselineError(f"The model needs {main}.")
+        self._like = inputs.get(main, inputs.get("inputs_embeds"))
+        self._pad = distinct_pad_token(self._generation, eos, self.settings)
+        self._is_embedded = False
+        self._own_start = inputs.pop("decoder_input_ids", None) if "encode" in methods else None
+        self._read_source(inputs) if "encode" in methods else self._read_prompts(inputs)
+        self.arrays: Arrays = {name: _array(name, x, types.get(name)) for name, x in inputs.items()}
+
+    def _read_source(self, inputs: dict[str, Any]) -> None:
+        mask = inputs.pop("decoder_attention_mask", None)
+        if "input_ids" in inputs:
+            source = Batch(inputs["input_ids"], inputs.get("attention_mask"), self._pad)
+            inputs |= {"input_ids": source.ids, "attention_mask": source.kept}
+        if self._own_start is None:
+            return
+        self.batch, start = Batch(self._own_start, mask), self._generation["source"]["prompt"][0]
+        if not self._is_speech and all(row[:1] != [start] for row in self.batch.prompts):
+            ids, kept = (
+                np.insert(x, 0, y, 1) for x, y in ((self.batch.ids, start), (self.batch.kept, 1))
+            )
+            self.batch = Batch(ids, kept)
+
+    def _read_prompts(self, inputs: dict[str, Any]) -> None:
+        if "inputs_embeds" in inputs and "input_ids" not in inputs:
+            shape = np.shape(inputs["inputs_embeds"])
+            if len(shape) != 3:
+                raise FuselineError("inputs_embeds must be [batch, length, size].")
+            self.batch = Batch(np.full(shape[:2], -1), inputs.get("attention_mask"))
+            self.batch.prompts, self._is_embedded = [], True
+            inputs["attention_mask"] = self.batch.kept
+            return
+        self.batch = Batch(inputs.pop("input_ids"), inputs.pop("attention_mask", None), self._pad)
+        pictures = self._generation.get("pictures", {})
+        if pictures.get("blocks") and "pixel_values" in inputs and "token_type_ids" not in inputs:
+            raise FuselineError("pixel_values need their token_type_ids, from the processor.")
+        if pictures or "no_pictures" in self._generation:
+            for name in (x for x in _TOKEN_TYPES if x in inputs):
+                marked = np.atleast_2d(_array(name, inputs.pop(name), None)) != 0
+                is_picture = self.batch.ids == pictures.get("token")
+                if pictures and not np.array_equal(marked, is_picture):
+                    raise FuselineError(f"{name} must be 1 for a picture's tokens, and else 0.")
+
+    @property
+    def _is_speech(self) -> bool:
+        return "languages" in self._generation.get("source", ())
+
+    def begin(self, decoder_prompts: Callable[[Arrays, str], Rows]) -> None:
+        """An encoder-decoder that was given no start of its reply takes its own."""
+        if "source" in self._generation and self._own_start is None:
+            settings = {
+                name: as_json(x) for name, x in self.settings.items() if name != "max_length"
+            }
+            self.batch = Batch(decoder_prompts(self.arrays, json.dumps(settings)), None)
+
+    @property
+    def _shown(self) -> NDArray[np.int64]:
+        return self.batch.ids[:, :0] if self._is_embedded else self.batch.ids
+
+    def in_kind(self, result: NDArray[Any]) -> Any:
+        return in_kind(np.ascontiguousarray(result), self._like)
+
+    def sequences(self, new: NDArray[np.int64]) -> Any:
+        """As transformers returns them. For speech that is without the prompt and the end."""
+        if not self._is_speech:
+            return self.in_kind(np.hstack([self._shown, new]))
+        ended = np.isin(new, self._generation["end_tokens"]).cumsum(1) > 0
+        text = np.where(ended, self._generation["pad_token"], new)
+        return self.in_kind(text[:, : (~ended).sum(1).max()])
+
+    def processor(self, given: Any) -> Callable[[Rows, bytearray], None] | None:
+        """`given` is one of transformers' logits processors, or a list of them."""
+        processors = [*given] if isinstance(given, Iterable) else [] if given is None else [given]
+        if not all(map(callable, processors)):
+            raise FuselineError("logits_processor must be a list of functions (ids, scores).")
+
+        def process(replies: Rows, data: bytearray) -> None:
+            own = np.frombuffer(data, np.float32).reshape(len(replies), -1)
+            prompts = self._shown.repeat(len(replies) // len(self._shown), 0)
+            ids, scores = np.hstack([prompts, np.array(replies, np.int64)]), own
+            if torch := sys.modules.get("torch"):
+                device = self._like.device if is_tensor(self._like) else "cpu"
+                ids, scores = (torch.from_numpy(x).to(device) for x in (ids, scores))
+            for each in processors:
+                scores = each(ids, scores)
+            if np.shape(scores) != own.shape:
+                raise FuselineError(f"a logits_processor must return scores of {list(own.shape)}.")
+            own[:] = _array("a logits_processor's result", scores, "float32")
+
+        return process if processors else None

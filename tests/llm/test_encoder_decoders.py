@@ -1,0 +1,194 @@
+"""Models with an encoder, and beam search."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+import fuseline
+from fuseline import FuselineError
+from tests.llm.families import (
+    SPECIAL,
+    assert_close,
+    assert_same_tokens,
+    compiled,
+    config_of,
+    grouped,
+    random_model,
+    text,
+)
+from tests.llm.from_c import from_c
+
+LAYERS = {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 96))
+}
+BART = SPECIAL | LAYERS | {"d_model": 64, "init_std": 0.3, "tie_word_embeddings": False}
+LANGUAGES = {"<|en|>": 250, "<|de|>": 251, "<|fr|>": 252}
+
+
+def t5():
+    sizes = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4}
+    config = config_of("t5", **SPECIAL, **sizes, decoder_start_token_id=0, initializer_factor=3.0)
+    return random_model("AutoModelForSeq2SeqLM", config)
+
+
+def bart():
+    model = random_model(
+        "AutoModelForSeq2SeqLM", config_of("bart", **BART, max_position_embeddings=64)
+    )
+    ends = [2, *range(100, 120)]
+    model.generation_config.update(num_beams=3, forced_bos_token_id=1, eos_token_id=ends)
+    model.generation_config.update(no_repeat_ngram_size=2, min_length=5, length_penalty=2.0)
+    return model
+
+
+def whisper():
+    sizes = {"num_mel_bins": 8, "max_source_positions": 20, "max_target_positions": 32}
+    config = config_of(
+        "whisper", **BART, **sizes, decoder_start_token_id=249, begin_suppress_tokens=[2]
+    )
+    model = random_model("AutoModelForSpeechSeq2Seq", config)
+    speech = {"lang_to_id": LANGUAGES, "task_to_id": {"translate": 253, "transcribe": 254}}
+    vars(model.generation_config).update(speech, no_timestamps_token_id=255, is_multilingual=True)
+    model.generation_config._from_model_config = False
+    return model
+
+
+@functools.cache
+def served(name, device):
+    model = {"t5": t5, "bart": bart, "whisper": whisper}[name]()
+    return model, compiled(model, device, max_batch=2, **{"max_length": 48} if name == "t5" else {})
+
+
+def padded_sources():
+    mask = (torch.arange(30) < torch.tensor([[11], [30]])).long()
+    return {"input_ids": text(30, batch=2) * mask, "attention_mask": mask}
+
+
+def sounds(seed=0):
+    return torch.randn(2, 8, 40, generator=torch.Generator().manual_seed(seed)) * 3
+
+
+@grouped(["t5"], ("cpu", "cuda", "metal"))
+def test_a_padded_batch_of_sources(name, device):
+    model, lm = served(name, device)
+    assert_same_tokens(lm, model, 6, **padded_sources())
+
+
+@grouped(["t5", "bart"], ("cpu", "cuda"))
+def test_another_source_is_never_taken_for_the_last(name, device):
+    model, lm = served(name, device)
+    start = {"decoder_input_ids": text(20, 5)}
+    for source in (text(9), text(9, 2), text(9)[:, :1], text(48), text(9)):
+        assert_close(lm.logits(source, **start)[:, 1:], logits_of(model, source, **start))
+        assert_same_tokens(lm, model, 12, input_ids=source, num_beams=1, **start)
+
+
+def logits_of(model, source, decoder_input_ids):
+    start = torch.tensor([[model.generation_config.decoder_start_token_id]])
+    return model(source, decoder_input_ids=torch.cat([start, decoder_input_ids], 1)).logits[:, 1:]
+
+
+@grouped(["bart"], ("cpu", "cuda"))
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"num_beams": 5, "early_stopping": True},
+        {"num_beams": 2, "early_stopping": "never", "repetition_penalty": 1.5},
+        {"length_penalty": -1.0, "suppress_tokens": [*range(120, 200)], "pad_token_id": 7},
+        {"num_beams": 1, "no_repeat_ngram_size": 1},
+    ],
+    ids=str,
+)
+def test_beam_search(name, device, settings):
+    model, lm = served(name, device)
+    assert_same_tokens(lm, model, 20, **padded_sources(), **settings)
+    assert_same_tokens(lm, model, 7, input_ids=text(13, 4), **settings)
+
+
+@grouped(["bart"])
+@pytest.mark.parametrize("beams", [1, 3])
+def test_transformers_logits_processors(name, device, beams):
+    from transformers import LogitsProcessorList, SequenceBiasLogitsProcessor
+
+    def not_the_last_but_one(ids, scores):
+        return scores.scatter(1, ids[:, -2:-1], -1e4)
+
+    model, lm = served(name, device)
+    given = padded_sources() | {"num_beams": beams}
+    processors = [SequenceBiasLogitsProcessor([[[9], 5.0]]), not_the_last_but_one]
+    own = assert_same_tokens(
+        lm, model, 9, logits_processor=LogitsProcessorList(processors), **given
+    )
+    assert own.tolist() != assert_same_tokens(lm, model, 9, **given).tolist()
+    with pytest.raises(ZeroDivisionError):
+        lm.generate(logits_processor=lambda ids, x: x + 1 / (ids.shape[1] - 3), **given)
+    assert_same_tokens(lm, model, 9, **given)
+
+
+@grouped(["whisper"], ("cpu", "cuda"))
+@pytest.mark.parametrize("settings", [{}, {"language": "German"}, {"task": "translate"}], ids=str)
+def test_speech(name, device, settings):
+    model, lm = served(name, device)
+    for seed in range(2):
+        assert_same_tokens(lm, model, 8, input_features=sounds(seed), **settings)
+
+
+@grouped(["whisper"])
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"input_features": None}, "needs input_features"),
+        ({"input_features": torch.zeros(1, 8, 80)}, r"input_features.*\[1, 8, 40\]"),
+        ({"input_features": torch.zeros(3, 8, 40)}, "max_batch"),
+        ({"input_features": torch.zeros(1, 8, 40, dtype=torch.int16)}, "floats"),
+        ({"pixel_values": torch.zeros(1, 3, 8, 8)}, "pixel_values"),
+        ({"language": "klingon"}, "klingon"),
+        ({"return_timestamps": True}, "return_timestamps"),
+        ({"num_beams": 6}, "max_beams"),
+        ({"num_beams": 2, "temperature": 1.0}, "cannot sample"),
+    ],
+)
+def test_bad_input(name, device, given, message):
+    model, lm = served(name, device)
+    with pytest.raises(FuselineError, match=message):
+        lm.generate(**{"input_features": sounds(), "max_new_tokens": 4} | given)
+    assert_same_tokens(lm, model, 4, input_features=sounds())
+
+
+@grouped(["t5"])
+def test_bad_sources(name, device):
+    _, lm = served(name, device)
+    for mask, message in (([0, 1, 1], "on the right"), ([1, 0, 1], "middle"), ([0, 0, 0], "empty")):
+        with pytest.raises(FuselineError, match=message):
+            lm.generate(text(3), 4, attention_mask=[mask])
+    with pytest.raises(FuselineError, match="max_length"):
+        lm.generate(text(49), 4)
+    with pytest.raises(FuselineError, match="out of range"):
+        lm.generate([[5, 256]], 4)
+
+
+@grouped(["bart"])
+def test_a_source_and_a_search_from_c(name, device, tmp_path):
+    model, lm = served(name, device)
+    lm.save(path := tmp_path / "bart.fuse")
+    source, expected = text(9)[0].tolist(), model.generate(text(9), max_new_tokens=12)
+    assert from_c(path, source, 12) == [source + expected[0, 1:].tolist()]
+    assert fuseline.llm.load(path).generate(np.array(source), 12).tolist() == expected.tolist()
+
+
+def test_preprocessing_is_part_of_the_program(tmp_path):
+    def spectrum(audio):
+        return torch.fft.rfft(audio.view(1, 40, 14)).abs().log1p().mT
+
+    model, audio = whisper(), torch.randn(1, 560, generator=torch.Generator().manual_seed(0))
+    example = fuseline.Example(kwargs={"audio": torch.zeros(1, 560)})
+    lm = compiled(model, "cpu", preprocess=spectrum, example=example, max_beams=1)
+    expected = model.generate(spectrum(audio), max_new_tokens=8).tolist()
+    assert lm.generate(audio=audio, max_new_tokens=8).tolist() == expected
+    lm.save(path := tmp_path / "speech.fuse")
+    assert from_c(path, [], 8, audio=audio.numpy()) == expected
