@@ -222,9 +222,8 @@ def test_a_filter_that_is_not_implemented_matters_only_to_do_sample():
 
 # A value that is on, and one beside None that is off.
 UNIMPLEMENTED = {
-    "num_beams": (4, 1),
+    "num_beam_groups": (2, 1),
     "num_return_sequences": (2, 1),
-    "no_repeat_ngram_size": (3, 0),
     "encoder_no_repeat_ngram_size": (3, 0),
     "encoder_repetition_penalty": (1.2, 1.0),
     "guidance_scale": (3.0, 1.0),
@@ -299,7 +298,7 @@ def test_c_follows_the_file(tmp_path):
     assert reply(None) == expected()
     assert reply(b'{"repetition_penalty": 2}') == expected(repetition_penalty=2.0) != expected()
     checkpoint(num_beams=3)[1].save(path)
-    assert "generation_config sets num_beams to 3" in reply(None)
+    assert "num_beams is 3, and max_beams is 1" in reply(None)
     assert reply(b'{"num_beams": null}') == expected()
 
 

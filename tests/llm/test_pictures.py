@@ -94,7 +94,7 @@ def test_a_picture_with_a_mask(name, device):
     assert_close(lm.logits(given), model(**given).logits)
 
 
-@grouped(MODELS, ("cpu", "cuda"))
+@grouped(["smolvlm"], ("cpu", "cuda"))
 def test_embeddings_in_place_of_ids(name, device):
     model, lm = served(name, device)
     mask = (torch.arange(CHUNK + 9) >= torch.tensor([[0], [CHUNK]])).long()

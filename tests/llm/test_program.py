@@ -8,7 +8,6 @@ import torch
 
 import fuseline
 from fuseline.compiler.frontend.python_state.finder import StateFinder
-from fuseline.llm.export import export_models
 from tests.harness import CUDA_TARGET, assert_same_bits, built_variant, run_python
 from tests.llm.models import BFLOAT16, MAIN, SETUPS, Setup, causal_model, tokens
 from tests.llm.served import compile_once, on, teacher_forced
@@ -94,5 +93,5 @@ def test_builds_without_device(setup):
 
 def test_an_ordinary_model_is_traced_once(monkeypatch):
     monkeypatch.delattr(StateFinder, "find")
-    exported = export_models({"model": causal_model("llama", num_hidden_layers=1)}, 1, 16, 16, None)
-    assert [*exported.methods] == ["model"]
+    model = causal_model("llama", num_hidden_layers=1)
+    assert built_variant(CUDA_TARGET, model, 16, build=fuseline.llm.build)["generation"]

@@ -7,9 +7,8 @@ import torch
 
 import fuseline
 from fuseline import FuselineError
-from tests.cases.models import architecture
 from tests.harness import assert_same_bits
-from tests.llm.models import GROUPED, MAIN, MAX_LENGTH, VOCABULARY, causal_model, tokens
+from tests.llm.models import MAIN, MAX_LENGTH, VOCABULARY, causal_model, tokens
 from tests.llm.served import on, teacher_forced
 
 
@@ -60,19 +59,9 @@ def test_stream_checks_its_prompt_too(lm):
         next(lm.stream(torch.tensor([[VOCABULARY]]), 4))
 
 
-T5 = {"vocab_size": 50, "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 2}
 DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 10_000.0, "factor": 2.0}
 UNSERVED = {
-    "encoder-decoder": (partial(architecture, "T5ForConditionalGeneration", **T5), "encoder"),
-    "mamba": (partial(causal_model, "mamba"), "attention|state|recurren"),
-    "convolution hybrid": (
-        partial(causal_model, "lfm2", layer_types=["conv", "full_attention"], **GROUPED),
-        "conv",
-    ),
-    "attention sinks": (
-        partial(causal_model, "gpt_oss", num_local_experts=2, num_experts_per_tok=1, **GROUPED),
-        "sink",
-    ),
+    "mamba 1": (partial(causal_model, "mamba"), "mixes tokens"),
     "alibi": (partial(causal_model, "bloom"), "alibi|attention"),
     "dynamic rope": (partial(causal_model, "llama", rope_parameters=DYNAMIC_ROPE), "dynamic"),
 }

@@ -10,7 +10,9 @@ from fuseline import FuselineError
 from fuseline.compiler.compiled import Compiled
 from fuseline.llm.trial import Trial
 from tests.harness import assert_same_bits
-from tests.llm.models import VOCABULARY, causal_model, tokens
+from tests.llm.families import assert_close
+from tests.llm.models import causal_model, tokens
+from tests.llm.served import teacher_forced
 
 compile_on_cpu = functools.partial(fuseline.llm.compile, max_length=16, device="cpu")
 build = functools.partial(fuseline.llm.build, max_length=16, targets=["cpu"])
@@ -31,15 +33,18 @@ def ignoring_position_ids(dtype):
     return model
 
 
-def scaling_late_tokens(dtype):
+def scaling_late_tokens(dtype, first=0):
     """Right for longer than a trial lasts."""
 
     def scale(_module, _args, x):
-        return x * (1 + torch.arange(x.shape[1])[:, None] // 12).to(x.dtype)
+        return x * (1 + torch.arange(first, x.shape[1] + first)[:, None] // 12).to(x.dtype)
 
     model = causal_model("llama", dtype)
     model.model.norm.register_forward_hook(scale)
     return model
+
+
+scaling_by_another_count = functools.partial(scaling_late_tokens, first=1)
 
 
 def scaling_by_length(dtype):
@@ -55,8 +60,7 @@ def looking_ahead(dtype):
 
 MISREAD = [
     (roberta, "numbers its positions in a way of its own"),
-    (ignoring_position_ids, "counts positions by itself"),
-    (scaling_late_tokens, "counts positions by itself"),
+    (scaling_by_another_count, "counts positions by itself"),
     (scaling_by_length, "depends on its place"),
     (looking_ahead, "causal"),
 ]
@@ -73,12 +77,19 @@ def test_misread_model_is_refused(make, cause, run, dtype, quantize):
         run(make(dtype), quantize=quantize)
 
 
+@pytest.mark.parametrize("make", [ignoring_position_ids, scaling_late_tokens])
+def test_a_model_that_numbers_its_tokens_gets_their_positions(make):
+    model, ids = make(torch.float32), tokens(1, 16)
+    lm = compile_on_cpu(model)
+    assert_close(teacher_forced(lm, ids, 10), model(ids).logits[:, 9:])
+
+
 @pytest.mark.parametrize("family", ["gemma2", "moshi"])
 def test_default_attention_is_not_the_measure(family):
     """With it, one has no soft cap. Without it and with no mask, the other is not causal."""
     model = causal_model(family, ffn_dim=64)
     model.set_attn_implementation("sdpa")
-    Trial(model, 16, VOCABULARY, None, None).check_reading()
+    assert Trial(model, 16).read()[1] is None
 
 
 @functools.cache

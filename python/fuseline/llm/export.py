@@ -190,7 +190,7 @@ class ModelExporter:
         length = _results(method)[0].shape[2]
         if varies := isinstance(length, torch.SymInt):
             shapes = zip(inputs.tensors, tensor_arguments(program), strict=True)
-            sizes = (
+            sizes: Any = (
                 (x.shape[d], dim) for n, x in shapes for d, dim in inputs.dims.get(n, {}).items()
             )
             length = length.node.expr.subs({size.node.expr: dim.max for size, dim in sizes})

@@ -144,7 +144,7 @@ class ModelInputs:
             prompts = self._shown.repeat(len(replies) // len(self._shown), 0)
             ids, scores = np.hstack([prompts, np.array(replies, np.int64)]), own
             if torch := sys.modules.get("torch"):
-                device = self._like.device if is_tensor(self._like) else "cpu"
+                device = getattr(self._like, "device", "cpu")
                 ids, scores = (torch.from_numpy(x).to(device) for x in (ids, scores))
             for each in processors:
                 scores = each(ids, scores)

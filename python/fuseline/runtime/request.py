@@ -92,7 +92,7 @@ def _default_length(generation: Json, defaults: Json, batch: Batch) -> int:
                 f"to {defaults['max_length']}.\nPass max_new_tokens."
             )
     else:
-        return _DEFAULT_NEW_TOKENS
+        length = _DEFAULT_NEW_TOKENS
     room: int = generation["max_length"] - int(batch.kept.sum(1).max(initial=0))
     return min(length, max(room, 1))
 

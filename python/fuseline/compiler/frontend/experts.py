@@ -19,7 +19,7 @@ def _forward(experts: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         y = torch.ops.fuseline.gathered_linear(
             y, weight.mT if experts.is_transposed else weight, chosen
         )
-        return y + getattr(experts, f"{name}_bias")[chosen] if experts.has_bias else y
+        return y.add(getattr(experts, f"{name}_bias")[chosen]) if experts.has_bias else y
 
     y = x[:, None].expand(-1, chosen.shape[1], -1)
     if experts.has_gate:

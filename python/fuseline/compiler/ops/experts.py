@@ -29,7 +29,7 @@ _library.define("gathered_linear(Tensor x, Tensor weight, Tensor chosen) -> Tens
 
 def _in_pytorch(x: Tensor, weight: Tensor, chosen: Tensor) -> Tensor:
     result = _result(x, weight, chosen)
-    for expert in chosen.unique().tolist():  # type: ignore[no-untyped-call]
+    for expert in chosen.unique().tolist():
         result[chosen == expert] = x[chosen == expert].to(weight.dtype) @ weight[expert].mT
     return result
 
@@ -90,7 +90,7 @@ def _product(a: Value, weight: Value, expert: Value, rows: Value) -> Value:
 
 def _grouped(x: Value, weight: Value, chosen: Value) -> Value:
     """Each expert's rows are put together, and fill tiles of their own."""
-    (pairs, depth), experts = x.shape, weight.shape[0]
+    (pairs, depth), experts = x.shape, ix.upper(weight.shape[0])
     tiles = ix.minimum(pairs, (pairs + experts * (_TILE - 1)) // _TILE)
 
     def is_own(e: Index, p: Index) -> Scalar:

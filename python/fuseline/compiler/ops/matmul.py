@@ -69,7 +69,7 @@ def at_odds(forms: Mapping[Value, object], users: Users) -> set[Value]:
     return {
         x
         for x, form in forms.items()
-        if any(y not in forms or forms[y] != form for y in weight_readers(x, users))
+        if any(y is None or forms.get(y, ...) != form for y in weight_readers(x, users))
     }
 
 

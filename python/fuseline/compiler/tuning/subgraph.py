@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from fuseline.compiler.frontend.size_domain import symbols_in
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.graph import Constant, Graph, Loop, State, Users, Value
@@ -15,6 +16,7 @@ from fuseline.compiler.ir.index import Index, Symbol
 from fuseline.compiler.ir.module import Method
 from fuseline.compiler.ir.operand import is_zero_padding
 from fuseline.compiler.ops.views import permute
+from fuseline.format.sizes import evaluate
 
 _LONGEST_EPILOGUE = 16  # operators
 _LONGEST_SEARCH = 256  # steps down from a size, to one that the model allows
@@ -65,9 +67,9 @@ class Subgraph:
         last = copied(chain[-1])
         parts = (part for x in graph.inputs for size in x.shape for part in ix.walk(size))
         symbols = list(dict.fromkeys(x for x in parts if isinstance(x, Symbol)))
-        return Subgraph(
-            copies[kernel], permute(last, *last.order), sources, symbols, graph.requires
-        )
+        names = {x.name for x in symbols}
+        requires = [x for x in graph.requires if all(y.name in names for y in symbols_in(x[0]))]
+        return Subgraph(copies[kernel], permute(last, *last.order), sources, symbols, requires)
 
     def text(self) -> str:
         """Equal for subgraphs that differ in their weights' values alone."""
@@ -96,8 +98,9 @@ class Subgraph:
         middle = tuple(max(math.isqrt(max(x.lo, 1) * x.hi), x.lo) for x in self.symbols)
 
         def allowed(sizes: tuple[int, ...]) -> bool:
-            values = dict(zip(self.symbols, sizes, strict=True))
-            return all(ix.evaluate(holds, values) > 0 for holds, _ in self.requires)
+            # A requirement may have a symbol with other bounds than the graph's.
+            values = {x.name: size for x, size in zip(self.symbols, sizes, strict=True)}
+            return all(evaluate(ix.postfix(holds), values) > 0 for holds, _ in self.requires)
 
         def below(sizes: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
             for n in range(_LONGEST_SEARCH):

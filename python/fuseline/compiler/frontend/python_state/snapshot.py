@@ -27,6 +27,7 @@ from fuseline.compiler.frontend.python_state.places import (
     Place,
     attributes,
     by_type,
+    is_users,
     package_of,
     set_attribute,
 )
@@ -303,10 +304,13 @@ class Snapshot:
         home = namespace.get("__name__")
         if package_of(home) in LIBRARIES:
             return
-        names = _names(code)
+        names, is_own = _names(code), is_users(namespace)
         for name in names:
             self._variable(namespace, Kind.ITEM, name, name)
-            if name in sys.modules and name not in namespace:  # it may be imported in the function
+            # It may be imported in the function. What a mere library borrows, such as a test
+            # runner, is no part of the model.
+            is_near = is_own or name in LIBRARIES or package_of(name) == package_of(home)
+            if is_near and name in sys.modules and name not in namespace:
                 self._visit_module(sys.modules[name])
         arrived: list[Any] = [*names - self.names]
         self.names |= names

@@ -1,0 +1,53 @@
+"""Mixtures of experts in `fuseline.compile`."""
+
+import pytest
+import torch
+from torch.export import Dim
+
+import fuseline
+from fuseline.compiler.ops.weight_formats import FORMATS
+from tests.harness import compiled
+from tests.llm.families import assert_close, decoder
+
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+TOKENS = ({1: Dim("tokens", max=200)},)
+
+
+def mixture():
+    model = decoder("qwen3_moe", num_hidden_layers=1, **EXPERTS)
+    model.set_experts_implementation("eager")  # which also runs in float64
+    return model.model.layers[0].mlp
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_few_tokens(device, tokens):
+    compiled(mixture(), (x := torch.randn(1, tokens, 64),), device, fallback="error")[1](x)
+
+
+def test_tokens_are_grouped_however_they_choose(device):
+    """Equal tokens all take the same experts, and fill several of their tiles."""
+    model, x = mixture(), torch.randn(1, 150, 64)
+    _, check = compiled(model, (x,), device, dynamic_shapes=TOKENS, fallback="error")
+    for each in (x, x[:, :1], x[:, :1].repeat(1, 97, 1)):
+        check(each)
+    assert model.experts.config._experts_implementation == "eager"
+
+
+@pytest.mark.parametrize(("quantize", "tokens"), [("int4", 2), ("int8", 40)])
+@torch.no_grad()
+def test_quantised(device, quantize, tokens):
+    model, x = mixture(), torch.randn(1, tokens, 64)
+    program = fuseline.compile(model, (x,), device=device, quantize=quantize)
+    stored = sum(weight.nbytes for weight in model.parameters())
+    for weight in model.parameters():
+        weight.copy_(FORMATS[quantize].round_trip(weight.flatten(0, -2)).view_as(weight))
+    assert_close(program(x), model(x))
+    assert program.report.weight_bytes < stored / 2
+
+
+@torch.no_grad()
+def test_an_expert_that_no_token_chooses_is_not_read():
+    model, x = mixture(), torch.randn(1, 40, 64).abs()
+    model.gate.weight[4] = -9
+    model.experts.gate_up_proj[4] = torch.nan
+    assert fuseline.compile(model, (x,), device="cpu")(x).isfinite().all()
