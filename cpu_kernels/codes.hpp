@@ -1,6 +1,7 @@
 // Quantised weights under the GEMM. A panel of int8 is codes[depth][width] with a row of scales for
 // every 64 k. One of int4 is codes[depth / 2][width], the even k in the low nibble, with a row of
-// scales and a row of offsets for every 32 k.
+// scales and a row of offsets for every 32 k. MXFP4 is like int4, with `Floating` codes and no
+// offsets.
 //
 // A few rows of A are multiplied by the codes themselves, and each group's sums are scaled once.
 // Many rows repay turning the codes into floats first.
@@ -26,13 +27,28 @@ FL_INLINE Floats low_nibbles(Integers bytes) {
 #endif
 }
 
+// The low nibbles as e2m1 numbers.
+FL_INLINE Floats low_floats(Integers bytes) {
+#if defined(__AVX512F__) && FL_LANES == 16
+  const Floats table = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  Floats x;
+  asm("vpermps %2, %1, %0" : "=v"(x) : "v"(bytes), "v"(table));
+  return x;
+#else
+  const Integers code = bytes & 7, negative = (bytes & 8) != 0;  // A comparison gives -1.
+  const Integers halves = code + ((code > 4) & (code - 4)) + ((code == 7) & 2);
+  return to_floats((halves ^ negative) - negative) * 0.5f;
+#endif
+}
+
 // A position in a panel of NV vectors, at the start of a group.
-template <int Bits, int NV, class T>
+template <int Bits, int NV, class T, bool Floating = false>
 struct Codes {
   static_assert(Bits == 8 || Bits == 4);
   static constexpr int width = NV * float_lanes;
   static constexpr int group = Bits == 8 ? 64 : 32;
-  static constexpr int code_rows = group * Bits / 8, scale_rows = Bits == 8 ? 1 : 2;  // of a group
+  static constexpr bool has_offsets = Bits == 4 && !Floating;
+  static constexpr int code_rows = group * Bits / 8, scale_rows = 1 + has_offsets;  // of a group
 
   const uint8_t* codes;
   const T* scales;
@@ -67,7 +83,7 @@ struct Codes {
       Floats scale[NV], offset[NV];
       FL_UNROLL for (int v = 0; v < NV; ++v) {
         scale[v] = b.scale(v * float_lanes);
-        if constexpr (Bits == 4) offset[v] = b.offset(v * float_lanes);
+        if constexpr (has_offsets) offset[v] = b.offset(v * float_lanes);
       }
       for (int row = 0; row < code_rows; ++row, floats += 8 / Bits * width) {
         FL_UNROLL for (int v = 0; v < NV; ++v) {
@@ -75,6 +91,9 @@ struct Codes {
           const Integers bytes = b.bytes(row, v * float_lanes);
           if constexpr (Bits == 8) {
             store_floats(to, to_floats(bytes) * scale[v]);
+          } else if constexpr (Floating) {
+            store_floats(to, low_floats(bytes) * scale[v]);
+            store_floats(to + width, low_floats(bytes >> 4) * scale[v]);
           } else {
             store_floats(to, multiply_add(low_nibbles(bytes), scale[v], offset[v]));
             store_floats(to + width, multiply_add(to_floats(bytes >> 4), scale[v], offset[v]));
@@ -94,8 +113,8 @@ struct Codes {
       const float* rows[Height];
       FL_UNROLL for (int m = 0; m < Height; ++m) rows[m] = a[m] + k;
       after(k).prefetch_scales();
-      if constexpr (Bits == 8) {
-        after(k).add_bytes(rows, sums);
+      if constexpr (!has_offsets) {
+        after(k).add_scaled(rows, sums);
       } else {
         after(k).add_nibbles(rows, sums);
       }
@@ -104,11 +123,14 @@ struct Codes {
 
  private:
   template <int Height>
-  FL_INLINE void add_bytes(const float* (&a)[Height], float* sums) const {
+  FL_INLINE void add_scaled(const float* (&a)[Height], float* sums) const {
     Tile<Height, NV> tile;
     for (int k = 0; k < group; ++k) {
       Floats row[NV];
-      FL_UNROLL for (int v = 0; v < NV; ++v) row[v] = to_floats(bytes(k, v * float_lanes));
+      FL_UNROLL for (int v = 0; v < NV; ++v) {
+        const Integers own = bytes(k * Bits / 8, v * float_lanes);
+        row[v] = Floating ? low_floats(own >> k % 2 * 4) : to_floats(own);
+      }
       tile.add([&](int m) { return a[m][k]; }, row);
     }
     tile.each([&](Floats& sum, int m, int n) {

@@ -20,6 +20,7 @@
 //   filled(batch)                  optional: the rows from here on need no results
 // With quantised weights, depth() is a multiple of 64 and one run, b() gives codes, and Op has:
 //   bits, scales(batch, panel)     8 or 4, and the panel's scales, as codes.hpp lays them out
+//   floating                       present if the codes are MXFP4's
 #pragma once
 
 #include "codes.hpp"
@@ -160,7 +161,8 @@ struct Weights {
 
   FL_INLINE auto codes(int64_t batch, int64_t panel, int64_t k) const {
     const auto* bytes = reinterpret_cast<const uint8_t*>(op.b(batch, panel));
-    return Codes<Op::bits, NV, T>{bytes, op.scales(batch, panel)}.after(k);
+    return Codes<Op::bits, NV, T, requires { Op::floating; }>{bytes, op.scales(batch, panel)}.after(
+        k);
   }
 
   FL_INLINE void prepare(const Block& block, int64_t k, Stretch chunk) const {

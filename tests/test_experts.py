@@ -13,8 +13,8 @@ EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 
 TOKENS = ({1: Dim("tokens", max=200)},)
 
 
-def mixture():
-    model = decoder("qwen3_moe", num_hidden_layers=1, **EXPERTS)
+def mixture(**sizes):
+    model = decoder("qwen3_moe", num_hidden_layers=1, **EXPERTS | sizes)
     model.set_experts_implementation("eager")  # which also runs in float64
     return model.model.layers[0].mlp
 
@@ -43,6 +43,24 @@ def test_quantised(device, quantize, tokens):
         weight.copy_(FORMATS[quantize].round_trip(weight.flatten(0, -2)).view_as(weight))
     assert_close(program(x), model(x))
     assert program.report.weight_bytes < stored / 2
+
+
+@pytest.mark.parametrize("tokens", [2, 70])
+@torch.no_grad()
+def test_values_from_mxfp4_keep_that_format(device, tokens):
+    model, x = mixture(moe_intermediate_size=96), torch.randn(1, tokens, 64)
+    numbers = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for weight in model.experts.parameters():
+        groups = weight.view(-1, 32)
+        codes = torch.randint(8, groups.shape) % torch.randint(1, 9, (len(groups), 1))
+        groups.copy_(numbers[codes] * groups.sign() / 2 ** torch.randint(3, 8, (len(groups), 1)))
+    program = fuseline.compile(model, (x,), device=device)
+    assert_close(program(x), model(x), 1e-5)
+    assert program.report.weight_bytes < sum(x.nbytes for x in model.parameters()) / 4
+    model.experts.down_proj[-1, -1, -1] = 0.1
+    with pytest.raises(fuseline.FuselineError, match="MXFP4"):
+        program.load_state_dict(model.state_dict())
+    assert_close(fuseline.compile(model, (x,), device=device)(x), model(x), 1e-5)
 
 
 @torch.no_grad()

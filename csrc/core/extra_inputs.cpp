@@ -1,7 +1,9 @@
 #include "core/extra_inputs.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "core/error.h"
 
@@ -9,6 +11,7 @@ namespace fuseline {
 namespace {
 
 constexpr std::string_view kMask = "attention_mask", kEmbeddings = "inputs_embeds";
+constexpr char kGrid[] = "image_grid_thw";
 
 int64_t bytes_in(DType dtype, Sizes shape) {
   return std::accumulate(shape.begin(), shape.end(), size_of(dtype), checked_multiply);
@@ -78,7 +81,8 @@ const Method* ExtraInputs::method_for(const NamedTensors& inputs) const {
   const Plan& plan = model_.session().program().plan();
   const Method* method = find_method(plan, limits.source ? "encode" : embeds ? "embed" : "picture");
   for (const auto& [name, tensor] : inputs) {
-    if (!method || (name != kMask && !std::ranges::count(ports_of(*method), name, &Port::name))) {
+    const bool serves = name == kMask || (name == kGrid && takes_grids() && !embeds);
+    if (!method || (!serves && !std::ranges::count(ports_of(*method), name, &Port::name))) {
       if (name == kMask && inputs.size() > 1) continue;
       fail<BadInput>("The model does not take the input '", name, "'",
                      method ? concat(" with '", ports_of(*method)[0].name, "'.") : ".");
@@ -159,6 +163,71 @@ std::vector<ExtraInputs::Call> ExtraInputs::picture_calls(const Method& method,
   return calls;
 }
 
+// Their patches come one after another, and the method takes them by the rows and columns of
+// tokens.
+std::vector<ExtraInputs::Call> ExtraInputs::grid_calls(const Method& method,
+                                                       const NamedTensors& inputs) const {
+  const Port& port = ports_of(method)[0];
+  const Tensor &patches = needed(inputs, port.name), &grids = needed(inputs, kGrid);
+  if (port.shape.size() != 4) fail("The program is malformed: its pictures are no grids.");
+  if (grids.dtype != DType::Int64 || grids.shape.size() != 2 || grids.shape[1] != 3) {
+    fail<BadInput>(kGrid, " must be int64[picture, 3].");
+  }
+  const int64_t merge = model_.limits().pictures->merge, size = port.max_shape[3];
+  std::vector<Call> calls(grids.shape[0]);
+  int64_t taken = 0;
+  for (const std::byte* next = grids.data; Call& call : calls) {
+    int64_t grid[3];
+    std::memcpy(grid, std::exchange(next, next + sizeof(grid)), sizeof(grid));
+    const int64_t rows = grid[1] / merge, columns = grid[2] / merge;
+    if (grid[0] != 1 || rows < 1 || columns < 1 || grid[1] % merge || grid[2] % merge) {
+      fail<BadInput>(kGrid, " has ", text_of(grid), ", which is not one frame of whole tokens.");
+    }
+    if (rows > port.max_shape[0] || columns > port.max_shape[1]) {
+      fail<BadInput>("A picture has ", rows, " by ", columns, " tokens, and the longest side is ",
+                     port.max_shape[0], ".\nShrink it, or compile with a larger max_length.");
+    }
+    call = {{{rows, columns, merge * merge, size}}, {}, rows * columns};
+    taken += grid[1] * grid[2];
+  }
+  if (!std::ranges::equal(patches.shape, std::array{taken, size})) {
+    fail<BadInput>(port.label, " has the shape ", text_of(patches.shape), ", and ", kGrid,
+                   " needs [", taken, ", ", size, "].");
+  }
+  for (std::byte* next = patches.data; Call& call : calls) {
+    call.tensors = {{next, patches.dtype, call.shapes[0]}};
+    next += bytes_in(patches.dtype, call.shapes[0]);
+  }
+  return calls;
+}
+
+// A picture's tokens share a time, and go by row and column. The text goes on past the longer side.
+std::vector<int32_t> ExtraInputs::offsets(std::span<const Call> grids, Prompts fed) const {
+  const int64_t length = model_.limits().max_length;
+  std::vector<int32_t> found;
+  for (const auto& text : fed) {
+    for (int64_t at = 0, offset = 0; at < length;) {
+      if (grids.empty() || at >= std::ssize(text) || text[at] >= 0) {
+        found.insert(found.end(), 3, static_cast<int32_t>(offset));
+        ++at;
+        continue;
+      }
+      const int64_t count = grids[0].rows, columns = grids[0].shapes[0][1];
+      for (int64_t n = 0; n < count; ++n, ++at) {
+        if (at >= std::ssize(text) || text[at] >= 0) {
+          fail<BadInput>("The tokens of a picture must stand together, in one prompt.");
+        }
+        for (const int64_t own : {int64_t{0}, n / columns, n % columns}) {
+          found.push_back(static_cast<int32_t>(offset + own - n));
+        }
+      }
+      offset += std::max(count / columns, columns) - count;
+      grids = grids.subspan(1);
+    }
+  }
+  return found;
+}
+
 std::vector<ExtraInputs::Call> ExtraInputs::embedding_calls(const NamedTensors& inputs) const {
   const Tensor& x = inputs.find(kEmbeddings)->second;
   if (x.shape.size() != 3) fail<BadInput>("inputs_embeds must be [batch, length, size].");
@@ -179,7 +248,8 @@ std::vector<ExtraInputs::Call> ExtraInputs::embedding_calls(const NamedTensors& 
 std::vector<ExtraInputs::Call> ExtraInputs::calls(const Method& method,
                                                   const NamedTensors& inputs) const {
   if (method.name == "embed") return embedding_calls(inputs);
-  return method.name == "encode" ? source_calls(method, inputs) : picture_calls(method, inputs);
+  if (method.name == "encode") return source_calls(method, inputs);
+  return takes_grids() ? grid_calls(method, inputs) : picture_calls(method, inputs);
 }
 
 int64_t ExtraInputs::sources(const NamedTensors& inputs) const {
@@ -191,7 +261,8 @@ Texts ExtraInputs::feed(const NamedTensors& inputs, Prompts prompts) const {
   const Method* method = method_for(inputs);
   if (!method) return fed;
   const int64_t count = std::ssize(calls(*method, inputs));
-  int64_t given = 0;
+  int64_t given = 0, rows = 0;
+  for (const Call& call : calls(*method, inputs)) rows += call.rows;
   if (method->name == "embed") {
     if (!fed.empty()) fail<BadInput>("Pass either token ids or inputs_embeds, and not both.");
     for (const auto& span : unmasked(inputs, inputs.find(kEmbeddings)->second)) {
@@ -201,10 +272,9 @@ Texts ExtraInputs::feed(const NamedTensors& inputs, Prompts prompts) const {
     for (auto& text : fed) {
       for (int64_t& token : text) token = token == pictures->token ? -++given : token;
     }
-    if (given != count * pictures->tokens) {
+    if (given != rows) {
       fail<BadInput>("The prompts have ", given, " tokens for pictures, and the ", count,
-                     " pictures need ", count * pictures->tokens,
-                     ".\nMake both with the model's processor.");
+                     " pictures need ", rows, ".\nMake both with the model's processor.");
     }
   } else if (count != std::ssize(fed)) {
     fail<BadInput>("The batch has ", count, " sources, and ", fed.size(), " prompts.");
@@ -212,10 +282,12 @@ Texts ExtraInputs::feed(const NamedTensors& inputs, Prompts prompts) const {
   return fed;
 }
 
-void ExtraInputs::load(const NamedTensors& inputs) {
+void ExtraInputs::load(const NamedTensors& inputs, Prompts fed) {
   const Method* method = method_for(inputs);
+  std::vector<Call> all = method ? calls(*method, inputs) : std::vector<Call>();
+  const bool sees = method && method->name == "picture";
+  if (takes_grids()) model_.set_offsets(offsets(std::span(all).first(sees ? all.size() : 0), fed));
   if (!method) return;
-  std::vector<Call> all = calls(*method, inputs);
   std::string key = method->name;
   for (const Call& call : all) {
     for (const Tensor& x : call.tensors) {
@@ -226,7 +298,7 @@ void ExtraInputs::load(const NamedTensors& inputs) {
   if (key == loaded_) return;
   loaded_.clear();
   const Generation& limits = model_.limits();
-  const bool blocks = method->name == "picture" && limits.pictures && limits.pictures->blocks;
+  const bool blocks = sees && limits.pictures && limits.pictures->blocks;
   limits.source ? caches_.clear() : caches_.forget_given(blocks);
   constexpr int64_t kOne = 1;
   for (int32_t place = 0; Call& call : all) {

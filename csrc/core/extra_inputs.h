@@ -17,7 +17,7 @@ class ExtraInputs {
   // How many sources they have.
   int64_t sources(const NamedTensors& inputs) const;
 
-  void load(const NamedTensors& inputs);
+  void load(const NamedTensors& inputs, Prompts fed);
   void forget() { loaded_.clear(); }
 
  private:
@@ -32,7 +32,10 @@ class ExtraInputs {
   std::vector<Call> calls(const Method& method, const NamedTensors& inputs) const;
   std::vector<Call> source_calls(const Method& method, const NamedTensors& inputs) const;
   std::vector<Call> picture_calls(const Method& method, const NamedTensors& inputs) const;
+  std::vector<Call> grid_calls(const Method& method, const NamedTensors& inputs) const;
   std::vector<Call> embedding_calls(const NamedTensors& inputs) const;
+  std::vector<int32_t> offsets(std::span<const Call> grids, Prompts fed) const;
+  bool takes_grids() const { return model_.limits().pictures && model_.limits().pictures->merge; }
 
   LanguageModel& model_;
   Caches& caches_;

@@ -74,9 +74,9 @@ Texts Generator::checked(Prompts prompts, const NamedTensors& inputs, int64_t ne
   return fed;
 }
 
-void Generator::load(const NamedTensors& inputs) {
+void Generator::load(const NamedTensors& inputs, Prompts fed) {
   stop();
-  guarded([&] { extra_.load(inputs); });
+  guarded([&] { extra_.load(inputs, fed); });
 }
 
 Texts Generator::decoder_prompts(const NamedTensors& inputs, std::string_view config) {
@@ -104,7 +104,7 @@ void Generator::start(Prompts prompts, const GenerationOptions& options) {
   if (config.num_beams > 1) check_search(fed, options, config);
   Texts texts = prompts.empty() ? fed : Texts(prompts.begin(), prompts.end());
   auto processing = plan_processing(limits, config, texts, options);
-  load(options.inputs);
+  load(options.inputs, fed);
   options_ = options;
   config_ = std::move(config);
   processing_ = std::move(processing);
@@ -171,7 +171,7 @@ void Generator::stop() {
 
 std::vector<float> Generator::logits(Prompts prompts, const NamedTensors& inputs) {
   const Texts fed = checked(prompts, inputs, 0);
-  load(inputs);
+  load(inputs, fed);
   return guarded([&] {
     caches_.adds_one_token(fed) ? caches_.decode(fed) : caches_.prefill(fed);
     return model_.logits(std::ssize(fed));
@@ -180,7 +180,7 @@ std::vector<float> Generator::logits(Prompts prompts, const NamedTensors& inputs
 
 std::vector<std::vector<float>> Generator::all_logits(Prompts prompts, const NamedTensors& inputs) {
   const Texts fed = checked(prompts, inputs, 0);
-  load(inputs);
+  load(inputs, fed);
   std::vector<std::vector<float>> found(fed.size());
   for (size_t row = 0; row < fed.size(); ++row) {
     found[row].resize(fed[row].size() * limits().vocabulary);

@@ -77,7 +77,7 @@ class Generator {
   Texts checked(Prompts prompts, const NamedTensors& inputs, int64_t new_tokens) const;
   void check_search(Prompts fed, const GenerationOptions& options,
                     const GenerationConfig& config) const;
-  void load(const NamedTensors& inputs);
+  void load(const NamedTensors& inputs, Prompts fed);
 
   bool processes_on_host() const;
   void process_on_host(Prompts replies, std::span<float> scores) const;

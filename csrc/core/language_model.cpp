@@ -20,10 +20,6 @@ size_t input_bytes(const Method& method) {
   return total;
 }
 
-bool has_state(const Session& session, std::string_view name) {
-  return std::ranges::count(session.program().plan().states, name, &Plan::State::name) > 0;
-}
-
 Generation generation_of(const Plan& plan, LanguageModel::Role role) {
   if (!plan.generation) {
     fail(
@@ -66,9 +62,8 @@ LanguageModel::LanguageModel(std::shared_ptr<Session> session, Role role)
       log_(reinterpret_cast<int32_t*>(state(
           "log", limits_.max_batch, checked_multiply(limits_.max_length, sizeof(int32_t)), true))),
       fork_(limits_.max_beams > 1 ? &method("fork") : nullptr),
-      modes_(role == Role::Model && has_state(*session_, "modes")
-                 ? state("modes", limits_.max_batch, sizeof(int32_t))
-                 : nullptr),
+      modes_(setting("modes", 1)),
+      offsets_(setting("offsets", 3 * limits_.max_length)),
       packed_(std::max({input_bytes(prefill_), input_bytes(configure_),
                         fork_ ? input_bytes(*fork_) : kInputAlignment})),
       inputs_(session_->program().device().allocate(packed_.size())) {
@@ -116,11 +111,21 @@ void LanguageModel::fork(std::span<const int32_t> sources, std::span<const int32
   run(*fork_, inputs, {&rounded, 1});
 }
 
-void LanguageModel::set_modes(std::vector<int32_t> modes) {
-  if (!modes_ || modes == last_modes_) return;
-  session_->upload(modes_, std::as_bytes(std::span(modes)));
-  last_modes_ = std::move(modes);
+LanguageModel::Setting LanguageModel::setting(const std::string& name, int64_t each_prompt) const {
+  const auto& states = session_->program().plan().states;
+  if (!std::ranges::count(states, prefix_ + name, &Plan::State::name)) return {};
+  return {state(name, limits_.max_batch, checked_multiply(each_prompt, sizeof(int32_t)))};
 }
+
+void LanguageModel::set(Setting& setting, std::vector<int32_t> value) {
+  if (!setting.address || value == setting.value) return;
+  session_->upload(setting.address, std::as_bytes(std::span(value)));
+  setting.value = std::move(value);
+}
+
+void LanguageModel::set_modes(std::vector<int32_t> modes) { set(modes_, std::move(modes)); }
+
+void LanguageModel::set_offsets(std::vector<int32_t> offsets) { set(offsets_, std::move(offsets)); }
 
 void LanguageModel::set_logits(std::span<const float> values) {
   session_->upload(logits_, std::as_bytes(values));

@@ -38,6 +38,8 @@ class LanguageModel {
   void fork(std::span<const int32_t> sources, std::span<const int32_t> targets, int64_t length);
   // For each prompt, the bits of its modes. It does nothing unless the model reads them.
   void set_modes(std::vector<int32_t> modes);
+  // int32[prompt, max_length, 3], likewise.
+  void set_offsets(std::vector<int32_t> offsets);
   void configure(float temperature, float top_p, int64_t top_k, int64_t seed);
   // Only if the model has a config.
   void configure(const Processing& processing);
@@ -63,6 +65,14 @@ class LanguageModel {
     std::span<const std::byte> bytes;
   };
 
+  // A state that only some models have, and only the host writes.
+  struct Setting {
+    std::byte* address = nullptr;
+    std::vector<int32_t> value;
+  };
+
+  Setting setting(const std::string& name, int64_t each_prompt) const;
+  void set(Setting& setting, std::vector<int32_t> value);
   const Method& method(const std::string& name) const;
   std::byte* state(const std::string& name, int64_t rows, int64_t row_bytes,
                    bool visible = false) const;
@@ -78,8 +88,7 @@ class LanguageModel {
   std::byte *token_, *position_, *slot_, *logits_;
   volatile int32_t* log_;
   const Method *process_ = nullptr, *fork_;
-  std::byte* modes_;
-  std::vector<int32_t> last_modes_;
+  Setting modes_, offsets_;
   std::byte *penalty_ = nullptr, *marks_ = nullptr, *schedule_ = nullptr;
 
   // A call's inputs, end to end, on the host and on the device.

@@ -375,7 +375,8 @@ Port state_port(const Json& json) {
 
 Generation::Pictures pictures(const Json& json) {
   return {json["token"].integer(), small(1, json["tokens"], "tokens"),
-          json["skips_blank"].boolean(), json["blocks"].boolean()};
+          json["skips_blank"].boolean(), json["blocks"].boolean(),
+          small(0, json["merge"], "merge")};
 }
 
 Generation generation(const Json& json) {

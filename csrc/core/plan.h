@@ -210,6 +210,7 @@ struct Generation {
     int64_t token = 0, tokens = 0;  // The id that stands for one in a prompt, and how many times.
     bool skips_blank = false;       // Whether one of zeros is padding.
     bool blocks = false;            // Whether its tokens all see each other.
+    int64_t merge = 0;  // The patches along a token's side, if it is a grid of any size.
   };
   std::optional<Pictures> pictures;
   std::optional<std::string> no_pictures;  // Why it takes none, if the model does.

@@ -38,12 +38,31 @@ def gemma3():
     return model
 
 
+def qwen3_vl():
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+    vision = {
+        "depth": 2,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_heads": 2,
+        "patch_size": 2,
+    }
+    vision |= {
+        "out_hidden_size": 64,
+        "num_position_embeddings": 16,
+        "deepstack_visual_indexes": [0],
+    }
+    parts = {"text_config": BASE | {"rope_parameters": rope}, "image_token_id": PICTURE}
+    config = config_of("qwen3_vl", **parts, vision_config=vision | {"initializer_range": 0.3})
+    return random_model("AutoModelForImageTextToText", config)
+
+
 MODELS = {"smolvlm": smolvlm, "gemma3": gemma3}
 
 
 @functools.cache
 def served(name, device):
-    model = MODELS[name]()
+    model = (MODELS | {"qwen3_vl": qwen3_vl})[name]()
     model.generation_config.eos_token_id = None
     return model, compiled(model, device, max_length=256, max_batch=2)
 
@@ -84,6 +103,35 @@ def test_a_batch_with_a_picture_across_the_end_of_a_chunk(name, device):
     assert_same_tokens(lm, model, 8, **given)
     ids = given.pop("input_ids")
     assert_close(lm._logits(ids, inputs=given), model(ids, **given).logits[:, -1])
+
+
+def with_grids(*rows):
+    """For each prompt, the rows and columns of its pictures' tokens."""
+    ids, grids = text(50, batch=len(rows)), [(1, 2 * a, 2 * b) for row in rows for a, b in row]
+    for own, row in zip(ids, rows, strict=True):
+        start = 2
+        for a, b in row:
+            own[start : start + a * b] = PICTURE
+            start += a * b + 1
+    count = sum(a * b for _, a, b in grids)
+    pixels = torch.randn(count, 24, generator=torch.Generator().manual_seed(0))
+    given = {"pixel_values": pixels, "image_grid_thw": torch.tensor(grids)}
+    return given | {"input_ids": ids, "mm_token_type_ids": (ids == PICTURE).int()}
+
+
+@grouped(["qwen3_vl"], ("cpu", "cuda"))
+def test_pictures_of_any_size(name, device):
+    model, lm = served(name, device)
+    for rows in ([[(3, 4)]], [[(4, 3)]], [[(1, 1), (5, 1), (1, 6)], [(2, 20)]]):
+        given = with_grids(*rows)
+        assert_close(lm.logits(given), model(**given).logits)
+        assert_same_tokens(lm, model, 8, **given)
+    assert_same_tokens(lm, model, 8, input_ids=given["input_ids"][:1, :2])
+    assert_same_tokens(lm, model, 8, inputs_embeds=torch.randn(1, 9, 64))
+    with pytest.raises(FuselineError, match="longest side is 24"):
+        lm.generate(with_grids([(1, 25)]), 4)
+    with pytest.raises(FuselineError, match="image_grid_thw needs"):
+        lm.generate(given | {"pixel_values": given["pixel_values"][4:]}, 4)
 
 
 @grouped(["smolvlm"])

@@ -53,6 +53,12 @@ def scaling_by_length(dtype):
     return model
 
 
+def branching_on_length(dtype):
+    model = causal_model("llama", dtype)
+    model.model.norm.register_forward_hook(lambda _, __, x: x * 2 if x.shape[1] > 12 else x)
+    return model
+
+
 def looking_ahead(dtype):
     """Its mask lets a token see later ones, which its attention layers do not say."""
     return causal_model("llama", dtype, is_causal=False)
@@ -62,6 +68,7 @@ MISREAD = [
     (roberta, "numbers its positions in a way of its own"),
     (scaling_by_another_count, "counts positions by itself"),
     (scaling_by_length, "depends on its place"),
+    (branching_on_length, "number of its tokens"),
     (looking_ahead, "causal"),
 ]
 

@@ -15,7 +15,15 @@ from transformers.activations import ACT2FN
 from fuseline.compiler.frontend import experts
 from fuseline.errors import FuselineError
 from fuseline.llm.limits import check_attention, rotary_switch, span_of_layer, text_config
-from fuseline.llm.step import Scoring, Step, current_step, replacing, source_files
+from fuseline.llm.step import (
+    Reading,
+    Scoring,
+    Step,
+    current_step,
+    layers_of,
+    replacing,
+    source_files,
+)
 
 ATTENTION = "fuseline"
 
@@ -156,7 +164,12 @@ def attending_with(model: Any, name: str) -> Iterator[None]:
 
 def _embedded(_module: nn.Module, _args: Any, own: Tensor) -> Tensor:
     step = current_step()
-    return step.embedded(own) if step and step.reading.embeds else own
+    return step.embedded(own, 0) if step and step.reading.embeds else own
+
+
+def _stacked(part: int, _layer: nn.Module, _args: Any, hidden: Tensor) -> Tensor:
+    step = current_step()
+    return hidden + step.embedded(torch.zeros_like(hidden), part) if step else hidden
 
 
 def _last(_head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
@@ -164,7 +177,7 @@ def _last(_head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
 
 
 @contextmanager
-def adapted(model: Any) -> Iterator[None]:
+def adapted(model: Any, reading: Reading) -> Iterator[None]:
     """Meanwhile the model runs only in a `Step`."""
     transformers.AttentionInterface.register(ATTENTION, _attention)
     with ExitStack() as stack:
@@ -173,6 +186,8 @@ def adapted(model: Any) -> Iterator[None]:
         stack.enter_context(model.get_output_embeddings().register_forward_pre_hook(_last))
         if not model.config.is_encoder_decoder:
             stack.enter_context(model.get_input_embeddings().register_forward_hook(_embedded))
+        for part, layer in zip(range(1, reading.parts), layers_of(model), strict=False):
+            stack.enter_context(layer.register_forward_hook(partial(_stacked, part)))
         for file in source_files(model):
             for name in _FUNCTIONS.keys() & vars(file).keys():
                 ours = partial(_in_a_step, _FUNCTIONS[name], getattr(file, name))

@@ -17,13 +17,14 @@ from fuseline.compiler.frontend.finite_checks import AssumingFinite
 from fuseline.compiler.frontend.mixed_precision import MixedPrecision
 from fuseline.compiler.frontend.parameters import Parameters
 from fuseline.compiler.frontend.size_cases import ExportedMethod, export_cases
-from fuseline.compiler.frontend.size_one import Axis, tensor_arguments
+from fuseline.compiler.frontend.size_one import Axis, symbol_of, tensor_arguments
 from fuseline.compiler.ops.packed_tokens import LONG, REPLYING
 from fuseline.compiler.ops.registry import lowerings
 from fuseline.errors import FuselineError
 from fuseline.llm import encoders
 from fuseline.llm.adapters import adapted
 from fuseline.llm.encoders import Inputs
+from fuseline.llm.pictures import Pictures
 from fuseline.llm.step import Reading, Scoring, Step
 
 STEP_ROWS = 16  # of `decode`. Every program has as many, so that all fuse and round alike.
@@ -100,10 +101,15 @@ class _TracedStep(Step):
     def recur(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor | None) -> Tensor:
         return self._keeping(torch.ops.fuseline.linear_attention, q, k, v, decay, beta)
 
-    def embedded(self, own: Tensor) -> Tensor:
-        rows = self._sizes.max_batch * self._sizes.max_length
-        given: Tensor = torch.ops.fuseline.given_embeddings(own, self.ids, rows)
+    def embedded(self, own: Tensor, part: int) -> Tensor:
+        capacity = [self._sizes.max_batch * self._sizes.max_length, self.reading.parts]
+        given: Tensor = torch.ops.fuseline.given_embeddings(own, self.ids, capacity, part)
         return given
+
+    def offsets(self) -> Tensor:
+        capacity = [self._sizes.max_batch, self._sizes.max_length]
+        offsets: Tensor = torch.ops.fuseline.position_offsets(*self._rows, capacity)
+        return offsets
 
     def last(self, hidden: Tensor) -> Tensor:
         last: Tensor = torch.ops.fuseline.last_tokens(hidden, self._count)
@@ -175,7 +181,7 @@ class ModelExporter:
         def memories(given: dict[str, Tensor]) -> list[Tensor]:
             encoded = encoders.encode(model, given)
             ids = torch.zeros((1, 1), dtype=torch.int64, device=encoded[0].device)
-            with adapted(model):
+            with adapted(model, reading):
                 (step := _MemoryStep(replace(reading, renumbers=False), ids)).logits(model, encoded)
             return step.memories
 
@@ -201,12 +207,12 @@ class ModelExporter:
         """In float16 some models look for an overflow, which the trial shows as well."""
         return AssumingFinite() if self._model.dtype is torch.float16 else nullcontext()
 
-    def picture(self, inputs: Inputs) -> ExportedMethod:
-        """From one picture to its tokens' embeddings."""
+    def picture(self, pictures: Pictures, max_length: int) -> ExportedMethod:
+        """From one picture to its tokens' features."""
+        inputs = pictures.of_method(max_length)
 
         def function(tensors: list[Tensor]) -> Tensor:
-            with encoders.OnePicture():
-                return encoders.features_in(encoders.see(self._model, inputs.named(tensors)))
+            return pictures.traced(self._model, inputs.named(tensors))
 
         return self._on(inputs, self._narrowed(function))
 
@@ -240,10 +246,12 @@ class ModelExporter:
             with self._assumptions():
                 return narrowed(inputs)
 
-        with adapted(self._model):
+        with adapted(self._model, reading):
             dims = ([tokens, tokens, rows, rows, tokens],)
             method = Method(function, (args,), {}, dims, checks_guards=True)
             (exported,) = Exporter(self._root, [method]).exported
+        if symbol_of(tensor_arguments(exported.program)[0].shape[1]) is None:
+            raise FuselineError("it mixes tokens in a Python loop, of which we keep no state.")
         return ExportedMethod(exported, two_is_meant=False)
 
 

@@ -15,9 +15,11 @@ from fuseline.compiler.ir.module import Method
 from fuseline.compiler.ir.scalar import Scalar
 from fuseline.compiler.ops.cached_attention import MEMORY_LENGTHS
 from fuseline.compiler.ops.constants import filled
+from fuseline.compiler.ops.joining import pad
 from fuseline.compiler.ops.packed_tokens import GIVEN
 from fuseline.compiler.ops.pointwise import convert
 from fuseline.compiler.ops.registry import Result
+from fuseline.compiler.ops.views import reshape
 from fuseline.errors import FuselineError
 from fuseline.llm.limits import check_native
 from fuseline.llm.methods import input_of
@@ -66,12 +68,17 @@ def encode_method(
     return Method(found, bounds=exported.bounds())
 
 
-def picture_method(importer: ProgramImporter, names: list[str], states: States) -> Method:
-    graph = importer.graph()
-    return Method.of(_keeping(graph, names, {states[GIVEN]: graph.outputs[0]}))
+def picture_method(
+    importer: ProgramImporter, exported: ExportedMethod, names: list[str], states: States
+) -> Method:
+    found = find_specializations(importer, exported)
+    for part in found:
+        part.graph = _keeping(part.graph, names, {states[GIVEN]: part.graph.outputs[0]})
+    return Method(found, bounds=exported.bounds())
 
 
 def embed_method(states: States, chunk: int) -> Method:
-    shape = Symbol("s0", 1, chunk), states[GIVEN].shape[1]
-    given = input_of(name := "inputs_embeds", shape, DType.FLOAT32)
-    return Method.of(_keeping(Graph([given], []), [name], {states[GIVEN]: given}))
+    rows, (_, parts, size) = Symbol("s0", 1, chunk), states[GIVEN].shape
+    given = input_of(name := "inputs_embeds", (rows, size), DType.FLOAT32)
+    new = pad(reshape(given, (rows, 1, size)), (rows, parts, size))
+    return Method.of(_keeping(Graph([given], []), [name], {states[GIVEN]: new}))

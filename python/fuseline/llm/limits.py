@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from fuseline.compiler.frontend.size_domain import evaluate, symbols_in
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.graph import (
@@ -136,6 +138,15 @@ def _numbers_tokens(value: Value, tokens: Index) -> bool:
         return False
     indices = (x.indices[0] for x in sc.walk([value.op.body]) if x.op == "index")
     return any(_involves(var.extent, tokens) for index in indices for var in ix.variables(index))
+
+
+def check_sizes(graph: Graph) -> None:
+    """What export assumed of a step's sizes must hold for all of them."""
+    for holds, why in graph.requires:
+        symbols = symbols_in(holds)
+        ranges = np.meshgrid(*(np.arange(x.lo, x.hi + 1) for x in symbols), sparse=True)
+        if np.min(evaluate(holds, dict(zip(symbols, ranges, strict=True)))) <= 0:
+            raise FuselineError(f"it takes another way by the number of its tokens: {why}.")
 
 
 def check_native(graph: Graph) -> None:

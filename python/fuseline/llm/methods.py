@@ -17,7 +17,7 @@ from fuseline.compiler.ops.registry import Result
 from fuseline.compiler.ops.views import narrow, replaced, reshape
 from fuseline.llm import sampling
 from fuseline.llm.export import PREFIXES, STEP_ROWS, Sizes
-from fuseline.llm.limits import check_graph
+from fuseline.llm.limits import check_graph, check_sizes
 from fuseline.llm.processing import process
 from fuseline.llm.step import Reading
 
@@ -48,7 +48,9 @@ class _Methods:
         self._log = self._state("log", (max_batch, max_length), DType.INT32, visible=True)
 
     def _read(self, rows: Index, width: Index) -> Graph:
-        return self._importer.graph({(0, 1): rows * width, (2, 0): rows})
+        graph = self._importer.graph({(0, 1): rows * width, (2, 0): rows})
+        check_sizes(graph)
+        return graph
 
     def _state(self, name: str, shape: Shape, dtype: DType, *, visible: bool = False) -> Value:
         return Value(State(self._prefix + name, None, visible), (), shape, dtype)

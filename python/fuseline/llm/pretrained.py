@@ -24,6 +24,9 @@ def load_pretrained(name: str | os.PathLike[str], dtype: torch.dtype | None) -> 
         )
         kinds = (x[type(config)] for x in tables if type(config) in x)
         kind: Any = next(kinds, transformers.AutoModelForCausalLM)
-        return kind.from_pretrained(name, dtype=dtype or "auto", trust_remote_code=False)
+        options: dict[str, Any] = {"dtype": dtype or "auto", "trust_remote_code": False}
+        if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
+            options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+        return kind.from_pretrained(name, **options)
     except (OSError, ValueError) as error:
         raise FuselineError(f"cannot load '{name}' as a language model: {error}") from error

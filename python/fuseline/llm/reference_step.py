@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from fuseline.llm.pictures import Pictures
 from fuseline.llm.step import Reading, Scoring, Step
 
 LATER = 2  # tokens that a trial adds to the text, on which the others must not depend
@@ -13,11 +14,11 @@ LATER = 2  # tokens that a trial adds to the text, on which the others must not 
 class ReferenceStep(Step):
     """One text with its last token first. That shows any use of a token's place in the step."""
 
-    def __init__(self, reading: Reading, ids: Tensor, given: Tensor | None = None) -> None:
-        """`given` has the embeddings for negative ids, which are those of one picture."""
+    def __init__(self, reading: Reading, ids: Tensor, pictures: Pictures | None = None) -> None:
+        """Negative ids are those of the example among `pictures`."""
         positions = torch.arange(ids.shape[1], device=ids.device)[None]
         super().__init__(reading, ids.flip(1), positions.flip(1))
-        self._given = given
+        self._pictures = pictures
 
     def _mixed(
         self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, visible: Tensor | None
@@ -63,11 +64,15 @@ class ReferenceStep(Step):
             mixed[0, t] = (state @ q[0, t, ..., None])[..., 0]
         return mixed
 
-    def embedded(self, own: Tensor) -> Tensor:
-        if self._given is None:
+    def embedded(self, own: Tensor, part: int) -> Tensor:
+        if self._pictures is None:
             return own
-        given = self._given[(-1 - self.ids).clamp(min=0)].to(own.dtype)
+        given = self._pictures.features[(-1 - self.ids).clamp(min=0), part].to(own.dtype)
         return given.where(self.ids[..., None] < 0, own)
+
+    def offsets(self) -> Tensor:
+        assert self._pictures is not None
+        return self._pictures.offsets(self.ids[0].flip(0) < 0).flip(1)[:, None]
 
     def is_long(self, switch: int) -> Tensor:
         return torch.full_like(self.ids, self.ids.shape[1] - LATER > switch, dtype=torch.bool)

@@ -14,12 +14,13 @@ from fuseline.compiler.ir.weight import Weights, compiling
 from fuseline.errors import FuselineError
 from fuseline.format.flat import Json
 from fuseline.llm import input_methods
-from fuseline.llm.encoders import Inputs, Pictures, pictures_of, source_of, takes_pictures
+from fuseline.llm.encoders import Inputs, source_of
 from fuseline.llm.export import ModelExporter, Sizes, is_recurrent, vocabulary_of
 from fuseline.llm.generation_config import describe_config, describe_source
 from fuseline.llm.limits import check_native, switch_within, text_config
 from fuseline.llm.methods import step_methods
 from fuseline.llm.options import Options
+from fuseline.llm.pictures import Pictures, pictures_of, takes_pictures
 from fuseline.llm.trial import Trial, takes_embeddings
 
 
@@ -62,7 +63,7 @@ class Role:
             raise FuselineError("it reads the ids of a picture's tokens beside their embeddings.")
         trial = Trial(self.model, self._sizes.max_length, pictures=pictures)
         reading = trial.read_pictures(self._reading)
-        exports = {"picture": exporter.picture(pictures.inputs)}
+        exports = {"picture": exporter.picture(pictures, self._sizes.max_length)}
         with compiling(Weights(parameters.values)):
             check_native(ExportedModel(exports, parameters).importers()["picture"].graph())
         self._reading, self.exports = reading, self.exports | exports
@@ -93,8 +94,10 @@ class Role:
         if self._reading.embeds:
             found["embed"] = input_methods.embed_method(states, self._sizes.chunk)
         if isinstance(self._pictures, Pictures):
-            names = [*self._pictures.inputs.tensors]
-            found["picture"] = input_methods.picture_method(importers["picture"], names, states)
+            names = [*self._pictures.of_method(self._sizes.max_length).tensors]
+            found["picture"] = input_methods.picture_method(
+                importers["picture"], self.exports["picture"], names, states
+            )
         return found
 
     def describe(self) -> Json:
@@ -109,5 +112,5 @@ class Role:
         if isinstance(pictures := self._pictures, Pictures):
             found["pictures"] = {"token": pictures.token, "tokens": len(pictures.features)}
             found["pictures"] |= {"skips_blank": pictures.skips_blank}
-            found["pictures"] |= {"blocks": self._reading.blocks}
+            found["pictures"] |= {"blocks": self._reading.blocks, "merge": pictures.merge}
         return found | ({"no_pictures": pictures} if isinstance(pictures, str) else {})

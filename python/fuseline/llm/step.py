@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fuseline.errors import FuselineError
@@ -23,6 +23,8 @@ class Reading:
     renumbers: bool = False  # whether it counts positions by itself, with `arange`
     embeds: bool = False  # whether embeddings can stand in for ids
     blocks: bool = False  # whether the tokens of a picture all see each other
+    parts: int = 1  # of a given token: its embedding, and what is added after each first layer
+    grids: bool = False  # whether a position has a time, a row and a column
 
 
 class Scoring(NamedTuple):
@@ -61,9 +63,13 @@ class Step:
     def recur(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor | None) -> Tensor:
         raise NotImplementedError
 
-    def embedded(self, own: Tensor) -> Tensor:
-        """With the given embeddings in the places of negative ids."""
+    def embedded(self, own: Tensor, part: int) -> Tensor:
+        """With that part of what is given, in the places of negative ids."""
         return own
+
+    def offsets(self) -> Tensor:
+        """`[3, 1, T]`: from each position to its time, row and column."""
+        raise NotImplementedError
 
     def last(self, hidden: Tensor) -> Tensor:
         """The tokens whose logits are wanted."""
@@ -92,7 +98,8 @@ class Step:
             inputs = {"decoder_input_ids": ids, "encoder_outputs": encoded}
         else:
             inputs = {"input_ids": ids}
-            inputs |= {"position_ids": self.positions} if takes(model, "position_ids") else {}
+            positions = self.positions + self.offsets() if self.reading.grids else self.positions
+            inputs |= {"position_ids": positions} if takes(model, "position_ids") else {}
         token = _current.set(self)
         try:
             with _Renumbering(self) if self.reading.renumbers else nullcontext():
@@ -147,6 +154,11 @@ def replacing(owner: object, name: str, value: object) -> Iterator[None]:
             stack.callback(own.pop, name)
         own[name] = value
         yield
+
+
+def layers_of(model: Any) -> list[Any]:
+    stacks = (x for x in model.get_decoder().modules() if isinstance(x, nn.ModuleList) and x)
+    return [*next(stacks, ())]
 
 
 def source_files(model: Any) -> list[Any]:

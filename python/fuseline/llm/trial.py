@@ -18,12 +18,14 @@ from torch.utils._pytree import tree_leaves
 from fuseline.errors import FuselineError
 from fuseline.llm import encoders
 from fuseline.llm.adapters import adapted, attending_with
-from fuseline.llm.encoders import Inputs, Pictures
+from fuseline.llm.encoders import Inputs
 from fuseline.llm.generation_config import describe_source
 from fuseline.llm.limits import text_config
+from fuseline.llm.pictures import Pictures
 from fuseline.llm.reference_step import LATER, ReferenceStep
-from fuseline.llm.step import OWN_LAYERS, Reading, replacing, takes
+from fuseline.llm.step import OWN_LAYERS, Reading, layers_of, replacing, takes
 from fuseline.runtime.language_model import LanguageModel
+from fuseline.runtime.model_inputs import TOKEN_TYPES
 
 _TOKENS = 9  # With those that are added, a number that no model has for anything else.
 _DECODE_STEPS = 3
@@ -79,8 +81,7 @@ def takes_embeddings(model: Any, ids: Tensor) -> bool:
                 return reached.args
         return ()
 
-    stacks = (x for x in model.get_decoder().modules() if isinstance(x, nn.ModuleList) and x)
-    if model.config.is_encoder_decoder or not (layers := next(stacks, None)):
+    if model.config.is_encoder_decoder or not (layers := layers_of(model)):
         return False
     table = model.get_input_embeddings()
     with torch.no_grad(), layers[0].register_forward_pre_hook(stop, with_kwargs=True):
@@ -134,7 +135,11 @@ class Trial:
         return reading, error and f"{self._cause()}. Token by token, {error}."
 
     def read_pictures(self, text: Reading) -> Reading:
-        for reading in (text, replace(text, blocks=True)):
+        assert self._pictures is not None
+        plain = replace(
+            text, parts=self._pictures.features.shape[1], grids=bool(self._pictures.merge)
+        )
+        for reading in (plain, replace(plain, blocks=True)):
             if not (error := self._error_of(self._step(reading))):
                 return reading
         raise FuselineError(
@@ -142,15 +147,15 @@ class Trial:
         )
 
     def _step(self, reading: Reading) -> ReferenceStep:
-        ids, given = torch.cat([self.ids, self.ids[:, :1].repeat(1, LATER)], 1), None
+        ids = torch.cat([self.ids, self.ids[:, :1].repeat(1, LATER)], 1)
         if self._pictures:
-            inside, given = ids == self._pictures.token, self._pictures.features
+            inside = ids == self._pictures.token
             ids = ids.where(~inside, -inside.cumsum(1))
-        return ReferenceStep(reading, ids, given)
+        return ReferenceStep(reading, ids, self._pictures)
 
     def _error_of(self, step: ReferenceStep) -> str | None:
         try:
-            with torch.no_grad(), adapted(self._model):
+            with torch.no_grad(), adapted(self._model, step.reading):
                 logits = step.logits(self._model, self._encoded).flip(0)[:-LATER].float().cpu()
         except FuselineError:
             raise
@@ -209,8 +214,9 @@ class Trial:
             for part in [x for x in model.modules() if hasattr(x, "get_image_features")]:
                 seen = replacing(part, "get_image_features", lambda *_, **__: pictures.seen)
                 stack.enter_context(seen)
-            if takes(model, "token_type_ids"):
-                inputs["token_type_ids"] = (ids == pictures.token).long()
+            for part in [x for x in model.modules() if hasattr(x, "rope_deltas")]:
+                stack.enter_context(replacing(part, "rope_deltas", None))  # which it would keep
+            inputs |= {x: (ids == pictures.token).long() for x in TOKEN_TYPES if takes(model, x)}
             inputs |= pictures.inputs.tensors
         return inputs
 

@@ -14,13 +14,13 @@ from fuseline.runtime.batch import Batch, Rows, in_kind, is_tensor
 from fuseline.runtime.request import as_json, distinct_pad_token
 
 Arrays = dict[str, NDArray[Any]]
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _NAMES = (
     "input_ids",
     "attention_mask",
     "decoder_input_ids",
     "decoder_attention_mask",
-    *_TOKEN_TYPES,
+    *TOKEN_TYPES,
 )
 
 
@@ -49,7 +49,7 @@ class ModelInputs:
         self._generation: Json = variant["generation"]
         methods = {x["name"]: x["inputs"][:-1] for x in variant["methods"]}
         ports = (x for name in ("encode", "picture", "embed") for x in methods.get(name, ()))
-        types = {x["name"]: x["dtype"] for x in ports}
+        types = {x["name"]: x["dtype"] for x in ports} | {"image_grid_thw": "int64"}
         main = methods["encode"][0]["name"] if "encode" in methods else "input_ids"
         leading = first if isinstance(first, Mapping) else {main: first}
         named = {name: x for name, x in leading.items() if x is not None}
@@ -97,10 +97,13 @@ class ModelInputs:
             return
         self.batch = Batch(inputs.pop("input_ids"), inputs.pop("attention_mask", None), self._pad)
         pictures = self._generation.get("pictures", {})
-        if pictures.get("blocks") and "pixel_values" in inputs and "token_type_ids" not in inputs:
-            raise FuselineError("pixel_values need their token_type_ids, from the processor.")
+        is_typed = pictures.get("blocks") or pictures.get("merge")
+        if is_typed and "pixel_values" in inputs and inputs.keys().isdisjoint(TOKEN_TYPES):
+            raise FuselineError(
+                "pixel_values need their token_type_ids, as the processor has them."
+            )
         if pictures or "no_pictures" in self._generation:
-            for name in (x for x in _TOKEN_TYPES if x in inputs):
+            for name in (x for x in TOKEN_TYPES if x in inputs):
                 marked = np.atleast_2d(_array(name, inputs.pop(name), None)) != 0
                 is_picture = self.batch.ids == pictures.get("token")
                 if pictures and not np.array_equal(marked, is_picture):

@@ -208,7 +208,8 @@ def current_weights() -> Weights:
 def assume(subject: str, test: Callable[..., Any], *args: Any) -> Any:
     """Look at values now. A true outcome binds new weights; a cached compile needs the same."""
     weights, transform = current_weights(), Transform(test, *args)
-    outcome = weights.apply(transform)
+    known = weights.assumptions.get(transform)
+    outcome = known.outcome if known else weights.apply(transform)
     if transform.sources:
         weights.assumptions[transform] = Assumption(subject, outcome)
     return outcome

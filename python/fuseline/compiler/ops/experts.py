@@ -1,6 +1,6 @@
 """Products in which each row chooses its matrix, as the experts of a mixture have them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -67,6 +67,13 @@ class GatheredMatmul(Template):
             return format.element(parts[0], parts[1], e * columns + n, k)
 
         return loop((experts, columns, a.shape[2]), value.dtype, body)
+
+    def unpacked(self, value: Value) -> Value:
+        """For a kernel that lacks the format. All the matrices then pass through the arena."""
+        a, *_, chosen = value.inputs
+        matrices = self.matrices(value)
+        matrices = matrices if self.format is PLAIN else copy(matrices)
+        return replace(value, op=GatheredMatmul(), inputs=(a, matrices, chosen))
 
     def decompose(self, value: Value) -> Value:
         a, b, chosen = value.inputs[0], self.matrices(value), value.inputs[-1]

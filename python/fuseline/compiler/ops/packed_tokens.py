@@ -87,15 +87,37 @@ def last_tokens(out: Result, x: Value, count: Value) -> Value:
     return loop(out.shape, out.dtype, body)
 
 
-@defines("given_embeddings(Tensor own, Tensor ids, int rows) -> Tensor", lambda x, *_: x.clone())
-def given_embeddings(out: Result, own: Value, ids: Value, rows: int) -> Value:
-    table = state(GIVEN, (rows, out.shape[2]), out.dtype)
+@defines(
+    "given_embeddings(Tensor own, Tensor ids, int[] capacity, int part) -> Tensor",
+    lambda own, *_: own.clone(),
+)
+def given_embeddings(out: Result, own: Value, ids: Value, capacity: list[int], part: int) -> Value:
+    table = state(GIVEN, (*capacity, out.shape[2]), out.dtype)
 
     def body(_: Index, t: Index, d: Index) -> Scalar:
         token = at(ids, 0, t)
-        return sc.where(token < 0, at(table, sc.clamped(-1 - token, rows), d), at(own, 0, t, d))
+        given = at(table, sc.clamped(-1 - token, capacity[0]), part, d)
+        return sc.where(token < 0, given, at(own, 0, t, d))
 
     return loop(out.shape, out.dtype, body)
+
+
+@defines(
+    "position_offsets(Tensor positions, Tensor count, Tensor slots, int[] capacity) -> Tensor",
+    lambda positions, *_: positions.new_empty((3, *positions.shape)),
+)
+def position_offsets(
+    out: Result, positions: Value, count: Value, slots: Value, capacity: list[int]
+) -> Value:
+    """From each position to its time, row and column, which pictures set apart."""
+    rows, (prompts, length) = Rows(positions, count, slots), capacity
+    table = state("offsets", (prompts, length, 3), DType.INT32)
+
+    def body(axis: Index, b: Index, i: Index) -> Scalar:
+        prompt = sc.clamped(rows.prompt(b, prompts), prompts)
+        return at(table, prompt, sc.clamped(rows.position(b, i), length), axis)
+
+    return reshape(loop((3, *rows.shape), out.dtype, body), out.shape)
 
 
 @defines(

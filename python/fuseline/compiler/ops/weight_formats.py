@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.build import at
+from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Index, upper
 from fuseline.compiler.ir.scalar import Scalar
@@ -15,6 +16,8 @@ from fuseline.errors import FuselineError
 
 DEPTH_MULTIPLE = 64  # to which a quantised matrix is padded with zeros
 _PIECE = 1 << 22  # weights quantised at a time, which keeps their float32 copies small
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_GLANCE = 16  # rows, which rule nearly any other matrix out
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ class BlockFormat(WeightFormat):
 
 
 def _quantize(weight: Tensor, name: str) -> list[Tensor]:
-    return [part[None] for part in FORMATS[name].quantize(weight[0])]
+    return [part[None] for part in (FORMATS.get(name) or MXFP4).quantize(weight[0])]
 
 
 def _scale(span: Tensor, steps: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -146,7 +149,45 @@ class _Nibbles(BlockFormat):
         return nibbles * scales[..., :1] + scales[..., 1:]
 
 
+class _FloatNibbles(BlockFormat):
+    """`e2m1(code) * scale`, with a power of two as the scale, for values that fit exactly."""
+
+    def element(self, codes: Value, scales: Value, n: Index, k: Index) -> Scalar:
+        pair = sc.cast(at(codes, 0, n, self.column("b", k)), DType.INT32)
+        code = sc.where(sc.below(k % 2, 1), pair, pair / 16)
+        size = code & 7
+        halves = size + sc.apply("maximum", size - 4, 0) + sc.apply("maximum", size - 6, 0) * 2
+        number = sc.cast(sc.where((code & 8) > 0, -halves, halves), scales.dtype) * 0.5
+        return number * at(scales, 0, n, self.column("scales", k))
+
+    def _encode(
+        self, groups: Tensor, least: Tensor, greatest: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """The largest of a group becomes 4 or 6. If it was stored as less, all still fit."""
+        exponent = torch.maximum(greatest, -least).frexp().exponent
+        scale = torch.ldexp(torch.ones_like(least), exponent - 3)
+        sizes = torch.bucketize((groups / scale).abs(), groups.new_tensor(_E2M1[:-1]))
+        codes = (sizes + 8 * (groups < 0)).to(torch.uint8)
+        return codes[..., ::2] | codes[..., 1::2] << 4, scale.to(dtype)
+
+    def _decode(self, codes: Tensor, scales: Tensor) -> Tensor:
+        nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(2).long()
+        return scales.new_tensor([*_E2M1, *(-x for x in _E2M1)])[nibbles] * scales
+
+
+def is_mxfp4(weight: Tensor) -> bool:
+    """Whether that format holds it exactly. A matrix as plain as all zeros does not count."""
+    rows = weight.flatten(0, -2)
+    if rows.shape[1] % MXFP4.group or len(rows[:_GLANCE].abs().unique()) < len(_E2M1):  # type: ignore[no-untyped-call]
+        return False
+    pieces = rows[:_GLANCE], *rows.split(max(_PIECE // rows.shape[1], 1))
+    return all(x.isfinite().all() and MXFP4.round_trip(x).equal(x.float()) for x in pieces)
+
+
 PLAIN = WeightFormat("plain")
+MXFP4 = _FloatNibbles(
+    "mxfp4", group=32, code_type=torch.uint8, codes_per_byte=2, scales_per_group=1
+)
 FORMATS: dict[str, BlockFormat] = {
     "int8": _Symmetric(
         "int8", group=64, code_type=torch.int8, codes_per_byte=1, scales_per_group=1

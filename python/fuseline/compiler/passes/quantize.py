@@ -9,20 +9,38 @@ from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Constant, Graph, Loop, Value
 from fuseline.compiler.ir.index import Shape
 from fuseline.compiler.ir.operand import locate
-from fuseline.compiler.ir.weight import Weight
+from fuseline.compiler.ir.weight import Weight, assume
 from fuseline.compiler.ops.constants import constant, is_known, weight_of
 from fuseline.compiler.ops.experts import GatheredMatmul
 from fuseline.compiler.ops.joining import pad_axis
 from fuseline.compiler.ops.matmul import Matmul
 from fuseline.compiler.ops.quantized import QuantizedMatmul
 from fuseline.compiler.ops.views import reshape
-from fuseline.compiler.ops.weight_formats import DEPTH_MULTIPLE, BlockFormat
+from fuseline.compiler.ops.weight_formats import DEPTH_MULTIPLE, MXFP4, BlockFormat, is_mxfp4
 
 Table = Callable[[], Value]
 
 
+def _quantized_experts(value: Value, asked: BlockFormat | None) -> Value | None:
+    """Matrices that came from MXFP4 go back to it, whatever is asked, since that loses nothing."""
+    if not isinstance(value.op, GatheredMatmul) or value.dtype.compute is not DType.FLOAT32:
+        return None
+    a, weight, chosen = value.inputs
+    if not is_known(weight):
+        return None
+    experts, columns, depth = weight.shape
+    is_exact = assume("to be exactly what MXFP4 can hold", is_mxfp4, weight_of(weight))
+    if not (format := MXFP4 if is_exact else asked):
+        return None
+    parts = format.stored(weight_of(reshape(weight, (1, experts * columns, depth))))
+    apart = (reshape(constant(x), (experts, columns, x.shape[2])) for x in parts)
+    inputs = (pad_axis(a, 2, DEPTH_MULTIPLE), *apart, chosen)
+    return replace(value, op=GatheredMatmul(format), inputs=inputs)
+
+
 def quantize_weights(graph: Graph, format: BlockFormat | None, tied: dict[Weight, Table]) -> None:
     """`tied` lasts from graph to graph, and has how to read each weight back from its codes."""
+    graph.transform(partial(_quantized_experts, asked=format))
     if format is None:
         return
 
@@ -39,19 +57,7 @@ def quantize_weights(graph: Graph, format: BlockFormat | None, tied: dict[Weight
             tied[weight_of(base)] = partial(table, point[1:])
         return tuple(map(constant, parts))
 
-    def gathered(value: Value) -> Value | None:
-        a, weight, chosen = value.inputs
-        if not is_known(weight) or value.dtype.compute is not DType.FLOAT32:
-            return None
-        experts, columns, depth = weight.shape
-        parts = format.stored(weight_of(reshape(weight, (1, experts * columns, depth))))
-        apart = (reshape(constant(x), (experts, columns, x.shape[2])) for x in parts)
-        inputs = (pad_axis(a, 2, DEPTH_MULTIPLE), *apart, chosen)
-        return replace(value, op=GatheredMatmul(format), inputs=inputs)
-
     def change(value: Value) -> Value | None:
-        if isinstance(value.op, GatheredMatmul):
-            return gathered(value)
         if not isinstance(value.op, Matmul) or value.op.exact or value.shape[0] != 1:
             return None
         a, weight, *bias = value.inputs

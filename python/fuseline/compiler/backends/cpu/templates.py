@@ -42,7 +42,7 @@ from fuseline.compiler.ops.experts import GatheredMatmul
 from fuseline.compiler.ops.joining import pad_axis
 from fuseline.compiler.ops.quantized import format_of
 from fuseline.compiler.ops.views import narrow, permute, reshape
-from fuseline.compiler.ops.weight_formats import PLAIN
+from fuseline.compiler.ops.weight_formats import MXFP4, PLAIN
 
 _SHORT_RUN = 16  # elements; the inner loop of a shorter run is mostly overhead
 _SUMS = f"{lanes_type(DType.FLOAT32, 'N')} {RESULT}"
@@ -77,7 +77,9 @@ class PackedGemm(SelectedMatmul):
         hooks.presence("has", "a", "batch m k", self.run)
         hooks.address("b", "b", "batch panel")
         if self.format is not PLAIN:
-            hooks.constants(bits=self.format.bits)
+            hooks.constants(
+                bits=self.format.bits, **{"floating": 1} if self.format is MXFP4 else {}
+            )
             hooks.address("scales", "scales", "batch panel")
         if self.gathered:
             with hooks.method("int64_t filled", {"batch": batches}) as (b,):

@@ -203,9 +203,8 @@ class Products:
             )
 
     def select_gathered(self, value: Value) -> Value:
-        """Quantised matrices are first unpacked into the arena."""
         assert isinstance(value.op, GatheredMatmul)
-        value = replace(value, inputs=(value.inputs[0], value.op.matrices(value), value.inputs[-1]))
+        value = value.op.unpacked(value)
         tiles = self._plain(Product.of(value))[0]
         return replace(self.select(value, tiles), op=TiledGemm(PLAIN, tiles, gathered=True))
 
