@@ -181,6 +181,19 @@ def test_a_source_and_a_search_from_c(name, device, tmp_path):
     assert fuseline.llm.load(path).generate(np.array(source), 12).tolist() == expected.tolist()
 
 
+def test_a_model_that_counts_its_tokens_in_float16():
+    """NLLB's kind: positions by a running sum, from a table that grows with a longer text."""
+    config = config_of("m2m_100", **BART, max_position_embeddings=32)
+    model = random_model("AutoModelForSeq2SeqLM", config)
+    lm = compiled(model, "cpu", max_batch=2, max_beams=1, dtype=torch.float16)
+    start = {"decoder_input_ids": torch.cat([torch.full((2, 1), 2), text(29, 5, 2)], 1)}
+    expected = model(**padded_sources(), **start).logits
+    assert_close(lm.logits(padded_sources(), **start), expected, 0.02)
+    assert_close(
+        lm._logits(start["decoder_input_ids"], inputs=padded_sources()), expected[:, -1], 0.02
+    )
+
+
 def test_preprocessing_is_part_of_the_program(tmp_path):
     def spectrum(audio):
         return torch.fft.rfft(audio.view(1, 40, 14)).abs().log1p().mT

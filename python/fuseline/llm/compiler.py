@@ -28,7 +28,7 @@ except ImportError as error:
         'compiling a language model needs transformers: pip install ".[llm]".'
     ) from error
 
-from fuseline.llm.export import STEP_ROWS, Sizes
+from fuseline.llm.export import STEP_ROWS, Sizes, most_tokens
 from fuseline.llm.generation_config import default_beams
 from fuseline.llm.limits import blaming, check_model, text_config
 from fuseline.llm.options import Options
@@ -84,6 +84,13 @@ def _sizes(targets: Sequence[Target], models: Mapping[str, Any], options: Option
     return Sizes(options.max_batch, max_length, chunk, beams)
 
 
+def _within_tokens(sizes: Sizes, most: int) -> Sizes:
+    """A batch must not look like a longer text than any that the model may get."""
+    if sizes.max_length <= most < sizes.max_batch * sizes.chunk:
+        return replace(sizes, chunk=max(most // sizes.max_batch, 2))
+    return sizes
+
+
 class Compilation:
     """A model's program, which has passed as much of its trial as needs no device."""
 
@@ -103,10 +110,15 @@ class Compilation:
             with stage("Exporting"):
                 roles, exported = self._export(models, sizes)
             self._own = own = roles[0]
+            sizes = _within_tokens(sizes, min(most_tokens(x.exports[x.role]) for x in roles))
 
             def module() -> Module:
                 importers = exported.importers(settings.extensions.matcher)
-                found = {name: x for role in roles for name, x in role.methods(importers).items()}
+                found = {
+                    name: x
+                    for role in roles
+                    for name, x in role.methods(importers, sizes.chunk).items()
+                }
                 if own.fault:  # The graph has had its say, as it can name the place.
                     raise FuselineError(own.fault)
                 return Module(found)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
-from transformers.modeling_outputs import BaseModelOutput
 
 from fuseline.compiler.frontend.example_tensors import ExampleTensors
 from fuseline.compiler.frontend.export import Exported, Exporter, Failed, Method, as_module
@@ -180,7 +179,7 @@ class ModelExporter:
 
         def memories(given: dict[str, Tensor]) -> list[Tensor]:
             encoded = encoders.encode(model, given)
-            ids = torch.zeros((1, 1), dtype=torch.int64, device=encoded[0].device)
+            ids = torch.zeros((1, 2), dtype=torch.int64, device=encoded[0].device)
             with adapted(model, reading):
                 (step := _MemoryStep(replace(reading, renumbers=False), ids)).logits(model, encoded)
             return step.memories
@@ -217,22 +216,25 @@ class ModelExporter:
         return self._on(inputs, self._narrowed(function))
 
     def _step(
-        self, reading: Reading, sizes: Sizes, width: int | None, inputs: list[Tensor]
+        self, reading: Reading, sizes: Sizes, encoded: Any, inputs: list[Tensor]
     ) -> list[Tensor]:
-        model, encoded = self._model, None
-        if width:  # Only its sizes count.
+        model = self._model
+        if encoded:
+            kind, width = encoded
             hidden = torch.zeros((1, 2, width), dtype=model.dtype, device=inputs[0].device)
-            encoded = BaseModelOutput(last_hidden_state=hidden)  # type: ignore[arg-type]
+            encoded = kind(last_hidden_state=hidden)
         step = _TracedStep(reading, inputs, PREFIXES[self._role], sizes, self._memory)
         logits = step.logits(model, encoded)
         if step.is_length(logits.shape[0]):
             raise FuselineError("it does not compute its logits with its output embeddings.")
         return [logits, *step.states]
 
-    def step(self, reading: Reading, sizes: Sizes, width: int | None) -> ExportedMethod:
+    def step(
+        self, reading: Reading, sizes: Sizes, encoded: tuple[type, int] | None
+    ) -> ExportedMethod:
         """From (ids, positions, count, slots, ahead) to each row's logits, and the new states.
 
-        `width` is that of the encoder's result, if there is one.
+        `encoded` is the class and the width of the encoder's result, if there is one.
         """
         # The methods have their own bounds. With a narrow one here, export would take it as known.
         rows = {0: Dim("rows", min=1, max=sizes.rows)}
@@ -240,7 +242,7 @@ class ModelExporter:
         device = next(self._model.parameters()).device
         shapes = (1, _TOKENS), (1, _TOKENS), (2,), (2,), (1, _TOKENS)
         args = [torch.ones(x, dtype=torch.int32, device=device) for x in shapes]
-        narrowed = self._narrowed(partial(self._step, reading, sizes, width))
+        narrowed = self._narrowed(partial(self._step, reading, sizes, encoded))
 
         def function(inputs: list[Tensor]) -> Any:
             with self._assumptions():
@@ -261,6 +263,12 @@ def _results(method: ExportedMethod) -> list[Any]:
 
 def vocabulary_of(step: ExportedMethod) -> int:
     return int(_results(step)[0].shape[1])
+
+
+def most_tokens(step: ExportedMethod) -> int:
+    """Of a step, as far as the model took one way."""
+    tokens: Any = tensor_arguments(step.general.program)[0].shape[1]
+    return int(tokens.node.shape_env.var_to_range[tokens.node.expr].upper)
 
 
 def is_recurrent(step: ExportedMethod) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.utils.quantization_config import Mxfp4Config
 
 from fuseline.errors import FuselineError
 
@@ -26,7 +27,7 @@ def load_pretrained(name: str | os.PathLike[str], dtype: torch.dtype | None) -> 
         kind: Any = next(kinds, transformers.AutoModelForCausalLM)
         options: dict[str, Any] = {"dtype": dtype or "auto", "trust_remote_code": False}
         if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
-            options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+            options["quantization_config"] = Mxfp4Config(dequantize=True)
         return kind.from_pretrained(name, **options)
     except (OSError, ValueError) as error:
         raise FuselineError(f"cannot load '{name}' as a language model: {error}") from error

@@ -50,7 +50,7 @@ class Role:
                 self._pictures = self._read_pictures(exporter, parameters, options)
             except FuselineError as error:
                 self._pictures = str(error)
-        self.exports[role] = exporter.step(self._reading, sizes, trial.source_width)
+        self.exports[role] = exporter.step(self._reading, sizes, trial.encoded)
         self.vocabulary = vocabulary_of(self.exports[role])
 
     def _read_pictures(
@@ -83,8 +83,10 @@ class Role:
         if self.role == "draft" and self._switch:
             raise FuselineError(f"as a draft, it needs max_length={self._switch} or less.")
 
-    def methods(self, importers: Mapping[str, ProgramImporter]) -> dict[str, Method]:
-        found = step_methods(importers[self.role], self.role, self._sizes, self._reading)
+    def methods(self, importers: Mapping[str, ProgramImporter], chunk: int) -> dict[str, Method]:
+        found = step_methods(
+            importers[self.role], self.role, replace(self._sizes, chunk=chunk), self._reading
+        )
         states = input_methods.states_of(next(iter(found.values())).graphs[0])
         if self._source:
             exported, names = self.exports["encode"], [*self._source.tensors]
@@ -92,7 +94,7 @@ class Role:
                 importers["encode"], exported, names, states
             )
         if self._reading.embeds:
-            found["embed"] = input_methods.embed_method(states, self._sizes.chunk)
+            found["embed"] = input_methods.embed_method(states, chunk)
         if isinstance(self._pictures, Pictures):
             names = [*self._pictures.of_method(self._sizes.max_length).tensors]
             found["picture"] = input_methods.picture_method(

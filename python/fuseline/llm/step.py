@@ -20,7 +20,7 @@ class Reading:
     """What a trial has found of how a model runs."""
 
     max_length: int
-    renumbers: bool = False  # whether it counts positions by itself, with `arange`
+    renumbers: bool = False  # whether it counts positions by itself, by `arange` or `cumsum`
     embeds: bool = False  # whether embeddings can stand in for ids
     blocks: bool = False  # whether the tokens of a picture all see each other
     parts: int = 1  # of a given token: its embedding, and what is added after each first layer
@@ -48,7 +48,7 @@ class Step:
         self.reading, self.ids, self.positions = reading, ids, positions
         self.layers = 0  # that keep something, so far
         self.has_source = False
-        self.has_counted = False  # whether `arange` was asked for the tokens
+        self.has_counted = False  # whether the model has numbered the tokens
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         raise NotImplementedError
@@ -140,7 +140,15 @@ class _Renumbering(TorchFunctionMode):
         if func is torch.arange and args and step.is_length(args[-1]) and args[:-1] in ((), (0,)):
             step.has_counted = True
             return step.positions[0].to(kwargs.get("dtype") or torch.int64)
+        if func in (torch.cumsum, Tensor.cumsum) and self._counts_tokens(*args, **kwargs):
+            step.has_counted = True
+            return step.positions.long() + 1
         return func(*args, **kwargs)
+
+    def _counts_tokens(self, x: Tensor, dim: int = 0, **_: Any) -> bool:
+        """As a model does that numbers the tokens which are not padding."""
+        is_row = x.ndim == 2 and dim in (1, -1) and self._step.is_length(x.shape[1])
+        return is_row and not x.is_floating_point() and not self._step.layers
 
 
 @contextmanager

@@ -76,14 +76,15 @@ def takes_embeddings(model: Any, ids: Tensor) -> bool:
     def first_inputs(**inputs: Tensor) -> tuple[Tensor, ...]:
         with suppress(Exception):
             try:
-                model(**inputs, use_cache=False)
+                model(**inputs, **numbered, use_cache=False)
             except _ReachedError as reached:
                 return reached.args
         return ()
 
     if model.config.is_encoder_decoder or not (layers := layers_of(model)):
         return False
-    table = model.get_input_embeddings()
+    table, positions = model.get_input_embeddings(), torch.arange(ids.shape[1], device=ids.device)
+    numbered = {"position_ids": positions[None]} if takes(model, "position_ids") else {}
     with torch.no_grad(), layers[0].register_forward_pre_hook(stop, with_kwargs=True):
         theirs = first_inputs(inputs_embeds=(embeddings := table(ids)))
         with table.register_forward_hook(lambda *_: embeddings):
@@ -116,8 +117,9 @@ class Trial:
         self._own_noise = max(_LEAST_NOISE, _rounding_noise(model.dtype, ids.device))
 
     @property
-    def source_width(self) -> int | None:
-        return None if self._encoded is None else int(self._encoded[0].shape[2])
+    def encoded(self) -> tuple[type, int] | None:
+        """The class and the width of the encoder's result."""
+        return self._encoded and (type(self._encoded), self._encoded[0].shape[2])
 
     def read(self) -> tuple[Reading, str | None]:
         """The way to run it that gives its logits, or else the plainest and what is wrong."""

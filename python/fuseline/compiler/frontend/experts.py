@@ -26,7 +26,8 @@ def _forward(experts: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         y = experts._apply_gate(projected(y, "gate_up_proj"))
     else:
         y = experts.act_fn(projected(y, "up_proj"))
-    return (projected(y, "down_proj") * shares[..., None]).sum(1).to(x.dtype)
+    mixed: Tensor = (projected(y, "down_proj") * shares[..., None]).sum(1)
+    return mixed.to(x.dtype)
 
 
 @contextmanager

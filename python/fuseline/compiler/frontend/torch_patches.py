@@ -6,6 +6,7 @@ mended or moved what is patched.
 
 import builtins
 import contextlib
+import functools
 import gc
 import logging
 import os
@@ -346,6 +347,7 @@ def value_reader(method: str, note: Callable[[Tensor], None]) -> AbstractContext
     """Export shows nothing of `x.item()` and its kin, if `x` is a real tensor."""
     plain = getattr(Tensor, method)
 
+    @functools.wraps(plain)  # A torch function mode goes by its name.
     def reading(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling() and type(x) in (Tensor, torch.nn.Parameter):
             note(x)

@@ -178,7 +178,7 @@ class _FloatNibbles(BlockFormat):
 def is_mxfp4(weight: Tensor) -> bool:
     """Whether that format holds it exactly. A matrix as plain as all zeros does not count."""
     rows = weight.flatten(0, -2)
-    if rows.shape[1] % MXFP4.group or len(rows[:_GLANCE].abs().unique()) < len(_E2M1):  # type: ignore[no-untyped-call]
+    if rows.shape[1] % MXFP4.group or len(rows[:_GLANCE].abs().unique()) < len(_E2M1):
         return False
     pieces = rows[:_GLANCE], *rows.split(max(_PIECE // rows.shape[1], 1))
     return all(x.isfinite().all() and MXFP4.round_trip(x).equal(x.float()) for x in pieces)
