@@ -25,6 +25,7 @@ from fuseline import FuselineError, FuselineWarning
 from tests.cases.case import net, trained
 from tests.cases.models import architecture
 from tests.harness import home
+from tests.test_generators import assert_follows
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
 X = torch.randn(3, 6)
@@ -234,7 +235,7 @@ def test_state_is_refused():
         fuseline.accelerate(model)(X)
 
 
-def test_a_decoder_scores_natively_and_generates_in_pytorch():
+def test_a_decoder_scores_natively_and_keeps_a_cache_in_pytorch():
     model = architecture("LlamaForCausalLM", intermediate_size=32, **SMALL)
     fast, ids = fuseline.accelerate(model, max_length=16), torch.randint(1, 50, (1, 5))
     result = fast(ids)
@@ -242,7 +243,29 @@ def test_a_decoder_scores_natively_and_generates_in_pytorch():
     with pytest.raises(FuselineError, match="keeps no cache"):
         fast(ids[:, :1], past_key_values=result.past_key_values)
     with pytest.warns(FuselineWarning, match=r"fuseline\.llm\.compile"):
-        assert_close(fast.generate(ids, max_new_tokens=4), model.generate(ids, max_new_tokens=4))
+        cache = fast(ids, use_cache=True).past_key_values
+    assert cache.get_seq_length() == 5
+    with pytest.raises(FuselineError, match="keeps no cache"):
+        fast.generate(ids, past_key_values=result.past_key_values)
+
+
+def noisy(x, generator):
+    return x * torch.randn(x.shape, generator=generator)
+
+
+def test_a_generator_of_the_module_seeds_its_calls(compiles):
+    model = net(lambda m, x: noisy(x, m.noise.sources[0]))
+    model.noise = SimpleNamespace(sources=[torch.Generator()])
+    fast, before = fuseline.accelerate(model), model.noise.sources[0].get_state()
+    assert_follows(fast.noise.sources[0], lambda: fast(X))
+    assert len(compiles) == 1 and torch.equal(model.noise.sources[0].get_state(), before)
+
+
+def test_a_generator_may_be_an_argument(compiles):
+    fast = fuseline.accelerate(net(lambda m, x, generator: noisy(x, generator)))
+    for generator in torch.Generator(), torch.Generator():
+        assert_follows(generator, functools.partial(fast, X, generator))
+    assert len(compiles) == 1
 
 
 def test_images_have_a_dynamic_batch_and_a_program_for_each_size(compiles):

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import is_dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.utils._pytree import keystr, tree_flatten, tree_leaves_with_path
 
 from fuseline.compiler.frontend.pytree_nodes import registering
@@ -59,6 +59,8 @@ def _described(x: Any) -> object:
         return type(x), x
     if isinstance(x, float):
         return x.hex()
+    if isinstance(x, Generator):
+        return Generator  # A program takes any, and seeds the call from it.
     if isinstance(x, NoCache):
         x.refuse()
     raise UnsupportedCallError(f"a program cannot take a {type(x).__name__}")

@@ -12,7 +12,7 @@ class NoCache:
     def refuse(self) -> NoReturn:
         raise FuselineError(
             "the call that gave these past_key_values ran a program, which keeps no cache.\n"
-            "Generate with fuseline.llm.compile, or pass use_cache=True for PyTorch to run it."
+            "Call generate with the whole text, or pass use_cache=True for PyTorch to run it."
         )
 
     def __repr__(self) -> str:

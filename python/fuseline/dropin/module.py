@@ -5,26 +5,30 @@ import functools
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fuseline.compiler.frontend.python_state.dry_run import default_generators
 from fuseline.dropin import weights
 from fuseline.dropin.axes import Bounds
 from fuseline.dropin.calls import Binder, Call, UnsupportedCallError
 from fuseline.dropin.changes import Watch, configs_of
 from fuseline.dropin.decoders import mark_missing_cache
+from fuseline.dropin.language_models import Capacity, LanguageModels
 from fuseline.dropin.programs import Programs
 from fuseline.errors import FuselineError, FuselineWarning
 from fuseline.program import Program
+from fuseline.runtime.language_model import LanguageModel
 
 _ATTRIBUTE = "_accelerator"
 _HOST = torch.device("cpu")
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
-_in_pytorch = ContextVar("in_pytorch", default=False)
+_in_pytorch = ContextVar["Accelerator | None"]("in_pytorch", default=None)
 
 
 class _PartHook:
@@ -47,11 +51,12 @@ class Accelerator:
     ) -> None:
         self.module, self.bounds, self.options = module, bounds, dict(options)
         self.home = home  # where the weights are, as far as the caller knows
-        self.kind: type[nn.Module] = type(module).__bases__[-1]
+        self.kind: type[nn.Module] = type(module).__bases__[1]
         self._own_forward = vars(module).pop("forward", None)
         self._forward = self._own_forward or self.kind.forward.__get__(module)
         self._binder = Binder(inspect.signature(self._forward))
         self._programs, self._lock = Programs(bounds), threading.RLock()
+        self._language_models = LanguageModels(bounds.max_length)
         self._watch: Watch | None = None
         self._stays_home = False  # whether PyTorch computes with the weights on a GPU
         self._causes: set[str] = set()
@@ -63,6 +68,8 @@ class Accelerator:
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch._C._get_tracing_state() or torch._C._get_dispatch_mode(_FAKE_MODE):
             raise FuselineError("an accelerated module cannot be traced. Use the original model.")
+        if self.is_in_pytorch:
+            return self._forward(*args, **kwargs)
         try:
             call = self._binder.bind(args, kwargs)
             program = self._program_for(call)
@@ -72,12 +79,38 @@ class Accelerator:
             result = program(*call.args, **call.kwargs)
             mark_missing_cache(result, vars(self.module).get("config"), call.kwargs)
             return result
-        self.fall_back(cause)
-        token = _in_pytorch.set(True)
-        try:
+        with self.in_pytorch(cause):
             return self._forward(*args, **kwargs)
+
+    @property
+    def is_in_pytorch(self) -> bool:
+        return _in_pytorch.get() is self
+
+    @contextmanager
+    def in_pytorch(self, cause: str) -> Iterator[None]:
+        """PyTorch runs all of the module meanwhile, for this one cause."""
+        self.fall_back(cause)
+        token = _in_pytorch.set(self)
+        try:
+            yield
         finally:
             _in_pytorch.reset(token)
+
+    @contextmanager
+    def language_model(self, need: Capacity) -> Iterator[LanguageModel]:
+        """It has the present weights, and is the caller's alone meanwhile."""
+        module, models = self.module, self._language_models
+        with models.turn:
+            with self._lock, torch.inference_mode(False), torch.no_grad():
+                self._check(Call((), {}), self._current_watch())
+                if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+                    raise UnsupportedCallError(
+                        "forward has a hook or a wrapper, which a token loop cannot call"
+                    )
+                if (lm := models.find(need)) is None:
+                    lm = models.compile(module, self.plain, need, self._compile_options)
+                    self._rest()
+            yield lm
 
     def _program_for(self, call: Call) -> Program:
         if (watch := self._watch) is None or not watch.holds():
@@ -92,9 +125,13 @@ class Accelerator:
 
     def _current_watch(self) -> Watch:
         if self._watch is None or not self._watch.holds():
-            self._programs.clear()
+            self._drop_programs()
             self._watch = Watch(self.module)
         return self._watch
+
+    def _drop_programs(self) -> None:
+        self._programs.clear()
+        self._language_models.clear()
 
     def _check(self, call: Call, watch: Watch) -> None:
         if watch.training is not None:
@@ -118,10 +155,18 @@ class Accelerator:
             raise UnsupportedCallError("autocast is on, where accelerate takes a dtype")
 
     def _compile(self, call: Call) -> Program:
-        program = self._programs.compile(self.plain, call, self.home, self.options)
-        if not self._stays_home:
-            self._move(weights.in_file)  # anew, as the compile has read the old one into memory
+        program = self._programs.compile(self.plain, call, self.home, self._compile_options)
+        self._rest()
         return program
+
+    @property
+    def _compile_options(self) -> dict[str, Any]:
+        own = "metal" if self.home.type == "mps" else self.home
+        return self.options | {"device": self.options.get("device") or own}
+
+    def _rest(self) -> None:
+        if not self._stays_home:
+            self._move(weights.in_file)  # anew, as a compile has read the old one into memory
 
     def _move(self, moved: Callable[[list[Tensor]], list[Tensor]]) -> None:
         """Their values stay, and so do the programs."""
@@ -136,7 +181,8 @@ class Accelerator:
         """Makes ready for PyTorch to compute with the module, if it may."""
         if cause in self._causes:
             return
-        hint = " fuseline.llm.compile generates text." if "cache" in cause.lower() else ""
+        is_a_step = "keeps no cache" in cause or cause.endswith("Cache")
+        hint = " generate and fuseline.llm.compile keep their own." if is_a_step else ""
         if self.options.get("fallback") == "error":
             raise FuselineError(f'{cause}.\nWith fallback="torch" PyTorch runs the call.{hint}')
         warnings.warn(f"PyTorch runs this call: {cause}.{hint}", FuselineWarning, stacklevel=1)
@@ -156,7 +202,7 @@ class Accelerator:
                 return
             if (home := pairs[0][1].device).type == "meta":
                 raise FuselineError("an accelerated module cannot move to the meta device.")
-            self._programs.clear()
+            self._drop_programs()
             self._move(lambda own: weights.on_device(own, self.home))
             self.kind._apply(module, convert, recurse)
             for part in module.modules():
@@ -169,7 +215,10 @@ class Accelerator:
             self._causes.clear()
 
     def plain(self, device: torch.device | None = None) -> nn.Module:
-        """A model of the original class with the present weights, which it may share."""
+        """A model of the original class with the present weights, which it may share.
+
+        It has the module's own generators, so that its program follows their seeds.
+        """
 
         def replaced(tensors: list[Tensor]) -> list[Tensor]:
             values = zip(tensors, weights.on_device(tensors, device or self.home), strict=True)
@@ -179,7 +228,7 @@ class Accelerator:
             state = {name: x for name, x in vars(self.module).items() if name != _ATTRIBUTE}
             state.pop("forward", None)  # a caller's wrapper, around ours
             state |= {"forward": self._own_forward} if self._own_forward else {}
-            return _copied(self.module, state, self.kind, replaced, ())
+            return _copied(self.module, state, self.kind, replaced, (), torch.Generator)
 
 
 def _copied(
@@ -188,8 +237,9 @@ def _copied(
     kind: type[nn.Module],
     replaced: Callable[[list[Tensor]], list[Tensor]],
     shared: Sequence[object],
+    *shared_types: type,
 ) -> nn.Module:
-    """As a `kind`, with other tensors. The user's hooks are not copied, nor is what is `shared`."""
+    """As a `kind`, with other tensors. The user's hooks are not copied, nor is what is shared."""
     twin, tensors = object.__new__(kind), weights.tensors_of(model)
     hooks = (x for part in model.modules() for x in (part._forward_hooks, part._forward_pre_hooks))
     kept = [*tensors, *shared]
@@ -198,7 +248,11 @@ def _copied(
     tensors = [*filter(weights.is_ordinary, tensors)]
     memo |= zip(map(id, tensors), replaced(tensors), strict=True)
     try:
-        vars(twin).update(copy.deepcopy(state, memo))
+        copied = copy.deepcopy(state, seen := dict(memo))
+        originals = seen.get(id(seen), ())  # which deepcopy keeps alive, however deep they are
+        if found := {id(x): x for x in originals if isinstance(x, shared_types)}:
+            copied = copy.deepcopy(state, memo | found)
+        vars(twin).update(copied)
     except Exception as error:
         raise FuselineError(
             f"accelerate needs a copy of the model, which failed: {error}"
@@ -220,7 +274,7 @@ class Accelerated:
     _accelerator: Accelerator
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls.__bases__[-1](*args, **kwargs)  # as in a slice of an nn.Sequential
+        return cls.__bases__[1](*args, **kwargs)  # as in a slice of an nn.Sequential
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._accelerator.apply(fn, recurse)
@@ -249,8 +303,14 @@ def _subclass(kind: type[nn.Module]) -> type[nn.Module]:
     members["__qualname__"] = kind.__qualname__
     if isinstance(getattr(kind, "device", None), property):
         members["device"] = property(lambda self: self._accelerator.home)
+    bases: tuple[type, ...] = Accelerated, kind
+    if any(x.__module__ == "transformers.generation.utils" for x in kind.__mro__):
+        from fuseline.dropin import generation
+
+        bases += (generation.Generating,)
+        members |= generation.members_for(kind)
     make: Any = type(kind)
-    subclass: type[nn.Module] = make(kind.__name__, (Accelerated, kind), members)
+    subclass: type[nn.Module] = make(kind.__name__, bases, members)
     return subclass
 
 
@@ -271,6 +331,7 @@ def accelerated(
 
     kind: type = type(model)
     with torch.inference_mode(False):
-        module = _copied(model, vars(model), _subclass(kind), replaced, configs_of(model))
+        shared = *configs_of(model), *default_generators()
+        module = _copied(model, vars(model), _subclass(kind), replaced, shared)
     vars(module)[_ATTRIBUTE] = Accelerator(module, home or _HOST, bounds, options)
     return module

@@ -111,8 +111,7 @@ class Programs:
         with registering(given := (call.args, call.kwargs)):
             examples = tree_map_only(Tensor, lambda x: x.detach().to(home, copy=True), given)
             tensors = [x for x in tree_leaves(examples) if isinstance(x, Tensor)]
-        device = options.get("device") or ("metal" if home.type == "mps" else home)
-        options = {**options, "device": device, "dynamic_shapes": dynamic_shapes(tensors, axes)}
+        options = {**options, "dynamic_shapes": dynamic_shapes(tensors, axes)}
         program = api.compile(_bare_forward(model(), call), *examples, **options)
         program._reloader = None  # which keeps some of the weights
         _check_bounds(call, axes, [program])
