@@ -4,7 +4,7 @@ project(fuseline_examples LANGUAGES CXX)
 
 find_package(fuseline REQUIRED)
 
-foreach(name classify control generate)
+foreach(name classify control generate transcribe)
   add_executable(${name} ${name}.cpp)
   target_link_libraries(${name} PRIVATE fuseline::runtime)
 endforeach()

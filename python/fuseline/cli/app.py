@@ -108,6 +108,37 @@ def generate(
 
 
 @app.command()
+def transcribe(
+    model: Annotated[str, Argument(help="A speech model's Hugging Face name or folder.")],
+    file: Annotated[Path, Argument(help="A recording of any length: WAV, FLAC, Ogg or MP3.")],
+    language: Annotated[
+        str | None, Option(help="Such as 'de' or 'german'. By default it is detected.")
+    ] = None,
+    beams: Annotated[
+        int | None, Option(min=1, help="Of the search. By default 5, as in transformers.")
+    ] = None,
+    timestamps: Annotated[
+        bool, Option("--timestamps", help="Print a line for each segment, with its seconds.")
+    ] = False,
+    device: Device = "auto",
+    dtype: Dtype = None,
+    quantize: Quantize = None,
+    as_json: AsJson = False,
+) -> None:
+    """Prints the text of a sound file."""
+    with reporting_errors():
+        from fuseline.cli.sound import read_sound
+
+        sound = read_sound(file)
+
+        from fuseline.cli import transcript
+
+        recognizer = transcript.Recognizer(model, device, dtype, quantize)
+        result = recognizer.transcribe(sound, language, beams, timestamps=timestamps)
+        show(as_json, result, transcript.as_text(result))
+
+
+@app.command()
 def selftest(
     device: Annotated[
         list[str] | None, Option(help="cuda, cuda:1, metal or cpu. By default, all present.")

@@ -24,7 +24,7 @@ def compile_model(
 
     precision = getattr(torch, dtype) if dtype else None
     return fuseline.llm.compile(
-        name, max_length=max_length, device=device, dtype=precision, **options
+        name, max_length=max_length, device=device, dtype=precision, pictures=False, **options
     )
 
 

@@ -1,0 +1,45 @@
+"""`fuseline transcribe` reads what people record, and says what is wrong with the rest."""
+
+import numpy as np
+import pytest
+import soundfile
+import transformers
+
+from fuseline.cli.sound import read_sound
+from fuseline.cli.transcript import as_text
+from tests.tools.test_commands import fuseline
+
+
+def tone(rate):
+    return np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
+
+
+@pytest.mark.parametrize(("name", "rate"), [("a.wav", 8_000), ("a.flac", 44_100)])
+def test_channels_are_mixed_and_resampled(tmp_path, name, rate):
+    soundfile.write(tmp_path / name, tone(rate)[:, None] * [0.8, 0.2], rate)
+    samples = read_sound(tmp_path / name).at(16_000)
+    np.testing.assert_allclose(samples[500:-500], tone(16_000)[500:-500] / 2, atol=1e-3)
+
+
+def test_bad_files_and_models(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.wav").write_text("These are words, and no sound.")
+    soundfile.write("empty.wav", np.zeros(0), 16_000)
+    soundfile.write("nan.wav", np.full(9, np.nan), 16_000, "FLOAT")
+    soundfile.write("tone.wav", tone(16_000), 16_000)
+    transformers.BertConfig().save_pretrained("bert")
+    for given, message in {
+        "bert absent.wav": "'absent.wav': No such file",
+        "bert bert": "Is a directory",
+        "bert text.wav": "Cannot read 'text.wav' as sound",
+        "bert empty.wav": "has no samples",
+        "bert nan.wav": "not finite",
+        "bert tone.wav": "a bert model does not recognise speech",
+        "whisper.fuse tone.wav": "holds no tokenizer",
+    }.items():
+        assert message in fuseline(f"transcribe {given}", code=1)
+
+
+def test_a_segment_may_have_no_end():
+    segments = [{"start": 0, "end": 1.5, "text": "One."}, {"start": 1.5, "end": None, "text": "Tw"}]
+    assert as_text({"segments": segments}) == "    0.00     1.50  One.\n    1.50        ?  Tw"
