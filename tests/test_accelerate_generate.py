@@ -16,7 +16,7 @@ from fuseline.llm import LanguageModel
 from tests.cases.case import net
 from tests.llm.families import decoder, text
 from tests.llm.test_encoder_decoders import bart, padded_sources, sounds, whisper
-from tests.llm.test_pictures import smolvlm, with_pictures
+from tests.llm.test_pictures import qwen3_vl, with_grids
 
 pytestmark = pytest.mark.xdist_group("accelerate-generate")
 PROMPTS = {"input_ids": text(7, batch=2), "attention_mask": torch.ones(2, 7, dtype=torch.long)}
@@ -239,6 +239,24 @@ def test_an_encoder_decoder(settings):
     same(bart, **padded_sources() | settings)
 
 
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"decoder_start_token_id": 9}, "own start token"),
+        ({"attention_mask": padded_sources()["attention_mask"].flip(1)}, "on the right"),
+        (
+            {"decoder_input_ids": PADDED["input_ids"]}
+            | {"decoder_attention_mask": PADDED["attention_mask"]},
+            "has padding",
+        ),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_what_pytorch_runs_of_an_encoder_decoder(given, cause):
+    with pytest.warns(FuselineWarning, match=cause):
+        same(bart, **padded_sources() | given, max_new_tokens=6)
+
+
 def test_speech_with_its_language_detected(on_host):
     model, fast = pair(speech)
     assert_close(fast.detect_language(sounds()), model.detect_language(sounds()))
@@ -256,6 +274,7 @@ def test_a_long_recording_with_timestamps():
     assert len(expected["segments"][0]) >= 3
 
 
-def test_pictures():
-    given = [with_pictures("smolvlm", text(12), [[3]], seed) for seed in (0, 1)]
-    assert same(smolvlm, **given[0]).tolist() != same(smolvlm, **given[1]).tolist()
+def test_pictures(compiles):
+    """transformers notes this model's positions in it, which must not count as a change."""
+    replies = [same(qwen3_vl, **with_grids([grid])).tolist() for grid in ((3, 4), (4, 3))]
+    assert replies[0] != replies[1] and len(compiles) == 1

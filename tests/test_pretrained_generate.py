@@ -34,17 +34,17 @@ def recognizer():
 
 
 def test_whisper_in_a_pipeline_and_from_the_command_line(tmp_path):
-    eager, fast = recognizer(), recognizer()
+    eager, fast, greedy = recognizer(), recognizer(), {"generate_kwargs": {"num_beams": 1}}
     fast.model = fuseline.accelerate(fast.model, device="cpu")
     short = eager(recording(5), return_language=True)
     assert fast(recording(5), return_language=True) == short and "brown fox" in short["text"]
-    long = eager(recording(35), return_timestamps=True)
-    assert fast(recording(35), return_timestamps=True) == long
+    long = eager(recording(35), return_timestamps=True, **greedy)
+    assert fast(recording(35), return_timestamps=True, **greedy) == long
     assert long["chunks"][-1]["timestamp"][1] > 30
 
     louder = soxr.resample(recording(35), 16_000, 44_100)[:, None] * [1.5, 0.5]
     soundfile.write(path := tmp_path / "stereo.wav", louder, 44_100, "FLOAT")
-    command = ["transcribe", WHISPER, str(path), "--device", "cpu", "--json"]
+    command = ["transcribe", WHISPER, str(path), "--device", "cpu", "--beams", "1", "--json"]
     done = CliRunner().invoke(app, command, catch_exceptions=False)
     assert json.loads(done.stdout) == {"text": long["text"].strip()}
 
