@@ -38,12 +38,13 @@ def test_whisper_in_a_pipeline_and_from_the_command_line(tmp_path):
     fast.model = fuseline.accelerate(fast.model, device="cpu")
     short = eager(recording(5), return_language=True)
     assert fast(recording(5), return_language=True) == short and "brown fox" in short["text"]
-    long = eager(recording(35), return_timestamps=True, **greedy)
-    assert fast(recording(35), return_timestamps=True, **greedy) == long
+    original = soxr.resample(recording(35), 16_000, 44_100)
+    samples = soxr.resample(original, 44_100, 16_000)  # as the command will hear them
+    long = eager(samples, return_timestamps=True, **greedy)
+    assert fast(samples, return_timestamps=True, **greedy) == long
     assert long["chunks"][-1]["timestamp"][1] > 30
 
-    louder = soxr.resample(recording(35), 16_000, 44_100)[:, None] * [1.5, 0.5]
-    soundfile.write(path := tmp_path / "stereo.wav", louder, 44_100, "FLOAT")
+    soundfile.write(path := tmp_path / "stereo.wav", original[:, None] * [0, 2], 44_100, "FLOAT")
     command = ["transcribe", WHISPER, str(path), "--device", "cpu", "--beams", "1", "--json"]
     done = CliRunner().invoke(app, command, catch_exceptions=False)
     assert json.loads(done.stdout) == {"text": long["text"].strip()}

@@ -206,7 +206,7 @@ def test_the_examples_that_assume_a_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sizes = {"n_embd": 16, "n_layer": 1, "n_head": 1, "vocab_size": 50, "n_positions": 2048}
     decoder = architecture("GPT2LMHeadModel", bos_token_id=0, eos_token_id=0, **sizes)
-    monkeypatch.setattr("fuseline.llm.compiler._pretrained", lambda *_: decoder)
+    monkeypatch.setattr("fuseline.llm.compiler.load_pretrained", lambda *_: decoder)
     vision = architecture("ResNetForImageClassification", hidden_sizes=[8], depths=[1])
     ids = torch.randint(1, 50, (2, 5))
     scopes = {
