@@ -33,6 +33,7 @@ def model_for(device: str) -> Any:
 @torch.no_grad()
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     model = model_for(device)
     features = torch.randn(1, model.config.num_mel_bins, 3000) / 2

@@ -252,7 +252,7 @@ void generates() {
   };
   CHECK(with(R"({"eos_token_id": 4, "num_beams": 1})") == Ids{2, 3, 4});
   CHECK_FAILS(BAD_ARGUMENT, "invalid JSON", with("{"));
-  CHECK_FAILS(BAD_ARGUMENT, "sets num_beams to 2", with(R"({"num_beams": 2})"));
+  CHECK_FAILS(BAD_ARGUMENT, "num_beams is 2, and max_beams is 1", with(R"({"num_beams": 2})"));
   CHECK_FAILS(BAD_ARGUMENT, "format version 1", with(R"({"repetition_penalty": 1.1})"));
 }
 

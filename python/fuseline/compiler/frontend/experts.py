@@ -16,10 +16,12 @@ _NAME = "fuseline"
 def _forward(experts: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
     def projected(y: Tensor, name: str) -> Tensor:
         weight = getattr(experts, name)
-        y = torch.ops.fuseline.gathered_linear(
+        out: Tensor = torch.ops.fuseline.gathered_linear(
             y, weight.mT if experts.is_transposed else weight, chosen
         )
-        return y.add(getattr(experts, f"{name}_bias")[chosen]) if experts.has_bias else y
+        if experts.has_bias:
+            out = out + getattr(experts, f"{name}_bias")[chosen]
+        return out
 
     y = x[:, None].expand(-1, chosen.shape[1], -1)
     if experts.has_gate:
