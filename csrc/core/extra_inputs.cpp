@@ -116,7 +116,8 @@ std::vector<ExtraInputs::Call> ExtraInputs::source_calls(const Method& method,
       shape[0] = 1;
       call.tensors.push_back({x.data + row * bytes_in(x.dtype, shape), x.dtype, shape});
       if (!varies || shape.size() < 2 || shape[1] != main.shape[1]) continue;
-      if ((shape[1] = spans[row].second) == 0) fail<BadInput>("Source ", row, " is empty.");
+      shape[1] = spans[row].second;
+      if (shape[1] == 0) fail<BadInput>("Source ", row, " is empty.");
       if (spans[row].first > 0) fail<BadInput>("A source must be padded on the right.");
       if (shape[1] > first.max_shape[1]) {
         fail<BadInput>("Source ", row, " has the length ", shape[1], ", and the most is ",
