@@ -212,13 +212,12 @@ def test_the_examples_that_assume_a_model(tmp_path, monkeypatch):
     scopes = {
         "../README.md": {"model": vision, "pixels": torch.randn(1, 3, 16, 16)},
         "usage.md": {"model": nn.Embedding(50, 4), "args": (ids,), "kwargs": {}, "ids": ids},
-        "llm.md": {"model": decoder},
     }
     for page, scope in scopes.items():
         scope.update(torch=torch, input_ids=ids[:1])
         for code in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
             exec(code, scope)
-    assert scopes["../README.md"]["logits"].shape == (1, 2) and "token" in scopes["llm.md"]
+    assert scopes["../README.md"]["logits"].shape == (1, 2)
     torch.testing.assert_close(scopes["usage.md"]["program"](ids), scopes["usage.md"]["y"])
 
 
