@@ -45,7 +45,7 @@ def on_host(monkeypatch):
     found, stream = [], LanguageModel.stream
 
     def watched(*args, **settings):
-        found.extend(type(x).__name__ for x in settings["logits_processor"] or ())
+        found.extend(type(x).__name__ for own in settings["logits_processor"] or () for x in own)
         return stream(*args, **settings)
 
     monkeypatch.setattr(LanguageModel, "stream", watched)
@@ -92,7 +92,7 @@ def same(make, *args, **given):
         ({"do_sample": True, "top_k": 1, "temperature": 3.0, "num_return_sequences": 2}, []),
         ({"do_sample": True, "top_p": 1e-6}, []),
         ({"do_sample": True, "min_p": 1.0, "top_k": 0}, ["MinPLogitsWarper"]),
-        ({"no_repeat_ngram_size": 1}, ["NoRepeatNGramLogitsProcessor"]),
+        ({"no_repeat_ngram_size": 1}, []),
         (
             {"sequence_bias": [[[9], 9.0]], "repetition_penalty": 3.0},
             ["SequenceBiasLogitsProcessor", "RepetitionPenaltyLogitsProcessor"],

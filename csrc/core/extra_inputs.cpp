@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/json.h"
 
 namespace fuseline {
 namespace {
@@ -64,6 +65,17 @@ std::vector<std::pair<int64_t, int64_t>> unmasked(const NamedTensors& inputs, co
   return spans;
 }
 
+bool has_padding(const NamedTensors& inputs) {
+  const auto found = inputs.find(kMask);
+  if (found == inputs.end()) return false;
+  const Tensor& mask = found->second;
+  const int64_t size = size_of(mask.dtype), bytes = bytes_in(mask.dtype, mask.shape);
+  for (int64_t at = 0; at < bytes; at += size) {
+    if (!has_nonzero(mask.data + at, size)) return true;
+  }
+  return false;
+}
+
 const Method* find_method(const Plan& plan, std::string_view name) {
   const auto found = std::ranges::find(plan.methods, name, &Method::name);
   return found == plan.methods.end() ? nullptr : &*found;
@@ -106,6 +118,11 @@ std::vector<ExtraInputs::Call> ExtraInputs::source_calls(const Method& method,
   }
   const Port& first = method.inputs[0];
   const bool varies = first.shape.size() > 1 && first.min_shape[1] < first.max_shape[1];
+  // Whisper's kind, which has languages, hears its padding as silence.
+  if (!varies && has_padding(inputs) && !Json::parse(*model_.limits().source).find("languages")) {
+    fail<BadInput>("attention_mask has padding, and the program's sources have one length.\n",
+                   "Compile with an example whose dynamic_shapes lets axis 1 vary.");
+  }
   const auto spans = varies ? unmasked(inputs, main) : decltype(unmasked(inputs, main)){};
   std::vector<Call> calls(main.shape[0]);
   for (int64_t row = 0; Call& call : calls) {

@@ -119,6 +119,12 @@ void read_beams(const Generation& model, UnreadSettings& settings, GenerationCon
     if (!json->is_number()) fail("length_penalty must be a number, not ", json->text(), ".");
     config.length_penalty = static_cast<float>(json->number());
   }
+  if (const Json* json = settings.take("renormalize_logits"); json && json->text() != "false") {
+    if (json->text() != "true") {
+      fail("renormalize_logits must be True or False, not ", json->text(), ".");
+    }
+    config.renormalize_logits = true;
+  }
   if (const Json* json = settings.take("early_stopping"); json && json->text() != "false") {
     if (json->text() != "true" && json->text() != R"("never")") {
       fail("early_stopping must be True, False or \"never\", not ", json->text(), ".");

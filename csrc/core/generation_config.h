@@ -19,6 +19,7 @@ struct GenerationConfig {
   enum class EarlyStopping { Heuristic, Always, Never };  // transformers' False, True and "never"
   int64_t num_beams = 1;
   float length_penalty = 1;
+  bool renormalize_logits = false;  // It changes no choice of one token, only a beam's score.
   EarlyStopping early_stopping = EarlyStopping::Heuristic;
 
   // How an encoder-decoder's reply begins. A language that is to be detected is `kDetected`.

@@ -202,6 +202,9 @@ void Generator::process_on_host(Prompts replies, std::span<float> scores) const 
     const auto own = scores.subspan(n * vocabulary, vocabulary);
     std::vector<int64_t> text = texts_[row];
     text.resize(fed_[row].size());
+    if (row < options_.padding.size()) {  // transformers counts it as text.
+      text.insert(text.begin(), options_.padding[row].begin(), options_.padding[row].end());
+    }
     text.insert(text.end(), replies[n].begin(), replies[n].end());
     ban_repeats(text, config_.no_repeat_ngram_size, own);
     if (processing_) processing_->apply(row, replies[n], own);

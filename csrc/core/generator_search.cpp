@@ -67,6 +67,9 @@ void Generator::search() {
       log_softmax(std::span(scores).subspan(n * vocabulary, vocabulary));
     }
     process_on_host(replies, scores);
+    for (int64_t n = 0; config_.renormalize_logits && n < prompts * count; ++n) {
+      log_softmax(std::span(scores).subspan(n * vocabulary, vocabulary));
+    }
     Forks forks;
     LanguageModel::Rows rows;
     for (int64_t row = 0; row < prompts; ++row) {

@@ -19,27 +19,36 @@ const char* setting_in_use(const GenerationConfig& config) {
   return config.min_new_tokens ? "min_new_tokens" : "min_length";
 }
 
-// As in transformers, a row's length includes its padding.
-Processing::Schedule schedule_of(const GenerationConfig& config, int64_t prompt_length,
-                                 int64_t padded_length, int64_t max_new_tokens) {
-  const bool forces_first = padded_length == 1 && !config.forced_bos_tokens.empty();
+// As in transformers, a row's length includes its padding, and the forced token is the second of
+// the ids, of which embeddings have none.
+Processing::Schedule schedule_of(const GenerationConfig& config, std::span<const int64_t> prompt,
+                                 int64_t padding, int64_t max_new_tokens) {
+  const int64_t prompt_length = std::ssize(prompt), padded_length = prompt_length + padding;
+  const bool is_embedded = prompt.front() < 0;
+  const bool forces_first =
+      (is_embedded || padded_length == 1) && !config.forced_bos_tokens.empty();
   const int64_t least = config.min_new_tokens.value_or(config.min_length - padded_length);
   const auto steps = static_cast<int32_t>(max_new_tokens);
   return {.prompt_length = static_cast<int32_t>(prompt_length),
           .begin_step = forces_first ? 1 : 0,
           .earliest_end_step = static_cast<int32_t>(std::clamp<int64_t>(least, 0, steps)),
-          .forced_first_step = forces_first ? 0 : -1,
+          .forced_first_step = forces_first ? int32_t{is_embedded} : -1,
           .forced_last_step = config.forced_eos_tokens.empty() ? -1 : steps - 1};
 }
 
 constexpr float kRuledOut = -std::numeric_limits<float>::infinity();
+
+// Padding need not be one, and embeddings are none.
+bool is_token(int64_t id, size_t vocabulary) { return static_cast<size_t>(id) < vocabulary; }
 
 }  // namespace
 
 void Processing::apply(size_t row, std::span<const int64_t> reply, std::span<float> scores) const {
   const auto first = marks.begin() + static_cast<ptrdiff_t>(row * scores.size());
   std::vector<uint8_t> own(first, first + std::ssize(scores));
-  for (const int64_t token : reply) own[token] |= kSeen;
+  for (const int64_t id : reply) {
+    if (is_token(id, own.size())) own[id] |= kSeen;
+  }
   const Schedule& schedule = schedules[row];
   const int64_t step = std::ssize(reply);
   const int forced = step == schedule.forced_last_step    ? kForcedLast
@@ -58,7 +67,7 @@ void Processing::apply(size_t row, std::span<const int64_t> reply, std::span<flo
 void ban_repeats(std::span<const int64_t> text, int64_t size, std::span<float> scores) {
   for (int64_t end = size - 1; size > 0 && end < std::ssize(text); ++end) {
     const bool repeats = std::ranges::equal(text.first(end).last(size - 1), text.last(size - 1));
-    if (repeats && text[end] >= 0) scores[text[end]] = kRuledOut;
+    if (repeats && is_token(text[end], scores.size())) scores[text[end]] = kRuledOut;
   }
 }
 
@@ -76,8 +85,8 @@ std::optional<Processing> plan_processing(const Generation& model, const Generat
                         std::vector<uint8_t>(prompts.size() * model.vocabulary)};
   for (size_t row = 0; row < prompts.size(); ++row) {
     const auto mark = [&](std::span<const int64_t> ids, Processing::Mark bit) {
-      for (const int64_t id : ids) {  // Padding need not be a token.
-        if (id >= 0 && id < model.vocabulary) processing.marks[row * model.vocabulary + id] |= bit;
+      for (const int64_t id : ids) {
+        if (is_token(id, model.vocabulary)) processing.marks[row * model.vocabulary + id] |= bit;
       }
     };
     std::span<const int64_t> padding;
@@ -89,9 +98,8 @@ std::optional<Processing> plan_processing(const Generation& model, const Generat
     mark(config.end_tokens, Processing::kEnd);
     mark(config.forced_bos_tokens, Processing::kForcedFirst);
     mark(config.forced_eos_tokens, Processing::kForcedLast);
-    const int64_t length = std::ssize(prompts[row]);
     processing.schedules.push_back(
-        schedule_of(config, length, length + std::ssize(padding), options.max_new_tokens));
+        schedule_of(config, prompts[row], std::ssize(padding), options.max_new_tokens));
   }
   return processing;
 }

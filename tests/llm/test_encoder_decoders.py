@@ -8,6 +8,7 @@ import torch
 
 import fuseline
 from fuseline import FuselineError
+from fuseline.runtime.language_model import LanguageModel
 from tests.llm.families import (
     SPECIAL,
     assert_close,
@@ -82,14 +83,74 @@ def test_a_padded_batch_of_sources(name, device):
 def test_another_source_is_never_taken_for_the_last(name, device):
     model, lm = served(name, device)
     start = {"decoder_input_ids": text(20, 5)}
+    first = torch.tensor([[model.generation_config.decoder_start_token_id]])
+    whole = {"decoder_input_ids": torch.cat([first, text(20, 5)], 1)}
     for source in (text(9), text(9, 2), text(9)[:, :1], text(48), text(9)):
-        assert_close(lm.logits(source, **start)[:, 1:], logits_of(model, source, **start))
+        assert_close(lm.logits(source, **whole), model(source, **whole).logits)
         assert_same_tokens(lm, model, 12, input_ids=source, num_beams=1, **start)
 
 
-def logits_of(model, source, decoder_input_ids):
-    start = torch.tensor([[model.generation_config.decoder_start_token_id]])
-    return model(source, decoder_input_ids=torch.cat([start, decoder_input_ids], 1)).logits[:, 1:]
+@grouped(["t5", "bart"])
+def test_a_source_without_a_mask_has_no_padding(name, device):
+    model, lm = served(name, device)
+    assert_same_tokens(lm, model, 9, input_ids=padded_sources()["input_ids"])
+    assert_same_tokens(lm, model, 9, input_ids=text(9).index_fill(1, torch.tensor(4), 0))
+
+
+@grouped(["bart"])
+def test_a_padded_start_of_the_reply(name, device):
+    model, lm = served(name, device)
+    given = padded_sources() | {"decoder_input_ids": text(4, 3, 2)}
+    right = torch.tensor([[1, 1, 0, 0], [1, 1, 1, 1]])
+    logits, kept = lm.logits(given, decoder_attention_mask=right), right.bool()
+    assert_close(logits[kept], model(**given, decoder_attention_mask=right).logits[kept])
+    left = right.flip(1)
+    for call, mask in (lm.generate, right), (lm.generate, left), (lm.logits, left):
+        with pytest.raises(FuselineError, match="decoder_input_ids has padding"):
+            call(given, decoder_attention_mask=mask)
+
+
+def test_a_model_whose_reply_may_begin_with_any_token():
+    import transformers
+
+    sizes = {"image_size": 8, "patch_size": 2, "embed_dim": 64, "window_size": 4}
+    encoder = transformers.DonutSwinConfig(**sizes, depths=[1], num_heads=[2])
+    decoder = config_of("mbart", **BART, max_position_embeddings=32)
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
+    model = random_model("AutoModelForImageTextToText", config)
+    model.generation_config.decoder_start_token_id = 1
+    given = {"pixel_values": torch.randn(1, 3, 8, 8), "decoder_input_ids": torch.tensor([[200]])}
+    lm = compiled(model, "cpu", max_beams=1, max_length=32)
+    assert assert_same_tokens(lm, model, 9, **given)[0, 0] == 200
+    with pytest.raises(FuselineError, match="sources have one length"):
+        lm.generate(given, attention_mask=[[1, 0]])
+
+
+@grouped(["bart"])
+def test_beams_on_renormalised_scores(name, device):
+    model, lm = served(name, device)
+    given = padded_sources() | {"suppress_tokens": [*range(120, 250)]}
+    own = assert_same_tokens(lm, model, 20, **given, renormalize_logits=True)
+    assert own.tolist() != assert_same_tokens(lm, model, 20, **given).tolist()
+
+
+@grouped(["bart"])
+def test_a_processor_that_does_the_work_of_a_setting(name, device):
+    from transformers import LogitsProcessorList, NoRepeatNGramLogitsProcessor
+
+    model, lm = served(name, device)
+    given = {"logits_processor": LogitsProcessorList([NoRepeatNGramLogitsProcessor(3)])}
+    with pytest.raises(FuselineError, match="no_repeat_ngram_size=None"):
+        lm.generate(text(9), 9, **given)
+    assert_same_tokens(lm, model, 9, input_ids=text(9), no_repeat_ngram_size=0, **given)
+
+
+@grouped(["whisper"])
+def test_speech_with_a_mask_and_another_end(name, device):
+    model, lm = served(name, device)
+    given = {"input_features": sounds()[:1], "attention_mask": (torch.arange(40) < 30).long()[None]}
+    whole = assert_same_tokens(lm, model, 8, **given)
+    assert_same_tokens(lm, model, 8, **given, eos_token_id=int(whole[0, -1]))
 
 
 @grouped(["bart"], ("cpu", "cuda"))
@@ -179,6 +240,15 @@ def test_a_source_and_a_search_from_c(name, device, tmp_path):
     source, expected = text(9)[0].tolist(), model.generate(text(9), max_new_tokens=12)
     assert from_c(path, source, 12) == [source + expected[0, 1:].tolist()]
     assert fuseline.llm.load(path).generate(np.array(source), 12).tolist() == expected.tolist()
+
+
+def test_a_header_whose_end_token_is_no_token():
+    model = bart()
+    model.generation_config.pad_token_id = None
+    flat = fuseline.llm.build(model, targets=["cpu"], max_batch=2, max_beams=1)._flat
+    flat.header["variants"][0]["generation"]["end_tokens"] = [1 << 40, *range(2, 100)]
+    lm = LanguageModel.from_flat(flat, "cpu")
+    assert 1 << 40 in lm.generate(padded_sources(), 20, num_beams=1)
 
 
 def test_a_model_that_counts_its_tokens_in_float16():

@@ -100,6 +100,7 @@ def test_padding_counts_as_in_transformers(served, lm):
     ids[0, 0] = first[0]  # masked out, and penalised all the same
     for settings in (
         {"repetition_penalty": 2.0, "forced_bos_token_id": 777, "eos_token_id": 2},
+        {"no_repeat_ngram_size": 1, "eos_token_id": 2},
         {"min_length": 9, "eos_token_id": first[::2], "pad_token_id": 7},
         {"min_length": 10, "eos_token_id": first, "forced_eos_token_id": 2},
     ):

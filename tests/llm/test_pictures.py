@@ -150,6 +150,9 @@ def test_embeddings_in_place_of_ids(name, device):
         embeddings = torch.randn(2, CHUNK + 9, 64, generator=torch.Generator().manual_seed(seed))
         given = {"inputs_embeds": embeddings, "attention_mask": mask, "repetition_penalty": 1.3}
         assert_same_tokens(lm, model, 8, **given)
+    for length in 1, 5:
+        given = {"inputs_embeds": embeddings[:, :length], "forced_bos_token_id": 7}
+        assert_same_tokens(lm, model, 4, **given, begin_suppress_tokens=[*range(8, 200)])
 
 
 @grouped(["gemma3"])

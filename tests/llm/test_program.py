@@ -94,4 +94,4 @@ def test_builds_without_device(setup):
 def test_an_ordinary_model_is_traced_once(monkeypatch):
     monkeypatch.delattr(StateFinder, "find")
     model = causal_model("llama", num_hidden_layers=1)
-    assert built_variant(CUDA_TARGET, model, 16, build=fuseline.llm.build)["generation"]
+    assert built_variant("metal", model, 16, build=fuseline.llm.build)["generation"]

@@ -75,9 +75,9 @@ class GenerationCall:
         if "input_ids" in inputs:
             inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
         mask = inputs.get(f"{prefix}attention_mask")
-        self._is_padded = mask is not None and not bool(mask.all())
-        if self._is_padded and self.has_encoder:
+        if mask is not None and self.has_encoder and not mask.all():
             raise UnsupportedCallError("decoder_input_ids has padding, which a program would skip")
+        self._has_gaps = mask is not None and bool((mask.long().diff() < 0).any())
         if mask is not None and not mask[..., -1:].all():
             raise UnsupportedCallError(
                 "a prompt is padded on the right, which a program would skip"
@@ -93,15 +93,18 @@ class GenerationCall:
     def start(self, lm: LanguageModel) -> Iterator[Any]:
         """Nothing of the checkpoint's settings is left on: transformers has merged them."""
         generation = lm._generation
-        source = generation.get("source")
-        if source and "languages" not in source and (self.ids[:, 0] != source["prompt"][0]).all():
+        source = generation.get("source", {})
+        if source.get("needs_start") and (self.ids[:, 0] != source["prompt"][0]).all():
             raise UnsupportedCallError("the reply does not begin with the model's own start token")
         vocabulary = generation["vocabulary"]
         ends = token_ids(self._ends, vocabulary)
-        frame = Frame(self.ids.shape[1], self._max_length, self._is_padded, ends, vocabulary)
+        frame = Frame(self.ids.shape[1], self._max_length, self._has_gaps, ends, vocabulary)
         settings = dict.fromkeys(generation["config"])
         settings |= settings_for(self.processors, self.config, frame)
-        settings |= {"eos_token_id": ends, "pad_token_id": self.config._pad_token_tensor}
+        pad, own_ends = self.config._pad_token_tensor, self.config._eos_token_tensor
+        if self.config.num_beams > 1 and own_ends is not None:
+            pad = pad or own_ends[0]  # as in transformers, whatever the criteria end on
+        settings |= {"eos_token_id": ends, "pad_token_id": pad}
         return lm.stream(self.inputs, self._count, **settings)
 
     def finish(self, steps: Iterator[Any], streamer: Any) -> Tensor:

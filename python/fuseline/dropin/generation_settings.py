@@ -29,7 +29,7 @@ class Frame(NamedTuple):
 
     width: int  # of the prompts' ids, which is 0 for embeddings
     max_length: int
-    is_padded: bool
+    has_gaps: bool  # of padding between tokens
     end_tokens: list[int]
     vocabulary: int
 
@@ -48,7 +48,7 @@ def _setting(x: Any, frame: Frame, earlier: dict[str, Any]) -> tuple[str, Any] |
     kind, width = type(x), frame.width
     if kind is hf.RepetitionPenaltyLogitsProcessor and not x.prompt_ignore_length:
         return "repetition_penalty", x.penalty
-    if kind is hf.NoRepeatNGramLogitsProcessor and not frame.is_padded:
+    if kind is hf.NoRepeatNGramLogitsProcessor and not frame.has_gaps:
         return "no_repeat_ngram_size", x.ngram_size
     if kind is hf.MinLengthLogitsProcessor and ids(x.eos_token_id) == frame.end_tokens:
         return "min_new_tokens", max(x.min_length - width, 0)
@@ -96,4 +96,5 @@ def settings_for(processors: list[Any], config: Any, frame: Frame) -> dict[str, 
     if config.num_beams > 1:
         names = "num_beams", "length_penalty", "early_stopping"
         settings |= {name: getattr(config, name) for name in names}
-    return settings | {"logits_processor": hf.LogitsProcessorList(rest) if rest else None}
+    # As one function, since a processor of a setting's own class would clash with it.
+    return settings | {"logits_processor": [hf.LogitsProcessorList(rest)] if rest else None}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import transformers
 
 from fuseline.errors import FuselineError
@@ -12,7 +13,7 @@ from fuseline.runtime.request import FILTERS, as_json
 _DEFAULTS = {"max_new_tokens", "max_length", "temperature", "top_k", "top_p", *FILTERS}
 # These leave the tokens as they are. Any other goes to the runtime, which applies or refuses it.
 _BYSTANDERS = {
-    *("do_sample", "renormalize_logits", "bos_token_id", "decoder_start_token_id"),
+    *("do_sample", "bos_token_id", "decoder_start_token_id"),
     # What `generate` returns, and how it computes it.
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
     *("return_dict_in_generate", "use_cache", "cache_config", "max_cache_len", "compile_config"),
@@ -39,6 +40,18 @@ def default_beams(model: Any) -> int:
     return max(own, _PIPELINES_BEAMS) if model.config.is_encoder_decoder else own
 
 
+def _prepends(model: Any, start: int) -> bool:
+    """Whether transformers puts the start token before `decoder_input_ids` that lack it."""
+    ids, _ = model._prepare_decoder_input_ids_for_generation(
+        batch_size=1,
+        model_input_name=model.main_input_name,
+        model_kwargs={"decoder_input_ids": torch.tensor([[start + 1]], device="cpu")},
+        decoder_start_token_id=torch.tensor(start, device="cpu"),
+        device="cpu",
+    )
+    return bool(ids.shape[1] > 1)
+
+
 def describe_source(model: Any) -> Json:
     """How an encoder-decoder's reply begins. In `prompt`, null is a language to be detected."""
     config = _config(model)
@@ -46,7 +59,7 @@ def describe_source(model: Any) -> Json:
     if not isinstance(start := config.bos_token_id if start is None else start, int):
         raise FuselineError("its generation_config has no decoder_start_token_id.")
     if (last := getattr(config, "no_timestamps_token_id", None)) is None:
-        return {"prompt": [start]}
+        return {"prompt": [start], "needs_start": _prepends(model, start)}
     from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
     tokens: dict[str, int] = getattr(config, "lang_to_id", None) or {}

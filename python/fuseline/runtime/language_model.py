@@ -70,7 +70,7 @@ class LanguageModel:
             max_new_tokens: With the prompt, it must fit in the model's `max_length`. The default
                 is the generation_config's, as far as it fits, or else 64.
             attention_mask: 1 for a token and 0 for padding, which may be on either side. By
-                default pad tokens are padding, unless they are end tokens too.
+                default a decoder's pad tokens are padding, unless they are end tokens too.
             do_sample: True samples, by default with the generation_config's temperature, top_k and
                 top_p. False takes the likeliest token. None leaves it to `temperature`.
             temperature: 0, the default, takes the likeliest token. Above that, tokens are sampled.
@@ -187,6 +187,7 @@ class LanguageModel:
         given: dict[str, Any],
     ) -> None:
         processor = inputs.processor(logits_processor)
+        inputs.begin_reply()
         inputs.begin(self._generator.decoder_prompts)
         request = read_request(
             self._generation,

@@ -23,6 +23,22 @@ _NAMES = (
     *TOKEN_TYPES,
 )
 
+_PADDED_START = (
+    "decoder_input_ids has padding before a token, and transformers would count its positions.\n"
+    "Pass rows of one length, or one row at a time."
+)
+# transformers puts a processor of one of these classes in the place of the setting.
+_PROCESSORS = {
+    "RepetitionPenaltyLogitsProcessor": ("repetition_penalty", 1),
+    "NoRepeatNGramLogitsProcessor": ("no_repeat_ngram_size", 0),
+    "MinLengthLogitsProcessor": ("min_length", 0),
+    "MinNewTokensLengthLogitsProcessor": ("min_new_tokens", 0),
+    "ForcedBOSTokenLogitsProcessor": ("forced_bos_token_id", []),
+    "ForcedEOSTokenLogitsProcessor": ("forced_eos_token_id", []),
+    "SuppressTokensLogitsProcessor": ("suppress_tokens", []),
+    "SuppressTokensAtBeginLogitsProcessor": ("begin_suppress_tokens", []),
+}
+
 
 def _array(name: str, value: Any, dtype: str | None) -> NDArray[Any]:
     try:
@@ -67,6 +83,7 @@ class ModelInputs:
             raise FuselineError(f"The model needs {main}.")
         self._like = inputs.get(main, inputs.get("inputs_embeds"))
         self._pad = distinct_pad_token(self._generation, eos, self.settings)
+        self._ends = self._generation["end_tokens"] if eos is None else as_json(eos)
         self._is_embedded = False
         self._own_start = inputs.pop("decoder_input_ids", None) if "encode" in methods else None
         self._read_source(inputs) if "encode" in methods else self._read_prompts(inputs)
@@ -75,16 +92,24 @@ class ModelInputs:
     def _read_source(self, inputs: dict[str, Any]) -> None:
         mask = inputs.pop("decoder_attention_mask", None)
         if "input_ids" in inputs:
-            source = Batch(inputs["input_ids"], inputs.get("attention_mask"), self._pad)
+            source = Batch(inputs["input_ids"], inputs.get("attention_mask"))
             inputs |= {"input_ids": source.ids, "attention_mask": source.kept}
         if self._own_start is None:
             return
-        self.batch, start = Batch(self._own_start, mask), self._generation["source"]["prompt"][0]
-        if not self._is_speech and all(row[:1] != [start] for row in self.batch.prompts):
-            ids, kept = (
-                np.insert(x, 0, y, 1) for x, y in ((self.batch.ids, start), (self.batch.kept, 1))
-            )
-            self.batch = Batch(ids, kept)
+        self.batch = Batch(self._own_start, mask)
+        if (self.batch.kept[:, 1:] > self.batch.kept[:, :-1]).any():
+            raise FuselineError(_PADDED_START)
+
+    def begin_reply(self) -> None:
+        """Where transformers does, the start token goes before `decoder_input_ids` that lack it."""
+        if self._own_start is None:
+            return
+        if not self.batch.kept.all():
+            raise FuselineError(_PADDED_START)
+        source = self._generation["source"]
+        ids, start = self.batch.ids, source["prompt"][0]
+        if source.get("needs_start") and (ids[:, :1] != start).all():
+            self.batch = Batch(np.insert(ids, 0, start, 1), None)
 
     def _read_prompts(self, inputs: dict[str, Any]) -> None:
         if "inputs_embeds" in inputs and "input_ids" not in inputs:
@@ -132,7 +157,7 @@ class ModelInputs:
         """As transformers returns them. For speech that is without the prompt and the end."""
         if not self._is_speech:
             return self.in_kind(np.hstack([self._shown, new]))
-        ended = np.isin(new, self._generation["end_tokens"]).cumsum(1) > 0
+        ended = np.isin(new, self._ends).cumsum(1) > 0
         text = np.where(ended, self._generation["pad_token"], new)
         return self.in_kind(text[:, : (~ended).sum(1).max()])
 
@@ -141,6 +166,13 @@ class ModelInputs:
         processors = [*given] if isinstance(given, Iterable) else [] if given is None else [given]
         if not all(map(callable, processors)):
             raise FuselineError("logits_processor must be a list of functions (ids, scores).")
+        settings = self._generation.get("config", {}) | self.settings
+        for kind in _PROCESSORS.keys() & {type(x).__name__ for x in processors}:
+            name, off = _PROCESSORS[kind]
+            if as_json(settings.get(name)) not in (None, off):
+                raise FuselineError(
+                    f"logits_processor has a {kind}, and {name} is on too.\nPass {name}=None."
+                )
 
         def process(replies: Rows, data: bytearray) -> None:
             own = np.frombuffer(data, np.float32).reshape(len(replies), -1)
