@@ -106,6 +106,17 @@ def test_settings(on_host, settings, waiting):
     assert on_host == waiting
 
 
+def test_beams_are_padded_by_the_config_whatever_ends_them():
+    from transformers import EosTokenCriteria, StoppingCriteriaList
+
+    given = padded_sources() | {"pad_token_id": 0, "max_new_tokens": 20}
+    criteria = StoppingCriteriaList([EosTokenCriteria([*range(30, 90)])])
+    assert (
+        same(bart, **given, stopping_criteria=criteria, forced_eos_token_id=None)[:, -1].min() == 2
+    )
+    same(bart, **given, eos_token_id=999)
+
+
 def test_the_modules_generation_config_is_followed_with_no_compile(compiles, monkeypatch):
     first = same(llama, **PROMPTS)
     compiles.clear()

@@ -106,6 +106,8 @@ def test_padding_counts_as_in_transformers(served, lm):
     ):
         expected = from_transformers(served.oracle.exact, ids, mask, max_new_tokens=4, **settings)
         assert lm.generate(ids, 4, attention_mask=mask, **settings).tolist() == expected
+    with pytest.raises(FuselineError, match="must be on the left"):
+        lm.generate(ids, 4, attention_mask=mask.flip(1), no_repeat_ngram_size=2)
 
 
 @on([MAIN], metal=[MAIN])

@@ -102,8 +102,8 @@ class GenerationCall:
         settings = dict.fromkeys(generation["config"])
         settings |= settings_for(self.processors, self.config, frame)
         pad, own_ends = self.config._pad_token_tensor, self.config._eos_token_tensor
-        if self.config.num_beams > 1 and own_ends is not None:
-            pad = pad or own_ends[0]  # as in transformers, whatever the criteria end on
+        if self.config.num_beams > 1 and own_ends is not None and not pad:
+            pad = token_ids(own_ends[:1], vocabulary) or pad  # whatever the criteria end on
         settings |= {"eos_token_id": ends, "pad_token_id": pad}
         return lm.stream(self.inputs, self._count, **settings)
 

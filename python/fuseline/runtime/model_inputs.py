@@ -24,7 +24,7 @@ _NAMES = (
 )
 
 _PADDED_START = (
-    "decoder_input_ids has padding before a token, and transformers would count its positions.\n"
+    "decoder_input_ids has padding, which transformers would count among the positions.\n"
     "Pass rows of one length, or one row at a time."
 )
 # transformers puts a processor of one of these classes in the place of the setting.

@@ -53,6 +53,12 @@ def read_request(
     top_k, top_p = _integer(config.pop("top_k"), "top_k"), _number(config.pop("top_p"), "top_p")
     if do_sample and temperature == 0:
         raise FuselineError("do_sample=True needs a temperature above 0.\nPass one, or drop it.")
+    bans_repeats = as_json((generation.get("config", {}) | config).get("no_repeat_ngram_size"))
+    if bans_repeats and (batch.kept[:, 1:] < batch.kept[:, :-1]).any():
+        raise FuselineError(
+            "no_repeat_ngram_size counts padding as text, so it must be on the left.\n"
+            "Pad on the left, or pass no_repeat_ngram_size=None."
+        )
     if (total := config.pop("max_length", None)) is not None:
         defaults = {"max_length": _integer(total, "max_length")}
     if max_new_tokens is None:
