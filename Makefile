@@ -39,13 +39,16 @@ NVIDIA_INCLUDE_PATH = $(SITE_PACKAGES)/nvidia/cu13/include:$(abspath $(NVIDIA_HE
 CONFIGURE = $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" -DFUSELINE_TESTS=ON \
 	$(if $(NVIDIA_HEADERS),-DFUSELINE_NVIDIA_INCLUDE_PATH="$(NVIDIA_INCLUDE_PATH)")
 
-.PHONY: test demo ruff mypy layers clang-format clang-tidy ctest pytest configure format clean \
+.PHONY: test test-all demo ruff mypy layers clang-format clang-tidy ctest pytest configure format clean \
 	sanitize-host sanitize fuzz emulate-cuda
 
 # pytest comes first because it takes longest. The other parts run while it waits for the install.
 test:
 	$(MAKE) --no-print-directory --jobs $(JOBS) pytest ruff clang-format clang-tidy ctest \
 		sanitize-host mypy layers
+
+test-all:
+	$(MAKE) --no-print-directory test MARKERS=
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/classify.py
@@ -137,8 +140,9 @@ fuzz: $(TOOLS)
 	mkdir -p build/fuzz/corpus
 	cd build/fuzz && ./fuzz -runs=$(FUZZ_RUNS) -max_len=2048 -timeout=10 corpus ../../tests/cpp/fuzz/seeds
 
+MARKERS ?= not exhaustive
 pytest: $(READY)
-	$(RUN) pytest -n $(JOBS) --dist loadgroup $(PYTEST_FLAGS)
+	$(RUN) pytest -n $(JOBS) --dist loadgroup -m "$(MARKERS)" $(PYTEST_FLAGS)
 
 # Every test that needs an NVIDIA GPU, on the emulator in tests/cuda. `make test` runs a slice.
 CUDA_ARCH ?= sm_90

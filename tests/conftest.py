@@ -4,6 +4,8 @@ import gc
 import importlib
 import os
 import sys
+import zlib
+from collections import defaultdict
 
 import pytest
 import torch
@@ -34,6 +36,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "hardware(reason): needs what the CUDA emulator lacks")
     config.addinivalue_line("markers", "metal: needs an Apple GPU, or the build that emulates one")
     config.addinivalue_line("markers", "pretrained: downloads weights from the Hugging Face hub")
+    config.addinivalue_line("markers", "exhaustive: left to `make test-all`, for its time")
 
     # Eager sets the error that a program is allowed, so it must not be coarser than float32.
     torch.backends.cuda.matmul.allow_tf32 = False
@@ -58,7 +61,21 @@ def pytest_configure(config):
         importlib.import_module("tests.cuda.cards").take_portable_forms()
 
 
+def take_types_in_turn(items):
+    """Of a shared case's types, `make test` gives one to emulated Metal and another to NVRTC."""
+    variants = defaultdict(list)
+    for item in (x for x in items if x.path.name == "test_cases.py"):
+        is_built = item.originalname == "test_builds_without_device"
+        if is_built or item.get_closest_marker("metal"):
+            variants[item.callspec.params["case"].make, is_built].append(item)
+    for (make, is_built), tests in variants.items():
+        del tests[(zlib.crc32(make.__name__.encode()) + is_built) % len(tests)]
+        for test in tests:
+            test.add_marker("exhaustive")
+
+
 def pytest_collection_modifyitems(config, items):
+    take_types_in_turn(items)
     if config.getoption("--emulate-cuda"):
         config.hook.pytest_deselected(items=[x for x in items if not x.get_closest_marker("cuda")])
         items[:] = [x for x in items if x.get_closest_marker("cuda")]

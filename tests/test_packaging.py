@@ -6,6 +6,7 @@ import sysconfig
 from pathlib import Path
 
 import numpy
+import pytest
 
 from tests.harness import CUDA_TARGET, run_python
 
@@ -38,6 +39,7 @@ except fuseline.FuselineError as error:
 """
 
 
+@pytest.mark.exhaustive
 def test_wheel_from_sdist(tmp_path):
     run_python("-c", BUILD_SDIST, tmp_path, cwd=ROOT)
     (sdist,) = tmp_path.glob("*.tar.gz")

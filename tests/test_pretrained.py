@@ -87,6 +87,7 @@ def test_gpt2(device):
     checked(transformers.AutoModelForCausalLM.from_pretrained(name), inputs, device)
 
 
+@pytest.mark.exhaustive
 def test_wav2vec2_transcribes_clips_of_any_length(device):
     name = "facebook/wav2vec2-base-960h"
     processor = transformers.AutoProcessor.from_pretrained(name)

@@ -50,6 +50,7 @@ def test_whisper_in_a_pipeline_and_from_the_command_line(tmp_path):
     assert json.loads(done.stdout) == {"text": long["text"].strip()}
 
 
+@pytest.mark.exhaustive
 def test_the_example_that_transcribes_in_cpp(tmp_path, monkeypatch):
     saved = [str(tmp_path / name) for name in ("whisper.fuse", "tokens.txt")]
     monkeypatch.setattr(sys, "argv", ["whisper.py", *saved, "--device", "cpu"])

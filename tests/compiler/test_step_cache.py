@@ -35,6 +35,7 @@ def test_more_layers_write_no_more_kernels(monkeypatch):
     ],
     ids=lambda x: x.name,
 )
+@pytest.mark.exhaustive
 def test_the_program_is_the_same(case, monkeypatch):
     inputs, options = prepare(case, case.example(), "cpu")
     targets = ["cpu", "cuda:sm_90"]

@@ -46,6 +46,7 @@ def emulate(cases, others, *options, **environment):
     assert re.search(rf"= {len(tests)} passed", summary), summary
 
 
+@pytest.mark.exhaustive
 def test_a_language_model_and_convolutions_on_a_smaller_card():
     cases = ["conv.summed_convolutions-float16"]
     emulate(cases, [LANGUAGE_MODEL], "--built-for=sm_90", "--emulated-arch=sm_86")

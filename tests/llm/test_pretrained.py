@@ -29,6 +29,7 @@ def test_64_greedy_tokens(name):
     assert lm.generate(inputs.input_ids, max_new_tokens=64).tolist() == expected.tolist()
 
 
+@pytest.mark.exhaustive
 def test_generate_command():
     program = Path(sys.executable).with_name("fuseline")
     command = program, "generate", SMOLLM2, "--prompt", "What is the capital of France?"

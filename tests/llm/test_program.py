@@ -77,9 +77,9 @@ def test_saved_model_generates_without_torch(lm, device, tmp_path):
     "setup",
     [
         Setup("qwen3", torch.bfloat16, max_batch=8),
-        Setup("gemma2", torch.float16),
-        Setup("gpt2"),
-        Setup("qwen2", torch.bfloat16, quantize="int8"),
+        pytest.param(Setup("gemma2", torch.float16), marks=pytest.mark.exhaustive),
+        pytest.param(Setup("gpt2"), marks=pytest.mark.exhaustive),
+        pytest.param(Setup("qwen2", torch.bfloat16, quantize="int8"), marks=pytest.mark.exhaustive),
         Setup("gemma3_text", torch.bfloat16, max_batch=2, quantize="int4"),
     ],
     ids=str,
