@@ -39,8 +39,8 @@ NVIDIA_INCLUDE_PATH = $(SITE_PACKAGES)/nvidia/cu13/include:$(abspath $(NVIDIA_HE
 CONFIGURE = $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" -DFUSELINE_TESTS=ON \
 	$(if $(NVIDIA_HEADERS),-DFUSELINE_NVIDIA_INCLUDE_PATH="$(NVIDIA_INCLUDE_PATH)")
 
-.PHONY: test test-all demo ruff mypy layers clang-format clang-tidy ctest pytest configure format clean \
-	sanitize-host sanitize fuzz emulate-cuda
+.PHONY: test test-all demo ruff mypy layers clang-format clang-tidy ctest pytest configure format \
+	clean sanitize-host sanitize fuzz emulate-cuda
 
 # pytest comes first because it takes longest. The other parts run while it waits for the install.
 test:

@@ -106,6 +106,12 @@ def test_settings(on_host, settings, waiting):
     assert on_host == waiting
 
 
+def test_ngrams_across_a_gap_wait_for_the_host(on_host):
+    mask = PROMPTS["attention_mask"].index_fill(1, torch.tensor(3), 0)
+    same(llama, **PROMPTS | {"attention_mask": mask}, no_repeat_ngram_size=2, bad_words_ids=None)
+    assert on_host == ["NoRepeatNGramLogitsProcessor"]
+
+
 def test_beams_are_padded_by_the_config_whatever_ends_them():
     from transformers import EosTokenCriteria, StoppingCriteriaList
 

@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import pytest
 import torch
 
 from tests.llm import test_encoder_decoders as sequences
@@ -13,7 +12,6 @@ from tests.llm.families import SPECIAL, config_of, random_model, text
 PAGE = Path(__file__).parents[2] / "docs/llm.md"
 
 
-@pytest.mark.exhaustive
 def test_each_example_runs(monkeypatch):
     sizes = {"n_embd": 16, "n_layer": 1, "n_head": 1, "n_positions": 2048}
     decoder = random_model("AutoModelForCausalLM", config_of("gpt2", **SPECIAL, **sizes))

@@ -187,7 +187,7 @@ class LanguageModel:
         given: dict[str, Any],
     ) -> None:
         processor = inputs.processor(logits_processor)
-        inputs.begin_reply()
+        inputs.add_start_token()
         inputs.begin(self._generator.decoder_prompts)
         request = read_request(
             self._generation,

@@ -82,7 +82,6 @@ class ModelInputs:
         if not inputs.keys() & {main, "inputs_embeds"}:
             raise FuselineError(f"The model needs {main}.")
         self._like = inputs.get(main, inputs.get("inputs_embeds"))
-        self._pad = distinct_pad_token(self._generation, eos, self.settings)
         self._ends = self._generation["end_tokens"] if eos is None else as_json(eos)
         self._is_embedded = False
         self._own_start = inputs.pop("decoder_input_ids", None) if "encode" in methods else None
@@ -100,7 +99,7 @@ class ModelInputs:
         if (self.batch.kept[:, 1:] > self.batch.kept[:, :-1]).any():
             raise FuselineError(_PADDED_START)
 
-    def begin_reply(self) -> None:
+    def add_start_token(self) -> None:
         """Where transformers does, the start token goes before `decoder_input_ids` that lack it."""
         if self._own_start is None:
             return
@@ -120,7 +119,8 @@ class ModelInputs:
             self.batch.prompts, self._is_embedded = [], True
             inputs["attention_mask"] = self.batch.kept
             return
-        self.batch = Batch(inputs.pop("input_ids"), inputs.pop("attention_mask", None), self._pad)
+        pad = distinct_pad_token(self._generation, self._ends, self.settings)
+        self.batch = Batch(inputs.pop("input_ids"), inputs.pop("attention_mask", None), pad)
         pictures = self._generation.get("pictures", {})
         is_typed = pictures.get("blocks") or pictures.get("merge")
         if is_typed and "pixel_values" in inputs and inputs.keys().isdisjoint(TOKEN_TYPES):

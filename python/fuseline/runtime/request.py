@@ -21,10 +21,9 @@ _SAMPLING: Json = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # as in trans
 _DEFAULT_NEW_TOKENS = 64
 
 
-def distinct_pad_token(generation: Json, eos_token_id: Any, settings: dict[str, Any]) -> int | None:
+def distinct_pad_token(generation: Json, ends: Any, settings: dict[str, Any]) -> int | None:
     """The pad token, unless it is an end token too. transformers then infers a mask from it."""
     pads = as_json((generation.get("config", {}) | settings).get("pad_token_id"))
-    ends = generation["end_tokens"] if eos_token_id is None else as_json(eos_token_id)
     pad = next(iter(pads), None) if isinstance(pads, list) else pads
     is_end = pad in ends if isinstance(ends, list) else pad == ends
     return pad if isinstance(pad, int) and not is_end else None
