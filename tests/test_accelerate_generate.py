@@ -16,6 +16,8 @@ from fuseline.llm import LanguageModel
 from tests.cases.case import net
 from tests.llm.families import decoder, text
 from tests.llm.test_encoder_decoders import bart, padded_sources, sounds, whisper
+from tests.llm.test_layers import MODELS as LAYERS
+from tests.llm.test_layers import SWITCH
 from tests.llm.test_pictures import qwen3_vl, with_grids
 
 pytestmark = pytest.mark.xdist_group("accelerate-generate")
@@ -110,6 +112,16 @@ def test_ngrams_across_a_gap_wait_for_the_host(on_host):
     mask = PROMPTS["attention_mask"].index_fill(1, torch.tensor(3), 0)
     same(llama, **PROMPTS | {"attention_mask": mask}, no_repeat_ngram_size=2, bad_words_ids=None)
     assert on_host == ["NoRepeatNGramLogitsProcessor"]
+
+
+def test_pytorch_takes_a_call_that_spans_the_rotary_switch():
+    longrope = LAYERS["longrope"]
+    same(longrope, text(SWITCH - 3), max_new_tokens=4)
+    same(longrope, text(SWITCH + 1), max_new_tokens=4)
+    mask = (torch.arange(SWITCH + 1) >= torch.tensor([[0], [9]])).long()
+    with pytest.warns(FuselineWarning, match="rotary embedding's switch"):
+        same(longrope, text(SWITCH + 1, batch=2), attention_mask=mask, max_new_tokens=4)
+        same(longrope, text(SWITCH - 3), max_new_tokens=9)
 
 
 def test_beams_are_padded_by_the_config_whatever_ends_them():

@@ -90,12 +90,21 @@ class GenerationCall:
         prompt = self.ids.shape[1] if self.has_encoder else width
         return Capacity(len(self.ids), max(width, prompt + self._count), self.config.num_beams)
 
+    @property
+    def _shortest(self) -> int:
+        mask = self.inputs.get("attention_mask")
+        return self.need.length - self._count if mask is None else int(mask.sum(-1).min())
+
     def start(self, lm: LanguageModel) -> Iterator[Any]:
         """Nothing of the checkpoint's settings is left on: transformers has merged them."""
         generation = lm._generation
         source = generation.get("source", {})
         if source.get("needs_start") and (self.ids[:, 0] != source["prompt"][0]).all():
             raise UnsupportedCallError("the reply does not begin with the model's own start token")
+        if self._shortest <= generation.get("switch", -1) < self.need.length - 1:
+            raise UnsupportedCallError(
+                "the call may span the rotary embedding's switch, which a program crosses by row"
+            )
         vocabulary = generation["vocabulary"]
         ends = token_ids(self._ends, vocabulary)
         frame = Frame(self.ids.shape[1], self._max_length, self._has_gaps, ends, vocabulary)
