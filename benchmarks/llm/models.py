@@ -15,6 +15,15 @@ SHAPES = {
     "Llama-3.2-1B": ("llama", 16, 2048, 32, 8, 64, 8192, 128_256, True),
     "Qwen2.5-1.5B": ("qwen2", 28, 1536, 12, 2, 128, 8960, 151_936, True),
     "Qwen3-8B": ("qwen3", 36, 4096, 32, 8, 128, 12_288, 151_936, False),
+    "Qwen3.5-2B": ("qwen3_5_text", 24, 2048, 8, 2, 256, 6144, 248_320, True),
+    "gpt-oss-20b": ("gpt_oss", 24, 2880, 64, 8, 64, 2880, 201_088, False),
+    "Qwen3-30B-A3B": ("qwen3_moe", 48, 2048, 32, 4, 128, 6144, 151_936, False),
+}
+# Where a shape differs from its family's default config in more than those.
+OTHER_SIZES: dict[str, dict[str, int]] = {
+    "Qwen3.5-2B": {"linear_num_key_heads": 16, "linear_num_value_heads": 16},
+    "gpt-oss-20b": {"num_local_experts": 32, "num_experts_per_tok": 4},
+    "Qwen3-30B-A3B": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
 }
 USUAL, LARGEST = "Qwen2.5-1.5B", "Qwen3-8B"
 CHECKED_STEPS = 4
@@ -26,9 +35,9 @@ def shaped(shape: str, device: str, dtype: torch.dtype) -> Any:
     import transformers
 
     family, *sizes = SHAPES[shape]
-    rope = {"rope_type": "default", "rope_theta": 1e6}
-    config = dict(zip(SIZES, sizes, strict=True), max_position_embeddings=32_768)
-    config = transformers.AutoConfig.for_model(family, rope_parameters=rope, **config)
+    given = dict(zip(SIZES, sizes, strict=True)) | OTHER_SIZES.get(shape, {})
+    config = transformers.AutoConfig.for_model(family, **given)
+    config.max_position_embeddings = max(config.max_position_embeddings, 32_768)
     torch.manual_seed(0)
     with torch.device(device):
         return perturbed(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)).eval()
