@@ -21,6 +21,7 @@ import fuseline
 from .architectures import architecture
 from .llm.models import LARGEST, SMOLLM2, shaped
 from .table import line, machine, markdown
+from .timing import measure
 from .workloads import bert
 
 Figures = dict[str, float]
@@ -77,11 +78,8 @@ def pi0(device: str) -> Figures:
         partial(fuseline.compile, model.sample_actions, (), given, device=device)
     )
     check(program(**given), model.sample_actions(**given), 0.05)
-    profile = program.profile(**given)
-    return figures | {
-        "a call, ms": profile.seconds * 1e3,
-        "its profile's sum, ms": profile.modules[""] * 1e3,
-    }
+    times = measure({"call": partial(program, **given)}, device)["call"]
+    return figures | {"a call, ms": times["median_ms"], "dispatches": program.report.dispatches}
 
 
 def lstm(steps: int, _device: str) -> Figures:

@@ -73,6 +73,8 @@ FL_INLINE Integer ordinal_as(T x) {
 FL_INLINE int32_t ordinal(float x) { return ordinal_as<int32_t>(x); }
 FL_INLINE int64_t ordinal(double x) { return ordinal_as<int64_t>(x); }
 
+FL_INLINE float float_of_bits(int32_t bits) { return __builtin_bit_cast(float, bits); }
+
 // a * b + c, fused where the machine can.
 template <class T>
 FL_INLINE T multiply_add(T a, T b, T c) {

@@ -67,16 +67,21 @@ FL_INLINE void advance_softmax(Softmax& softmax, int lower, Accumulator (&scores
   for (int d = 0; d < D; ++d) sums[d][e] *= decay, sums[d][e + 1] *= decay;
 }
 
-// The factor that makes one warp's sums its share of the result, given all warps' softmaxes.
-template <bool Safe, int Parts>
-FL_INLINE float merge_softmax(float own_peak, const Softmax (&parts)[Parts]) {
-  Softmax all{own_peak, 0.0f};
+// The softmax over the keys of all these.
+template <int Parts>
+FL_INLINE Softmax merged(const Softmax (&parts)[Parts]) {
+  Softmax all{parts[0].peak, 0.0f};
 #pragma unroll
-  for (int i = 0; i < Parts; ++i) all.peak = maximum(all.peak, parts[i].peak);
+  for (int i = 1; i < Parts; ++i) all.peak = maximum(all.peak, parts[i].peak);
 #pragma unroll
   for (int i = 0; i < Parts; ++i) all.total += parts[i].total * all.weight(parts[i].peak);
-  // The peak alone weighs 1, so the floor only matters when every score is -inf.
-  return __fdividef(all.weight(own_peak), Safe ? maximum(all.total, 1.0f) : all.total);
+  return all;
+}
+
+// The peak alone weighs 1, so the floor only matters when every score is -inf.
+template <bool Safe>
+FL_INLINE float divisor_of(const Softmax& all) {
+  return Safe ? maximum(all.total, 1.0f) : all.total;
 }
 
 // Divides the queries that have just arrived.
@@ -189,6 +194,55 @@ __device__ __noinline__ void redo_queries(Op op, const Softmax (&softmaxes)[Quer
   }
 }
 
+struct FirstQuery {
+  int b, h, i;
+};
+
+// A block adds up its own parts, and then takes an even share of the cluster's sums. Another
+// block's memory is far, so all is asked of it at once.
+template <int Threads, int Split, class Op, int Parts, int Queries, int Columns>
+FL_INLINE void store_from_cluster(const Op& op, Partials<Parts, Queries, Columns>& partials,
+                                  const Softmax (&softmaxes)[Queries], FirstQuery first) {
+  constexpr int runs = Op::value_size / 4;
+  const uint32_t count = min(Queries, op.queries() - first.i) * runs;
+  if constexpr (Parts > 1) {
+    __syncthreads();
+#pragma unroll 4
+    for (uint32_t n = threadIdx.x; n < count; n += Threads) {
+      const int r = n / runs, d = n % runs * 4;
+      store_lanes<4>(&partials.data[0][r][d], partials.template sum<4>(r, d));
+    }
+  }
+  sync_cluster();
+  const uint32_t share = ceil_div(count, Split), begin = blockIdx.x % Split * share;
+#pragma unroll 1
+  for (uint32_t n = begin + threadIdx.x; n < min(begin + share, count); n += Threads) {
+    const int r = n / runs, i = first.i + r, d = n % runs * 4;
+    Softmax parts[Split];
+    Lanes<float, 4> terms[Split], sums = {};
+#pragma unroll
+    for (int block = 0; block < Split; ++block) {
+      parts[block] = *in_block(&softmaxes[r], block);
+      terms[block] = load_lanes<4>(in_block(&partials.data[0][r][d], block));
+    }
+    const Softmax all = merged(parts);
+#pragma unroll
+    for (int e = 0; e < 4 * Split; ++e) {
+      sums[e % 4] = fmaf(terms[e / 4][e % 4], all.weight(parts[e / 4].peak), sums[e % 4]);
+    }
+    const float factor = __fdividef(1.0f, divisor_of<Op::safe>(all));
+#pragma unroll
+    for (int e = 0; e < 4; e += 2) {
+      Lanes<float, 2> pair{sums[e] * factor, sums[e + 1] * factor};
+      if (!is_finite(pair) && all.total > 0) {
+        pair = redo_pair(op, first.b, first.h, i, d + e, min(op.visible(first.b, i), op.keys()));
+      }
+      op.store(first.b, first.h, i, d + e, pair);
+    }
+  }
+  leave_cluster();
+}
+
 // The grid is one-dimensional: batches x heads x query tiles x Split, the last the fastest.
 template <class Op, int QueryWarps, int KeyWarps, int WarpKeys, int Split>
 FL_INLINE void attention(const Op& op) {
@@ -200,7 +254,7 @@ FL_INLINE void attention(const Op& op) {
   static_assert(WarpKeys % 16 == 0 && Op::head_size % 8 == 0 && Op::value_size % 8 == 0);
 
   struct Shared {
-    Softmax softmaxes[BQ][KeyWarps];
+    Softmax softmaxes[BQ][KeyWarps], block[BQ];
     union {
       struct {
         Tile<T, BQ, head> q;
@@ -284,19 +338,15 @@ FL_INLINE void attention(const Op& op) {
     softmax[r].total = team_reduce<4>(softmax[r].total, Sum{});
     if (threadIdx.x % 4 == 0) shared.softmaxes[row + 8 * r][warp_k] = softmax[r];
   }
-  sync_blocks<Split>();  // Also frees the tiles, which the partial sums overwrite.
-  const auto parts_of = [&](int r) {
-    Lanes<Softmax, Split * KeyWarps> parts;
-#pragma unroll
-    for (int n = 0; n < Split * KeyWarps; ++n) {
-      const Softmax* part = &shared.softmaxes[r][n % KeyWarps];
-      if constexpr (Split > 1) part = in_block(part, n / KeyWarps);
-      parts[n] = *part;
-    }
-    return parts;
+  __syncthreads();  // Also frees the tiles, which the partial sums overwrite.
+  // What makes this warp's sums its share of the result or, in a cluster, of the block's sums.
+  const auto factor_of = [&](int r) {
+    const Softmax block = merged(shared.softmaxes[row + 8 * r]);
+    if (Split > 1 && warp_k == 0 && threadIdx.x % 4 == 0) shared.block[row + 8 * r] = block;
+    const float weight = block.weight(softmax[r].peak);
+    return Split > 1 ? weight : __fdividef(weight, divisor_of<Op::safe>(block));
   };
-  const float upper = merge_softmax<Op::safe>(softmax[0].peak, parts_of(row).lane);
-  const float lower = merge_softmax<Op::safe>(softmax[1].peak, parts_of(row + 8).lane);
+  const float upper = factor_of(0), lower = factor_of(1);
   Accumulator all = {};
 #pragma unroll
   for (int d = 0; d < Op::value_size / 8; ++d) {
@@ -307,7 +357,8 @@ FL_INLINE void attention(const Op& op) {
                         {c[0] * upper, c[1] * upper, c[2] * lower, c[3] * lower});
   }
   if constexpr (Split > 1) {
-    sync_cluster();
+    return store_from_cluster<threads, Split>(op, shared.partials, shared.block,
+                                              {b, h, first_query});
   } else if (__syncthreads_or(!hides_finite || !is_finite(all))) {
     redo_queries(op, shared.softmaxes, shared.partials, b, h, first_query, reach);
     __syncthreads();
@@ -316,21 +367,15 @@ FL_INLINE void attention(const Op& op) {
   // A team of threads stores one query, at least a 32-byte sector at a time.
   constexpr int team = KeyWarps < 4 ? 8 : 2 * KeyWarps;
 #pragma unroll 1
-  for (int r = threadIdx.x / team * Split + rank; r < min(BQ, op.queries() - first_query);
-       r += threads / team * Split) {
+  for (int r = threadIdx.x / team; r < min(BQ, op.queries() - first_query); r += threads / team) {
 #pragma unroll
     for (int first = 0; first < Op::value_size; first += 2 * team) {
       const int d = first + threadIdx.x % team * 2;
       if (first + 2 * team <= Op::value_size || d < Op::value_size) {
-        Lanes<float, 2> pair = shared.partials.template sum<2, Split>(r, d);
-        if (Split > 1 && !is_finite(pair) && has_weights(parts_of(r).lane)) {
-          pair = redo_pair(op, b, h, first_query + r, d, visible(r));
-        }
-        op.store(b, h, first_query + r, d, pair);
+        op.store(b, h, first_query + r, d, shared.partials.template sum<2>(r, d));
       }
     }
   }
-  if constexpr (Split > 1) leave_cluster();
 }
 
 }  // namespace fl

@@ -5,10 +5,14 @@
 // warps meet only for the epilogue, after every `Batch` tiles. The slots are filled, and `Ahead`
 // more turns fetched into L2, before the producer has finished: memory stays busy from one kernel
 // to the next, and a small matrix is all in shared memory by the time x exists. x is `Resident`
-// there too, or else comes through the slots.
+// there too, or else comes through the slots. Only `AtOnce` warps fill theirs at a time: a burst
+// would hold up the reads of the kernels that are still running.
 //
 // The order of a sum depends on the depth and `Parts` alone, so a row's bits do not depend on the
 // other rows, on `Rows`, or on how a weight is stored.
+//
+// In a gathered product each row has a matrix of its own, and its own `Blocks`. Their weights can
+// be asked for only once the producer has chosen.
 //
 // Op provides what `Strips` asks of it, and:
 //   T, depth, rows()               depth is a multiple of 8
@@ -17,6 +21,7 @@
 //                                  of x. Unless it is resident, every block writes it to x(row).
 //   units, span                    the epilogue needs a unit's 1 or 2 columns together
 //   column(unit, which)            8 units in a row have a strip
+//   interleaved                    or else, a unit's 2 columns are neighbours, and units in order
 //   fetch(row, unit)               the epilogue's reads, issued before the product
 //   store(row, unit, sums, fetched)
 // or, in place of the last two, for an epilogue that needs a whole head:
@@ -28,6 +33,12 @@
 #include "streams.cuh"
 
 namespace fl {
+
+// Of this block's rows.
+template <class Op>
+FL_INLINE int first_row() {
+  return is_gathered<Op> ? blockIdx.y : 0;
+}
 
 template <class Op, int Parts, int Batch, int Rows>
 struct TileSums {
@@ -53,7 +64,7 @@ struct UnitEpilogue {
   FL_INLINE UnitEpilogue(const Op& op, int rows, Span tiles)
       : first(tiles.begin * per_tile),
         end(min(tiles.end * per_tile, Op::units)),
-        fetched(op.fetch(min(int(threadIdx.x / width), rows - 1),
+        fetched(op.fetch(first_row<Op>() + min(int(threadIdx.x / width), rows - 1),
                          min(int(first + threadIdx.x % width), end - 1))) {}
 
   template <class Sums>
@@ -62,13 +73,15 @@ struct UnitEpilogue {
     for (uint32_t item = threadIdx.x; item < rows * width; item += 32 * Warps) {
       const uint32_t row = item / width, local = item % width;
       if (first + local >= end) continue;
-      if (item >= 32 * Warps) fetched = op.fetch(row, first + local);
+      if (item >= 32 * Warps) fetched = op.fetch(first_row<Op>() + row, first + local);
       Lanes<float, Op::span> sums;
 #pragma unroll
       for (int which = 0; which < Op::span; ++which) {
-        sums[which] = partials.total(local / per_tile, row, local % per_tile + 8 * which);
+        const uint32_t unit = local % per_tile;
+        const uint32_t column = Op::interleaved ? 2 * unit + which : unit + 8 * which;
+        sums[which] = partials.total(local / per_tile, row, column);
       }
-      op.store(row, first + local, sums, fetched);
+      op.store(first_row<Op>() + row, first + local, sums, fetched);
     }
   }
 };
@@ -102,7 +115,7 @@ struct UnitEpilogue<Op, Warps, Batch> {
         local[0][column] = own->total(tile % Batch, row, column % 16);
       }
       __syncwarp();
-      op.finish(row, head, local[0]);
+      op.finish(first_row<Op>() + row, head, local[0]);
     }
     if constexpr (blocks > 1) leave_cluster();
   }
@@ -115,12 +128,13 @@ FL_INLINE void request_x(const Op& op, T (&to)[Rows][Pitch], int rows, int colum
 #pragma unroll 2
   for (uint32_t i = threadIdx.x % Threads; i < rows * chunks; i += Threads) {
     const int row = i / chunks, k = i % chunks * chunk;
-    if (column + k < Op::depth) copy_async(&to[row][k], op.x(row) + column + k, false);
+    const T* x = op.x(first_row<Op>() + row);
+    if (column + k < Op::depth) copy_async(&to[row][k], x + column + k, false);
   }
 }
 
-template <class Op, int Blocks, int Warps, int Parts, int Groups, int Stages, int Ahead, int Batch,
-          int Rows, bool Resident>
+template <class Op, int Blocks, int Warps, int Parts, int Groups, int Stages, int Ahead, int AtOnce,
+          int Batch, int Rows, bool Resident>
 FL_INLINE void few_rows(const Op& op) {
   using T = typename Op::T;
   using Epilogue = UnitEpilogue<Op, Warps, Batch>;
@@ -150,6 +164,9 @@ FL_INLINE void few_rows(const Op& op) {
   const uint32_t warp = uniform(threadIdx.x / 32), part = warp % Parts;
   const Strips<Op> strips(op);
   Stream<Stages>& stream = shared.streams[warp];
+  stream.open();
+  if constexpr (is_gathered<Op>) wait_for_producer();
+  const int matrix = first_strip(op, first_row<Op>());
 
   // A turn has one slice of this warp's part of a tile.
   const auto tile_of = [&](uint32_t turn) {
@@ -167,8 +184,9 @@ FL_INLINE void few_rows(const Op& op) {
     if (tile >= end_tile || groups.begin >= groups.end) return;
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
-      const int strip = Op::span == 2 ? uint32_t(op.column(8 * tile, lower)) / 8 : 2 * tile + lower;
-      const char* from = reinterpret_cast<const char*>(strips.at(strip, groups.begin));
+      const bool is_apart = Op::span == 2 && !Op::interleaved;
+      const int strip = is_apart ? uint32_t(op.column(8 * tile, lower)) / 8 : 2 * tile + lower;
+      const char* from = reinterpret_cast<const char*>(strips.at(matrix + strip, groups.begin));
       char* to = reinterpret_cast<char*>(shared.ring[warp][turn % Stages][lower]);
       const int bytes = (groups.end - groups.begin) * words * 4;
       has_slot ? stream.copy(turn, to, from, bytes) : stream.prefetch(from, bytes);
@@ -184,7 +202,11 @@ FL_INLINE void few_rows(const Op& op) {
     }
   };
 
-  stream.open();
+  if constexpr (AtOnce < Warps) {
+    static_assert(Resident, "or the warp that is waited for might be a phase further");
+    __syncthreads();
+    if (warp >= AtOnce) shared.streams[warp - AtOnce].wait(Stages - 1);
+  }
 #pragma unroll 1
   for (int turn = 0; turn < Stages; ++turn) {
     request_weights(turn, true);
@@ -199,8 +221,8 @@ FL_INLINE void few_rows(const Op& op) {
 #pragma unroll 1
     for (int row = team; row < rows && team < teams; row += teams) {
       T* x = shared.x[0][row];
-      if constexpr (!Resident) x = op.x(row);
-      op.prologue(row, x, Team{shared.scratch + team * (Op::team / 32), team});
+      if constexpr (!Resident) x = op.x(first_row<Op>() + row);
+      op.prologue(first_row<Op>() + row, x, Team{shared.scratch + team * (Op::team / 32), team});
     }
   }
   wait_for_producer();

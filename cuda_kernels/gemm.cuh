@@ -15,6 +15,7 @@
 //   store(batch, m, n, sums)      the epilogue, called once for every store_lanes columns
 //   fetch(batch, m, n)            optional: loads what the epilogue needs, early enough to hide
 //                                 the latency; store takes the result as a fifth argument
+//   filled(batch)                 optional: nothing reads the result from that row on
 // For weights in strips, it has what `Strips` asks of it in place of b().
 #pragma once
 
@@ -235,6 +236,9 @@ FL_INLINE void gemm(const Op& op) {
 #pragma unroll 1
   for (int slice = 0; slice < min(preloaded, slices); ++slice) fill_b(slice, slice);
   wait_for_producer();
+  if constexpr (requires { op.filled(0); }) {
+    if (op.filled(batch) <= rows.begin) return;
+  }
 
   // Commits a group even past the end, so that the count of pending groups names a slice.
   const auto request = [&](int slice, int slot) {

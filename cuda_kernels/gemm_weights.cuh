@@ -38,10 +38,11 @@ struct WeightSlice<Op, BN, BK> {
   alignas(16) uint32_t groups[BN / 8][words];
 
   template <int Threads>
-  FL_INLINE void fill(const Op& op, int, Span columns, Span depth) {
+  FL_INLINE void fill(const Op& op, int batch, Span columns, Span depth) {
+    const int first = first_strip(op, batch) + columns.begin / 8;
 #pragma unroll 4
     for (uint32_t i = 4 * threadIdx.x; i < BN / 8 * words; i += 4 * Threads) {
-      const uint32_t* group = Strips<Op>(op).at(columns.begin / 8 + i / words, depth.begin / BK);
+      const uint32_t* group = Strips<Op>(op).at(first + i / words, depth.begin / BK);
       copy_async(groups[0] + i, group + i % words, false);
     }
   }
@@ -51,12 +52,13 @@ struct WeightSlice<Op, BN, BK> {
     return Strips<Op>(op).read(groups[column / 8 + strip]).fragment(part);
   }
 
-  static FL_INLINE Lanes<float, 4> run(const Op& op, int, int n, int k) {
+  static FL_INLINE Lanes<float, 4> run(const Op& op, int batch, int n, int k) {
     const Strips<Op> strips(op);
+    const uint32_t* group = strips.at(first_strip(op, batch) + n / 8, k / BK);
     Lanes<float, 4> weights;
 #pragma unroll 1
     for (int i = 0; i < 4; ++i) {
-      const auto codes = strips.read(strips.at(n / 8, k / BK), n % 8 * 4 + i);
+      const auto codes = strips.read(group, n % 8 * 4 + i);
       weights[i] = __uint_as_float(codes.fragment(k % BK / 16)[k / 4 % 4]);
     }
     return weights;

@@ -190,4 +190,12 @@ FL_INLINE void store_lanes(S* p, const Lanes<Value<S>, N>& values) {
   *reinterpret_cast<Access*>(p) = bits;
 }
 
+template <int N, class S>
+FL_INLINE void store_evens(S* p, const Lanes<Value<S>, N>& values) {
+  Lanes<Value<S>, N / 2> evens;
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) evens[i] = values[2 * i];
+  store_lanes<N / 2>(p, evens);
+}
+
 }  // namespace fl

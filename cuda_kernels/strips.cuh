@@ -85,10 +85,10 @@ struct LosslessCodes : GroupWords<12, 1> {
 };
 
 // A word has the codes of its even weights in its low half, and the odd ones in its high half. A
-// header is the scales as T: one for every 64 of int8, and one with its offset for every 32 of
-// int4.
-template <class T, int Bits>
-struct ScaledCodes : GroupWords<Bits, (Bits == 8 ? 2 : 8) * sizeof(T) / 4> {
+// header is `Scales` as T: one for every 64 of int8, one for every 32 of MXFP4, and one with its
+// offset for every 32 of int4.
+template <class T, int Bits, int Scales>
+struct ScaledCodes : GroupWords<Bits, Scales * sizeof(T) / 4> {
   static constexpr int per_word = 32 / Bits;
 
   using ScaledCodes::GroupWords::GroupWords;
@@ -108,7 +108,7 @@ struct ScaledCodes : GroupWords<Bits, (Bits == 8 ? 2 : 8) * sizeof(T) / 4> {
   static constexpr uint32_t biases = same<T, half> ? 0x64006400 : 0x43004300;
 
   FL_INLINE Fragment biased(int part) const
-    requires(Bits == 4)
+    requires(Scales == 8)
   {
     Fragment words;
 #pragma unroll
@@ -124,6 +124,9 @@ struct ScaledCodes : GroupWords<Bits, (Bits == 8 ? 2 : 8) * sizeof(T) / 4> {
   }
 
  private:
+  // The bits of an e2m1, at the low end of a wider exponent, are its value over a power of two.
+  static constexpr bool is_float = Scales == 4;
+
   FL_INLINE uint32_t from(int weight) const {
     return this->codes[weight / per_word] >> (weight % per_word / 2 * Bits + weight % 2 * 16);
   }
@@ -131,6 +134,10 @@ struct ScaledCodes : GroupWords<Bits, (Bits == 8 ? 2 : 8) * sizeof(T) / 4> {
   FL_INLINE float single(int weight) const {
     const auto scale = [&](int i) { return __uint_as_float(this->header[i]); };
     if constexpr (Bits == 8) return int8_t(from(weight)) * scale(weight / 16);
+    if constexpr (is_float) {
+      const uint32_t x = from(weight);
+      return __uint_as_float((x & 8) << 28 | (x & 7) << 22) * 0x1p126f * scale(weight / 8);
+    }
     return fmaf(from(weight) & 15, scale(weight / 8 * 2), scale(weight / 8 * 2 + 1));
   }
 
@@ -148,6 +155,12 @@ struct ScaledCodes : GroupWords<Bits, (Bits == 8 ? 2 : 8) * sizeof(T) / 4> {
         const uint32_t code = fma_pair<T>(mask_into(x, 0x007f007f, biases), ones<T>, top);
         return fma_pair<T>(code, scale(weight / 16), sign);
       }
+      if constexpr (is_float) {
+        constexpr int place = same<T, half> ? 9 : 6;
+        constexpr uint32_t power = same<T, half> ? 0x74007400 : 0x7e807e80;
+        const uint32_t small = mask_into(x << place, 0x00070007 << place, x << 12 & sign);
+        return fma_pair<T>(fma_pair<T>(small, power, sign), scale(weight / 8), sign);
+      }
       const uint32_t code = fma_pair<T>(mask_into(x, 0x000f000f, biases), ones<T>, biases | sign);
       return fma_pair<T>(code, scale(weight / 8 * 2), scale(weight / 8 * 2 + 1));
     }
@@ -155,9 +168,21 @@ struct ScaledCodes : GroupWords<Bits, (Bits == 8 ? 2 : 8) * sizeof(T) / 4> {
 };
 
 template <class T>
-using Int8Codes = ScaledCodes<T, 8>;
+using Int8Codes = ScaledCodes<T, 8, 2>;
 template <class T>
-using Int4Codes = ScaledCodes<T, 4>;
+using Int4Codes = ScaledCodes<T, 4, 8>;
+template <class T>
+using Mxfp4Codes = ScaledCodes<T, 4, 4>;
+
+// A gathered product has its matrices one below the other, and a batch chooses among them.
+template <class Op>
+constexpr bool is_gathered = requires(const Op& op) { op.first_strip(0); };
+
+template <class Op>
+FL_INLINE int first_strip(const Op& op, int batch) {
+  if constexpr (is_gathered<Op>) return op.first_strip(batch);
+  return 0;
+}
 
 // Op provides Codes, strips, groups, and weights(), which gives the first word.
 template <class Op>

@@ -15,6 +15,7 @@
 //   b(batch, slab, band)    a band of warpgroup_sums.cuh over 64 of the depth, as blocks of 8 x 8
 //                           padded with zeros. A slab's bands are contiguous.
 //   scattered               whether A's rows come in pieces that straddle sectors
+//   rows_first              whether tiles go down the rows first, so that B is read once
 #pragma once
 
 #include "packed_gemm.cuh"
@@ -49,9 +50,9 @@ FL_INLINE void warpgroup_gemm(const Op& op) {
   const uint32_t tiles = op.batches() * row_tiles * column_tiles;
   const uint32_t rank = blockIdx.x % Split, own = blockIdx.x / Split, clusters = gridDim.x / Split;
   const auto corner = [&](uint32_t tile) {
-    const int row = tile / column_tiles % row_tiles * Height;
+    const int row = (Op::rows_first ? tile : tile / column_tiles) % row_tiles * Height;
     return Corner{int(tile / column_tiles / row_tiles),
-                  int(tile % column_tiles * BN),
+                  int((Op::rows_first ? tile / row_tiles : tile) % column_tiles * BN),
                   {row, min(row + Height, op.rows())},
                   Height == 64 * Stack * Groups && op.rows() % Height == 0,
                   op.columns() % BN == 0};

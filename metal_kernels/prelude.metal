@@ -117,6 +117,8 @@ inline int32_t ordinal(float x) {
   return size > 0x7f800000 ? 0x7fffffff : bits < 0 ? -size : size;
 }
 
+inline float float_of_bits(int32_t bits) { return as_type<float>(bits); }
+
 #define FL_UNARY(name) \
   inline float name(float x) { return metal::name(x); }
 #define FL_BINARY(name) \

@@ -6,7 +6,7 @@ from torch.export import Dim
 
 import fuseline
 from fuseline.compiler.ops.weight_formats import FORMATS
-from tests.harness import compiled
+from tests.harness import built_variant, compiled
 from tests.llm.families import assert_close, decoder
 
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
@@ -19,9 +19,10 @@ def mixture(**sizes):
     return model.model.layers[0].mlp
 
 
-@pytest.mark.parametrize("tokens", [1, 3])
-def test_a_few_tokens(device, tokens):
-    compiled(mixture(), (x := torch.randn(1, tokens, 64),), device, fallback="error")[1](x)
+@pytest.mark.parametrize(("tokens", "inner"), [(1, 40), (3, 40), (1, 18), (9, 18)])
+def test_a_few_tokens(device, tokens, inner):
+    model, x = mixture(moe_intermediate_size=inner), torch.randn(1, tokens, 64)
+    compiled(model, (x,), device, fallback="error")[1](x)
 
 
 def test_tokens_are_grouped_however_they_choose(device):
@@ -36,7 +37,7 @@ def test_tokens_are_grouped_however_they_choose(device):
 @pytest.mark.parametrize(("quantize", "tokens"), [("int4", 2), ("int8", 40)])
 @torch.no_grad()
 def test_quantised(device, quantize, tokens):
-    model, x = mixture(), torch.randn(1, tokens, 64)
+    model, x = mixture(hidden_size=128, moe_intermediate_size=120), torch.randn(1, tokens, 128)
     program = fuseline.compile(model, (x,), device=device, quantize=quantize)
     stored = sum(weight.nbytes for weight in model.parameters())
     for weight in model.parameters():
@@ -45,15 +46,30 @@ def test_quantised(device, quantize, tokens):
     assert program.report.weight_bytes < stored / 2
 
 
-@pytest.mark.parametrize("tokens", [2, 70])
-@torch.no_grad()
-def test_values_from_mxfp4_keep_that_format(device, tokens):
-    model, x = mixture(moe_intermediate_size=96), torch.randn(1, tokens, 64)
+def from_mxfp4():
+    model = mixture(hidden_size=128, moe_intermediate_size=96)
     numbers = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     for weight in model.experts.parameters():
         groups = weight.view(-1, 32)
         codes = torch.randint(8, groups.shape) % torch.randint(1, 9, (len(groups), 1))
         groups.copy_(numbers[codes] * groups.sign() / 2 ** torch.randint(3, 8, (len(groups), 1)))
+    return model
+
+
+@pytest.mark.parametrize(("dtype", "tokens"), [(torch.bfloat16, 2), (torch.float16, 9)])
+@torch.no_grad()
+def test_mxfp4_in_16_bits(device, dtype, tokens):
+    experts, x = from_mxfp4().experts.to(dtype), torch.randn(tokens, 128).to(dtype)
+    given = x, torch.rand(tokens, 6).topk(2).indices, torch.rand(tokens, 2).to(dtype)
+    program, check = compiled(experts, given, device, fallback="error")
+    check(*given)
+    assert program.report.weight_bytes < sum(x.nbytes for x in experts.parameters()) / 3
+
+
+@pytest.mark.parametrize("tokens", [2, 70])
+@torch.no_grad()
+def test_values_from_mxfp4_keep_that_format(device, tokens):
+    model, x = from_mxfp4(), torch.randn(1, tokens, 128)
     program = fuseline.compile(model, (x,), device=device)
     assert_close(program(x), model(x), 1e-5)
     assert program.report.weight_bytes < sum(x.nbytes for x in model.parameters()) / 4
@@ -69,3 +85,10 @@ def test_an_expert_that_no_token_chooses_is_not_read():
     model.gate.weight[4] = -9
     model.experts.gate_up_proj[4] = torch.nan
     assert fuseline.compile(model, (x,), device="cpu")(x).isfinite().all()
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+def test_a_router_is_one_dispatch_after_its_product(target):
+    router = mixture(num_experts=32, num_experts_per_tok=4, norm_topk_prob=True).gate
+    (method,) = built_variant(target, router, (torch.randn(2, 64),))["methods"]
+    assert len(method["steps"]) == 2

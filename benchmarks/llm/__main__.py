@@ -21,7 +21,7 @@ import torch
 from ..contenders import Figures
 from ..table import line, machine, markdown
 from ..worker import Worker
-from .models import LARGEST
+from .models import IN_MXFP4, LARGEST, ON_HOST
 from .rows import CONTENDERS, ROWS, Row
 
 
@@ -68,9 +68,13 @@ class Run:
     def run(self) -> None:
         if "cold-compile" in self.rows:
             self.start({self.rows["cold-compile"].contender})
-        large = {name: x for name, x in self.rows.items() if x.contender.startswith(LARGEST)}
-        self.run_together({name: x for name, x in self.rows.items() if name not in large})
-        self.run_together(large)  # The device has no room for all.
+        left = dict(self.rows)
+        large = [  # The device has no room for all.
+            {name: left.pop(name) for name, x in self.rows.items() if x.contender.startswith(shape)}
+            for shape in (LARGEST, IN_MXFP4, ON_HOST)
+        ]
+        for rows in (left, *large):
+            self.run_together(rows)
 
     def run_together(self, rows: dict[str, Row]) -> None:
         loader = {"loader"} if "load" in rows else set()

@@ -13,7 +13,17 @@ import torch
 import fuseline
 
 from ..contenders import Figures
-from .models import CHECKED_STEPS, USUAL, Reference, cache_bytes, model_for, text, weight_bytes
+from .models import (
+    CHECKED_STEPS,
+    ON_HOST,
+    OTHER_SIZES,
+    USUAL,
+    Reference,
+    cache_bytes,
+    model_for,
+    text,
+    weight_bytes,
+)
 
 ROUNDS = 5
 TIMED_TOKENS = {"cuda": 128, "cpu": 32}
@@ -41,6 +51,7 @@ class Decoder:
     figures: Figures
     cache_bytes: int
     unread_bytes = 0  # of an embedding that is not tied
+    is_dense = True  # whether a token reads all else, and a cache in every layer
 
     def prefill(self, ids: torch.Tensor) -> None:
         """Empty the cache, read a prompt and choose the next token."""
@@ -60,7 +71,8 @@ class Decoder:
             samples.append(seconds(lambda: self.decode(count), self.device) / count)
         median = statistics.median(samples[1:])
         read = self.figures["weight_bytes"] - self.unread_bytes + rows * position * self.cache_bytes
-        return {"ms": median * 1e3, "tokens/s": rows / median, "GB/s": read / median / 1e9}
+        rate = {"GB/s": read / median / 1e9} if self.is_dense else {}
+        return {"ms": median * 1e3, "tokens/s": rows / median, **rate}
 
 
 class Fuseline(Decoder):
@@ -73,9 +85,14 @@ class Fuseline(Decoder):
         shape: str = USUAL,
         **options: Any,
     ) -> None:
-        reference = Reference(model_for(device, dtype, shape), positions, options.get("quantize"))
-        release_memory()
         model = model_for(device, dtype, shape)
+        reference = Reference(model, positions, options.get("quantize"))
+        if options.get("quantize"):
+            del model
+            model = model_for(device, dtype, shape)
+        model = model.cpu() if shape == ON_HOST else model
+        release_memory()
+        self.is_dense = shape not in OTHER_SIZES
         if not model.config.tie_word_embeddings:
             self.unread_bytes = weight_bytes(model.get_input_embeddings())
         self.vocabulary = range(model.config.vocab_size)
@@ -201,9 +218,9 @@ class Transformers(Decoder):
     ) -> None:
         import transformers
 
-        reference = Reference(model_for(device, dtype), positions)
-        release_memory()
         self.model = model_for(device, dtype)
+        reference = Reference(self.model, positions)
+        release_memory()
         self.device, self.cache_bytes = device, cache_bytes(self.model)
         self.figures = {"weight_bytes": weight_bytes(self.model)}
         self.step, self.static = self.forward, None

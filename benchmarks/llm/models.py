@@ -1,5 +1,8 @@
 """The model that each device is timed on, and the logits that a contender must give for it."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,9 +26,11 @@ SHAPES = {
 OTHER_SIZES: dict[str, dict[str, int]] = {
     "Qwen3.5-2B": {"linear_num_key_heads": 16, "linear_num_value_heads": 16},
     "gpt-oss-20b": {"num_local_experts": 32, "num_experts_per_tok": 4},
-    "Qwen3-30B-A3B": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    "Qwen3-30B-A3B": {"moe_intermediate_size": 768, "norm_topk_prob": True},
 }
-USUAL, LARGEST = "Qwen2.5-1.5B", "Qwen3-8B"
+USUAL, LARGEST = "Qwen2.5-1.5B", "Qwen3-8B"  # among dense models
+ON_HOST = "Qwen3-30B-A3B"  # for which the card has no room beside its program
+IN_MXFP4 = "gpt-oss-20b"  # whose experts are published so
 CHECKED_STEPS = 4
 CHUNK = 2048  # In float32, PyTorch may build the whole score matrix of a prompt.
 
@@ -38,9 +43,17 @@ def shaped(shape: str, device: str, dtype: torch.dtype) -> Any:
     given = dict(zip(SIZES, sizes, strict=True)) | OTHER_SIZES.get(shape, {})
     config = transformers.AutoConfig.for_model(family, **given)
     config.max_position_embeddings = max(config.max_position_embeddings, 32_768)
+    options = {"dtype": dtype, "experts_implementation": "eager"}  # which also runs in float32
     torch.manual_seed(0)
     with torch.device(device):
-        return perturbed(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)).eval()
+        model = perturbed(transformers.AutoModelForCausalLM.from_config(config, **options)).eval()
+    if shape == IN_MXFP4 and device != "meta":
+        from fuseline.compiler.ops.weight_formats import MXFP4
+
+        experts = (x for name, x in model.named_parameters() if "experts" in name and x.ndim == 3)
+        for matrix in (x.mT for each in experts for x in each.detach()):
+            matrix.copy_(MXFP4.round_trip(matrix))
+    return model
 
 
 def model_for(device: str, dtype: torch.dtype, shape: str = USUAL) -> Any:
@@ -69,12 +82,24 @@ def text(length: int, rows: int = 1, tokens: range = range(100, 30_000)) -> torc
     return torch.randint(tokens.start, tokens.stop, (rows, length), generator=generator)
 
 
-def widen(model: nn.Module, dtype: torch.dtype) -> None:
+@contextmanager
+def widened(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """A module at a time, while it runs, so that a large model still fits beside the others."""
+
+    def cast(to: torch.dtype, module: nn.Module, *_: Any) -> None:
+        for weight in module.parameters(recurse=False):
+            weight.data = weight.data.to(to)
+
     wide = torch.float64 if dtype is torch.float32 else torch.float32
-    for module in (x for x in model.modules() if not any(x.children()) and [*x.parameters()]):
-        module.register_forward_pre_hook(lambda x, _: x.to(wide) and None)
-        module.register_forward_hook(lambda x, *_: x.to(dtype) and None)
+    # A recurrent layer reads the weights of its convolution without calling it.
+    owners = [x for x in model.modules() if not isinstance(x, nn.Conv1d)]
+    with ExitStack() as stack:
+        for module in owners:
+            for part in (module, *(x for x in module.children() if isinstance(x, nn.Conv1d))):
+                before, after = (partial(cast, x, part) for x in (wide, dtype))
+                stack.enter_context(module.register_forward_pre_hook(before))
+                stack.enter_context(module.register_forward_hook(after))
+        yield
 
 
 def last_logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
@@ -91,7 +116,7 @@ class Reference:
     """Eager's logits at some positions, and those of the same weights in a wider type."""
 
     def __init__(self, model: Any, positions: list[int], quantize: str | None = None) -> None:
-        """It spoils the model."""
+        """With `quantize`, it spoils the model."""
         self.dtype = model.dtype
         if quantize:
             from fuseline.compiler.ops.weight_formats import FORMATS
@@ -101,8 +126,8 @@ class Reference:
                 rows.copy_(FORMATS[quantize].round_trip(rows))
         self.texts = {position: text(position + CHECKED_STEPS) for position in positions}
         self.eager = {position: last_logits(model, ids) for position, ids in self.texts.items()}
-        widen(model, self.dtype)
-        self.exact = {position: last_logits(model, ids) for position, ids in self.texts.items()}
+        with widened(model, self.dtype):
+            self.exact = {n: last_logits(model, ids) for n, ids in self.texts.items()}
 
     def check(self, position: int, logits: torch.Tensor) -> float:
         """The relative RMS error of a contender's `last_logits`, which must be within eager's."""

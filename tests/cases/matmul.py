@@ -296,6 +296,23 @@ def one_row_with_its_neighbours():
     return Example(net(forward, down=nn.Linear(96, 64), **layers), randn((1, 64), (1, 32)))
 
 
+@case((torch.float32, torch.bfloat16))
+def gates():
+    """On CUDA, a gate is the epilogue of its product, and a projection's ranges are too."""
+
+    def forward(m, x, one):
+        pairs, again, parts = m.pairs(x), m.again(x * 2), m.parts(one)
+        gated = F.silu(m.gate(x + 1)) * m.up(x + 1), F.glu(m.halves(x - 1))
+        alone = m.single(one * 2)
+        ranges = parts[:, 8:24].tanh(), parts[:, 24:].sigmoid(), parts.softmax(-1)
+        interleaved = pairs[:, ::2].tanh() * pairs[:, 1::2], alone[:, 1::2] - alone[:, ::2].exp()
+        return gated, interleaved, F.glu(again), again, ranges
+
+    names = "gate", "up", "halves", "pairs", "again", "parts", "single"
+    layers = {name: nn.Linear(128, 96) for name in names}
+    return Example(net(forward, **layers), randn((70, 128), (1, 128)))
+
+
 @case()
 def one_long_row():
     """Too long for a Metal threadgroup to hold, and weights so many that each takes turns."""

@@ -45,6 +45,21 @@ def sorts_of_integers():
     return Example(forward, (wide, narrow, torch.rand(50) < 0.5))
 
 
+@case()
+def routers():
+    """Few rows are chosen from in rounds, with what comes before and after."""
+
+    def forward(x, special):
+        shares, chosen = x.float().softmax(-1).topk(8)
+        logits, others = x[:, :37].topk(3, largest=False)
+        extremes = special.topk(6).values, special.topk(4, largest=False).values.signbit()
+        return shares / shares.sum(-1, True), chosen, logits.softmax(-1), others, extremes
+
+    x = torch.stack([torch.randperm(128) for _ in range(5)]) / 16 - 4
+    special = torch.tensor([[3, NAN, -0.0, INF, -INF, 1], [-2, 0.0, 5, -1, 7, 9]])
+    return Example(forward, (x, special), eager_on_cpu=True)
+
+
 @case(FLOAT32)
 def selections():
     """An ascending row is the worst for a running threshold."""

@@ -162,3 +162,17 @@ def test_a_depthwise_convolution_takes_its_template_untuned():
     model = nn.Conv2d(32, 32, 3, groups=32).half()
     flat = fuseline.build(model, (torch.empty(1, 32, 16, 16).half(),), targets=["cuda:sm_90"])._flat
     assert any(b"fl::depthwise<" in bytes(blob) for blob in flat.blobs)
+
+
+def test_a_gate_has_no_dispatch_and_nor_has_the_norm_before_it():
+    def forward(m, x):
+        for _ in range(2):
+            x = m.norm(m.out(x))
+            x = nn.functional.silu(m.gate(x)) * m.up(x)
+        return x
+
+    layers = {name: nn.Linear(1024, 2048, bias=False) for name in ("gate", "up")}
+    layers["out"] = nn.Linear(2048, 1024, bias=False)
+    steps, size = built(forward, (51, 2048), norm=nn.RMSNorm(1024), **layers)
+    assert len(steps) == 4
+    assert size < 1.01 * 3 * 2048 * 1024 * 2

@@ -106,7 +106,7 @@ def test_scores_whose_rounding_is_more_than_one(choose):
 def test_a_cluster_that_shares_the_keys(choose, name):
     def shared(found):
         sizes = 2, found[0].head_size, found[0].value_size
-        return attention_tiling.AttentionTiling(1, 2, 16, *sizes, split=4)
+        return attention_tiling.AttentionTiling(1, 2, 16, *sizes, split=3)
 
     choose(shared)
     check_on_device(next(x for x in CASES if x.name == f"attention.{name}-bfloat16"), "cuda")

@@ -93,7 +93,7 @@ def test_a_matrix_of_outliers_stays_at_sixteen_bits():
 def test_a_row_has_the_bits_that_it_has_alone(monkeypatch, dtype, quantize, depth, columns):
     """On few multiprocessors, so that rings wrap. Many rows this deep do not stay resident."""
     usual = targets._cuda
-    monkeypatch.setattr(targets, "_cuda", lambda arch, _: usual(arch, 2))
+    monkeypatch.setattr(targets, "_cuda", lambda arch, *_: usual(arch, 2))
     layers = nn.RMSNorm(depth), nn.Linear(depth, 2 * columns), nn.GLU(), nn.Linear(columns, 40)
     model = net(lambda m, x: (m.a(x), m.b(x * 1)), a=nn.Sequential(*layers), b=nn.Linear(depth, 9))
     x = torch.randn(16, depth).to(home("cuda"), dtype)

@@ -8,6 +8,7 @@ import torch
 
 import fuseline
 from fuseline import FuselineError
+from tests.harness import built_variant
 from tests.llm.families import (
     CHUNK,
     assert_close,
@@ -153,3 +154,13 @@ def test_a_decode_step_copies_no_state():
     largest = max(x["bytes"] for x in variant["states"] if x["name"].startswith("state"))
     arenas = {x["name"]: x["arena_bytes"] for x in variant["methods"]}
     assert arenas["decode"] < largest / 4 and arenas["fork"] == 0
+
+
+@pytest.mark.parametrize("name", ["delta rule", "mamba"])
+def test_a_step_passes_over_its_state_once(name, monkeypatch):
+    monkeypatch.setattr("fuseline.native.device._native.build_module", lambda *_: b"none")
+    variant = built_variant("cuda:sm_90", MODELS[name](), 32, build=fuseline.llm.build)
+    (decode,) = (x for x in variant["methods"] if x["name"] == "decode")
+    (matrices,) = (n for n, x in enumerate(variant["states"]) if len(x["shape"]) == 5)
+    refs = (x for step in decode["steps"] for x in step.get("buffers", ()))
+    assert [x["access"] for x in refs if (x["space"], x["index"]) == ("state", matrices)] == ["rw"]

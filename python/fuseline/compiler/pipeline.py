@@ -69,7 +69,7 @@ def compile_model(
     if settings.extensions.is_empty and not settings.tune_on:
         places = [(x.name, x.arch, x.units) for x in targets]
         key = cache.key_of(model, (places, settings.quantize, settings.fallback, recipe))
-    with compile_turn(), compiling(Weights(model.parameters.values)):
+    with compile_turn(), compiling(Weights(model.parameters.values, targets[0].gpu)):
         result = cache.recall_or(key, compiled)
     result.records = model.records()
     return result.build_kernels()

@@ -85,10 +85,8 @@ def _delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    q, k = query.float(), key.float()
-    if use_qk_l2norm_in_kernel:
-        q, k = (x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6) for x in (q, k))
-    mixed = step.recur(q * q.shape[3] ** -0.5, k, value.float(), g.float(), beta.float())
+    wide = (x.float() for x in (query, key, value, g, beta))
+    mixed = step.recur(*wide, unit=use_qk_l2norm_in_kernel) * query.shape[3] ** -0.5
     return mixed.to(query.dtype), None
 
 

@@ -97,8 +97,17 @@ class _TracedStep(Step):
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         return self._keeping(torch.ops.fuseline.short_convolution, x, weight)
 
-    def recur(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor | None) -> Tensor:
-        return self._keeping(torch.ops.fuseline.linear_attention, q, k, v, decay, beta)
+    def recur(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        decay: Tensor,
+        beta: Tensor | None,
+        *,
+        unit: bool = False,
+    ) -> Tensor:
+        return self._keeping(torch.ops.fuseline.linear_attention, q, k, v, decay, beta, unit)
 
     def embedded(self, own: Tensor, part: int) -> Tensor:
         capacity = [self._sizes.max_batch * self._sizes.max_length, self.reading.parts]

@@ -54,7 +54,17 @@ class ReferenceStep(Step):
         windows = torch.nn.functional.pad(x, (0, 0, 0, taps - 1)).unfold(1, taps, 1)
         return (windows.float() * weight.flip(1)).sum(-1).to(x.dtype)
 
-    def recur(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor | None) -> Tensor:
+    def recur(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        decay: Tensor,
+        beta: Tensor | None,
+        *,
+        unit: bool = False,
+    ) -> Tensor:
+        q, k = (x * (x.square().sum(-1, True) + 1e-6).rsqrt() if unit else x for x in (q, k))
         state, mixed = v.new_zeros((*v.shape[2:], k.shape[3])), torch.empty_like(v)
         for t in reversed(range(q.shape[1])):
             state, new = state * decay[0, t, :, None, None].exp(), v[0, t, ..., None]

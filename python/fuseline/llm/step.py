@@ -60,7 +60,16 @@ class Step:
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def recur(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor | None) -> Tensor:
+    def recur(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        decay: Tensor,
+        beta: Tensor | None,
+        *,
+        unit: bool = False,
+    ) -> Tensor:
         raise NotImplementedError
 
     def embedded(self, own: Tensor, part: int) -> Tensor:

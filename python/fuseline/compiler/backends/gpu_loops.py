@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
+from fuseline.compiler.backends.arguments import write
 from fuseline.compiler.backends.nest import Nest, Phases, extent, numbered
 from fuseline.compiler.backends.render import Renderer
 from fuseline.compiler.backends.rows import reduce_row
@@ -79,10 +80,15 @@ def write_loops(out: Renderer, nest: Nest, wait: str) -> Launch:
     )
     if rows % per_block != 0:
         # Spare threads repeat the last row if shuffles need them, and leave if not.
-        out.declare("wanted", rows + per_block, position)
+        wanted = out.declare("wanted", rows + per_block, position)
         position = "wanted" if team == 1 else f"wanted < {last} ? wanted : {last}"
         if team == 1:
             out.line(f"if (wanted > {last}) return;")
+        elif any(x.attr.access == "rw" for x in nest.writes):  # or it could be updated twice
+            nest.writes = [
+                write(x.attr, x.indices[0], x.args[0], x.args[1] & sc.below(wanted, rows))
+                for x in nest.writes
+            ]
     row = out.declare("row", rows, position)
     lane = out.use_lanes(lanes)
     point = numbered(nest.outer, row if inside else row * lanes + lane)

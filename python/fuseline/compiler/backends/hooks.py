@@ -120,8 +120,19 @@ class Hooks:
     def chosen(self, batch: Index, column: int) -> Scalar:
         """What a gathered product is told of a batch."""
         operand = self.group.operand("chosen")
+        if column == operand.value.shape[1]:
+            return sc.const(1, DType.INT32)
         point = ix.bind(operand.value.axes, (batch, column))
         return self.out.arguments.lower(sc.rewrite([operand.load], point))[0]
+
+    def filled(self) -> None:
+        """The member that says how many rows of a gathered product's batch are read."""
+        with self.method("int filled", {"batch": self.group.root.shape[0]}) as (batch,):
+            self.give(self.chosen(batch, 1))
+
+    def matrix(self, batch: Index, count: Index) -> Index:
+        """Which of so many a gathered product takes."""
+        return self._looked_up(self.chosen(batch, 0), count)
 
     def _looked_up(self, position: Scalar, size: Index) -> Index:
         index = sc.clamped(position, size)
@@ -132,7 +143,7 @@ class Hooks:
         """Axes after those of `point` are 0."""
         operand = self.group.operand(of)
         if self._is_gathered(of):
-            point = self._looked_up(self.chosen(point[0], 0), operand.value.shape[0]), *point[1:]
+            point = self.matrix(point[0], operand.value.shape[0]), *point[1:]
         mapping = ix.bind(operand.value.axes, (*point, *[0] * (operand.value.rank - len(point))))
         if self.group.has_operand(of + JOINED):
             with self.out.only_if(~sc.rewrite([operand.valid], mapping)[0]):

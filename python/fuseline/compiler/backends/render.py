@@ -34,6 +34,7 @@ class Dialect:
     wide_indices: bool = False  # whether 64-bit indices cost nothing
     masks: bool = False  # whether a choice vectorises only if its condition has lanes too
     jams: bool = False  # whether folds over the same points share one loop
+    halves: bool = False  # whether it has `store_evens`
     space: str = ""  # comes before the type of a pointer to a buffer
     static: str = "static constexpr"  # declares a constant of a struct
 
@@ -200,6 +201,16 @@ class Renderer:
         aligned = not self.dialect.aligned or start % self.lane.extent == 0
         return start if aligned and self.lane not in ix.variables(start) else None
 
+    def _halved_start(self, write: Scalar) -> Index | None:
+        """The same for a write in which each two lanes have one element."""
+        if self.lane is None or self.lane.extent % 2 != 0 or not self.dialect.halves:
+            return None
+        start = write.indices[0] - self.lane // 2
+        is_own = self.lane not in ix.variables(start) | write.args[1].vars
+        return (
+            start if is_own and write.attr.buffer and start % (self.lane.extent // 2) == 0 else None
+        )
+
     def fetch(self, reads: Sequence[Scalar]) -> dict[Scalar, str]:
         """Make these reads, all lanes as stored. Gives the variable of each that can be."""
         self.hoist(reads, "fl::load_stored")
@@ -356,6 +367,8 @@ class Renderer:
         """Carry out writes and accumulations, for every lane."""
         self.hoist(statements)
         starts = {x: self._wide_start(x) for x in statements if x.op == "write"}
+        halved = {x: self._halved_start(x) for x, start in starts.items() if start is None}
+        starts |= halved
         wide = {x: self.fresh("r") for x, start in starts.items() if start is not None}
         count = str(self.lane and self.lane.extent)
         for statement, name in wide.items():
@@ -367,7 +380,8 @@ class Renderer:
         for statement, name in wide.items():
             with self.only_if(statement.args[1]):
                 address = self.address(statement.attr, starts[statement] or 0)
-                self.line(f"fl::store_lanes<{count}>({address}, {name});")
+                store = "store_evens" if statement in halved else "store_lanes"
+                self.line(f"fl::{store}<{count}>({address}, {name});")
 
     def _statement(self, statement: Scalar, lanes: str | None) -> None:
         value = self.names[statement.args[0]].code

@@ -144,8 +144,9 @@ class Target:
     dispatch_work = 1 << 16  # the multiplications that it does in the time of a small dispatch
     prefill_chunk = 512  # tokens at a time: enough to keep it busy, with a small arena
 
-    def __init__(self, arch: str, units: int = 1) -> None:
-        self.arch, self.units = arch, units
+    def __init__(self, arch: str, units: int = 1, gpu: str | None = None) -> None:
+        """`gpu` is the device that it stands for, if PyTorch can use that too."""
+        self.arch, self.units, self.gpu = arch, units, gpu
         self.layouts, self._cache = Layouts(), StepCache()
         self.chosen: dict[Value, KernelConfig] = {}  # by tuning; other templates go by their shape
 

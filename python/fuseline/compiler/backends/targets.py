@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+import torch
+
 from fuseline.compiler.backends.cpu.target import CpuTarget
 from fuseline.compiler.backends.cuda.target import CudaTarget
 from fuseline.compiler.backends.cuda.tiling import generation
@@ -25,16 +27,18 @@ _OLDEST_CUDA = 80
 _METAL_LANGUAGE = "metal3.1"
 
 
-def _cuda(arch: str, multiprocessors: int) -> Target:
+def _cuda(arch: str, multiprocessors: int, gpu: str | None = None) -> Target:
     if generation(arch) < _OLDEST_CUDA:
         raise FuselineError(f'the kernels need sm_{_OLDEST_CUDA} or later, not {arch}. Use "cpu".')
-    return CudaTarget(arch, multiprocessors)
+    return CudaTarget(arch, multiprocessors, gpu)
 
 
 def target_for(device: Device) -> Target:
     if device.target == "metal":
         return MetalTarget(device.arch)
-    return CpuTarget(device.arch) if device.target == "cpu" else _cuda(device.arch, device.units)
+    if device.target == "cpu":
+        return CpuTarget(device.arch)
+    return _cuda(device.arch, device.units, device.name if torch.cuda.is_available() else None)
 
 
 def device_like(target: Target) -> Device:

@@ -3,7 +3,7 @@
 It is bound by reading its weights, so every block can afford to compute the whole rows for itself:
 the norm before it becomes its prologue. And it can read any two weight rows together, so readers
 that need two columns for a point (SwiGLU, a rotary embedding), or that each take a part of the
-columns (Q, K and V), become its epilogue. heads.py has those that need more.
+columns (Q, K and V, or a gate), become its epilogue. heads.py has those that need more.
 
 After this pass such a group's outer axes are its `row_axis` and its units. Its `hooks` are the one
 or two columns of a unit, whose sums reach the stores as the hooks `acc0` and `acc1`.
@@ -111,7 +111,17 @@ def _in_runs(form: Group, column: Index, run: int) -> bool:
     return step not in ix.variables(start) and start % run == 0
 
 
-def _in_pairs(reader: Group, group: Group) -> Part | None:
+def _are_neighbours(form: Group, columns: list[Index]) -> bool:
+    point = ix.flatten(form.outer, [x.extent for x in form.outer])
+    return columns == [2 * point, 2 * point + 1]
+
+
+def is_interleaved(group: Group) -> bool:
+    """Whether unit `u` has the columns `2 u` and `2 u + 1`."""
+    return group.hooks == [sc.of_index(2 * unit_axis(group) + n) for n in (0, 1)]
+
+
+def _in_pairs(reader: Group, group: Group, *, is_alone: bool) -> Part | None:
     """A row of `reader` in a form in which each point loads two columns, and those loads."""
     assert isinstance(group.root.op, FewRowProduct)
     result, row, width = group.stores[0].target, row_axis(group), group.root.shape[2]
@@ -125,11 +135,10 @@ def _in_pairs(reader: Group, group: Group) -> Part | None:
         plain = all(ix.variables(x) <= set(form.outer) for x in columns.values())
         safe = plain and all(ix.within(x, width) for x in columns.values())
         if len(loads) == len(columns) == 2 and safe:
-            return (
-                (form, columns)
-                if all(_in_runs(form, x, group.root.op.run) for x in columns.values())
-                else None
-            )
+            columns = dict(sorted(columns.items(), key=lambda x: ix.lower(x[1])))
+            in_runs = all(_in_runs(form, x, group.root.op.run) for x in columns.values())
+            suits = in_runs or (is_alone and _are_neighbours(form, [*columns.values()]))
+            return (form, columns) if suits else None
     return None
 
 
@@ -152,7 +161,8 @@ def _parts(group: Group, schedule: Schedule) -> list[Part]:
     readers = schedule.consumers(group)
     made = {value for reader in readers for value in reader.writes()}
     independent = all(made.isdisjoint(reader.reads()) for reader in readers)
-    parts = [part for reader in readers if (part := _in_pairs(reader, group))]
+    found = (_in_pairs(reader, group, is_alone=len(readers) == 1) for reader in readers)
+    parts = [part for part in found if part]
     columns = 2 * ix.total(form.points for form, _ in parts)
     fits = isinstance(columns, int) and ix.at_most(columns, group.root.shape[2])
     complete = fits and len(parts) == len(readers)
@@ -182,6 +192,45 @@ def _with_parts(group: Group, parts: list[Part]) -> Group:
     return fused
 
 
+def _over_range(reader: Group, plain: Group) -> list[Store] | None:
+    """The stores of a reader whose points take the columns of some range, each its own."""
+    own, row, unit = plain.stores[0], row_axis(plain), unit_axis(plain)
+    loads = [x for x in reader.loads() if x.attr is own.target]
+    checks = any(x.op == "check" for x in sc.walk(reader.expressions()))
+    if not reader.is_loop or reader.inner or checks or len(loads) != 1 or loads[0].children:
+        return None
+    width = plain.root.shape[2]
+    if (form := reader.along(position(loads[0]), row, width)) is None or form.has_folds:
+        return None
+    (load,) = (x for x in form.loads() if x.attr is own.target)
+    column, count = position(load) - row * width, form.points
+    start = ix.substitute(column, dict.fromkeys(form.outer, 0))
+    if not (isinstance(start, int) and isinstance(count, int) and ix.within(column, width)):
+        return None
+    if (point := ix.invert(column - start, form.outer, (unit - start) % count)) is None:
+        return None
+    moved = form.rewritten(partial(sc.rewrite, mapping=point, known={load: own.value}))
+    return [replace(x, valid=x.valid & sc.inside([unit - start], [count])) for x in moved.stores]
+
+
+def _with_ranges(plain: Group, group: Group, schedule: Schedule) -> tuple[Group, list[Group]]:
+    """With the readers that each take some columns as they come. Others find them stored."""
+    fused, gone = plain, list[Group]()
+    for reader in schedule.consumers(group):
+        made = {value for x in gone for value in x.writes()}
+        if not made.isdisjoint(reader.reads()) or fused.clashes_with(reader):
+            continue
+        if schedule.slot([group, *gone, reader]) is not None and (
+            stores := _over_range(reader, plain)
+        ):
+            members = fused.members + reader.members
+            fused = replace(fused, stores=fused.stores + stores, members=members)
+            gone.append(reader)
+    if gone and gone == schedule.consumers(group):
+        fused = replace(fused, stores=fused.stores[1:])
+    return fused, gone
+
+
 def _with_readers(group: Group, schedule: Schedule) -> Iterator[tuple[Group, list[Group]]]:
     """Ways to take its readers in, each with the groups that it replaces."""
     assert isinstance(group.root.op, FewRowProduct)
@@ -195,7 +244,10 @@ def _with_readers(group: Group, schedule: Schedule) -> Iterator[tuple[Group, lis
             yield _with_parts(group, parts), schedule.consumers(group)
         if group.root.op.takes_heads and (found := with_heads(group, row, schedule)):
             yield by_column(found[0]), found[1]
-    yield by_column(group.rewritten(lambda roots: _sum_of(group, roots, 0, column))), []
+    plain = by_column(group.rewritten(lambda roots: _sum_of(group, roots, 0, column)))
+    if _has_own_result(group, schedule):
+        yield _with_ranges(plain, group, schedule)
+    yield plain, []
 
 
 def fuse_few_rows(group: Group, schedule: Schedule) -> None:

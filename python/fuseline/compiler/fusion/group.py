@@ -105,6 +105,11 @@ class Group:
         copies = (x.over for x in self.stores if x.over and isinstance(x.over.op, Loop))
         return [x.inputs[0] for x in copies]
 
+    def clashes_with(self, other: "Group") -> bool:
+        """Whether either reads what the other writes over."""
+        pairs = (self, other), (other, self)
+        return any(not set(x.reads()).isdisjoint(y.overwritten()) for x, y in pairs)
+
     def writes(self) -> list[Value]:
         return [x.target for x in self.stores if not isinstance(x.target.op, Local)]
 
@@ -119,14 +124,17 @@ class Group:
         return self.rewritten(lambda roots: sc.rewrite(roots, mapping))
 
     def along(self, index: Index, row: Index, pitch: Index) -> "Group | None":
-        """With `row` in place of the outer axis by which `index` goes from one row to the next."""
+        """With `row` in place of the outer axes by which `index` goes from one row to the next."""
         if not isinstance(row, Var):
             return self
-        for axis in self.outer:
-            if axis.extent == row.extent and ix.stride(index, axis) == pitch:
-                others = tuple(x for x in self.outer if x is not axis)
-                return replace(self.substituted({axis: row}), outer=others)
-        return None
+        steps, axes = {ix.stride(index, x): x for x in self.outer}, list[Var]()
+        while (count := ix.product(x.extent for x in axes)) != row.extent:
+            if (axis := steps.pop(pitch * count, None)) is None:
+                return None
+            axes.insert(0, axis)
+        mapping = ix.bind(axes, ix.unflatten(row, [x.extent for x in axes]))
+        others = tuple(x for x in self.outer if x not in axes)
+        return replace(self.substituted(mapping), outer=others)
 
     def split(self, axis: Var, size: Index) -> "Group":
         """The same, with `axis` as two, of which the second has `size`."""

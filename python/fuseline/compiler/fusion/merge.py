@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fuseline.compiler.fusion.group import Group, position
+from fuseline.compiler.fusion.rows import joined_by_rows
 from fuseline.compiler.fusion.schedule import Schedule
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
@@ -41,7 +42,7 @@ def _joined(producer: Group, consumer: Group) -> Group | None:
     loads = [load for load in consumer.loads() if load.attr in stores]
     if not loads or not consumer.is_loop or any(store.over in stores for store in consumer.stores):
         return None
-    if not set(producer.reads()).isdisjoint(consumer.overwritten()):
+    if producer.clashes_with(consumer):
         return None  # the scatter could no longer work in place
     read, written = position(loads[0]), position(stores[loads[0].attr].place)
     size, swapped = consumer.points, _swapped(producer, consumer, loads)
@@ -74,12 +75,38 @@ def _joined(producer: Group, consumer: Group) -> Group | None:
     )
 
 
+def _joined_in_pairs(producer: Group, consumer: Group) -> Group | None:
+    """The same for a consumer whose points each take two neighbouring columns, as a gate's may."""
+    root = producer.root
+    if not root.op.halves or len(producer.stores) != 1 or not consumer.is_loop or consumer.inner:
+        return None
+    (store,) = producer.stores
+    loads = {position(x): x for x in consumer.loads() if x.attr is store.target}
+    written, even = position(store.place), next((x for x in loads if x % 2 == 0), None)
+    is_whole = written == ix.flatten(root.axes, root.shape) and 2 * consumer.points == root.size
+    if even is None or loads.keys() != {even, even + 1} or not is_whole:
+        return None
+    is_plain = store.valid is sc.TRUE and not any(x.over for x in (store, *consumer.stores))
+    mapping = ix.invert(even // 2, consumer.axes, written // 2)
+    if mapping is None or not is_plain or root.shape[-1] % PAIRED_COLUMNS != 0:
+        return None
+    # Both columns of a pair come to the same result, and store it in the same place.
+    own, is_even = store.value, sc.below(written % 2, 1)
+    other = sc.make("swap", own.dtype, (own,))
+    pair = sc.where(is_even, own, other), sc.where(is_even, other, own)
+    forwarded = dict(zip((loads[even], loads[even + 1]), pair, strict=True))
+    moved = consumer.rewritten(lambda roots: sc.rewrite(roots, mapping, known=forwarded))
+    members = producer.members + consumer.members
+    return replace(producer, stores=[store, *moved.stores], members=members, reason=consumer.reason)
+
+
 def _absorb(producer: Group, schedule: Schedule, accepts: Callable[[Group], bool]) -> Group | None:
     """Join `producer` with one of its consumers, or else note why not."""
     why = "nothing but the caller reads it"
     for consumer in schedule.consumers(producer):
         time = schedule.slot([producer, consumer])
-        joined = None if time is None else _joined(producer, consumer)
+        ways = () if time is None else (_joined, _joined_in_pairs, joined_by_rows)
+        joined = next(filter(None, (join(producer, consumer) for join in ways)), None)
         if not consumer.is_loop:
             why = "its reader is a template or PyTorch, which reads from memory"
         elif time is None:

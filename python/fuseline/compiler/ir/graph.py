@@ -62,6 +62,7 @@ class Op:
 
     is_foreign: ClassVar[bool] = False  # whether a library, PyTorch or nested steps run it
     swaps: ClassVar[bool] = False  # whether its epilogue can take a `swap`
+    halves: ClassVar[bool] = False  # and whether it is quick to store one result for each pair
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,16 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 _CACHED = "key", "_hash", "leaves", "operands"
 _KEPT_BYTES = 256 << 20  # of recent results, which a check or a sibling may need again
+_WORTH_A_GPU = 1 << 20  # weights
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_exact: set[Callable[..., Any]] = set()
+
+
+def on_any_device(function: Function) -> Function:
+    """Marks a transform whose result has the same bits on a GPU, where it is far quicker."""
+    _exact.add(function)
+    return function
 
 
 class Recipe:
@@ -150,12 +160,13 @@ class Weights:
     """The values of a module's sources, and all that the compiler has assumed of them."""
 
     values: Mapping[Source, Tensor]
+    gpu: str | None = None  # the program's, which then packs weights that are on the host
     assumptions: dict[Transform, Assumption] = field(default_factory=dict)
     _recent: OrderedDict[Transform, Any] = field(default_factory=OrderedDict)
     _bytes: int = 0
 
     def evaluate(self, weight: Weight) -> Tensor:
-        """On the device of its sources. It may share memory with them, and must not be written."""
+        """On `gpu` or with its sources. It may share their memory, and must not be written."""
         if isinstance(weight, Source):
             return self.values[weight]
         if isinstance(weight, Literal):
@@ -170,8 +181,10 @@ class Weights:
         if transform in self._recent:
             return self._recent[transform]
         args = tree_map_only(Weight, self.evaluate, transform.args)
-        gpus = [x.device for x in tree_leaves(args) if isinstance(x, Tensor) and x.is_cuda]
-        device = gpus[0] if gpus else torch.device("cpu")
+        tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
+        is_heavy = transform.function in _exact and sum(map(Tensor.numel, tensors)) >= _WORTH_A_GPU
+        spare = self.gpu if self.gpu and is_heavy else "cpu"
+        device = next((x.device for x in tensors if x.is_cuda), torch.device(spare))
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             result = transform.function(*tree_map_only(Tensor, lambda x: x.to(device), args))
         self._remember(transform, result)

@@ -46,7 +46,7 @@ torch.library.register_fake("fuseline::gathered_linear", _result, lib=_library)
 class GatheredMatmul(Template):
     """A `Matmul` whose batch `i` takes the matrix `b[chosen[i, 0]]`.
 
-    Nothing reads the rows of its result from `chosen[i, 1]` on.
+    If batches have several rows, nothing reads those of its result from `chosen[i, 1]` on.
     """
 
     format: WeightFormat = PLAIN
@@ -87,11 +87,8 @@ class GatheredMatmul(Template):
         return with_bias(value, loop(value.shape, value.dtype.compute, body))
 
 
-def _product(a: Value, weight: Value, expert: Value, rows: Value) -> Value:
-    def both(i: Index, which: Index) -> Scalar:
-        return sc.where(sc.below(which, 1), at(expert, i), at(rows, i))
-
-    inputs = a, weight, copy(loop((a.shape[0], 2), _I32, both))
+def _product(a: Value, weight: Value, chosen: Value) -> Value:
+    inputs = a, weight, copy(chosen)
     return Value(GatheredMatmul(), inputs, (*a.shape[:2], weight.shape[1]), a.dtype)
 
 
@@ -133,11 +130,14 @@ def _grouped(x: Value, weight: Value, chosen: Value) -> Value:
     def gathered(t: Index, m: Index, k: Index) -> Scalar:
         return at(x, sc.clamped(at(sources, t, m), pairs), k)
 
+    def told(t: Index, which: Index) -> Scalar:
+        return sc.where(sc.below(which, 1), at(owners, t), rows(t))
+
     places, owners = loop((pairs,), _I32, place_of), loop((tiles,), _I32, owner)
     none = filled(Result((tiles, _TILE), _I32), 0)
     sources = scatter(none, (pairs,), lambda p: (place(p), sc.of_index(p, _I32), sc.TRUE))
     a = copy(loop((tiles, _TILE, depth), x.dtype, gathered))
-    result = _product(a, weight, owners, loop((tiles,), _I32, rows))
+    result = _product(a, weight, loop((tiles, 2), _I32, told))
     return loop((pairs, weight.shape[1]), x.dtype, lambda p, n: at(result, *place(p), n))
 
 
@@ -151,5 +151,5 @@ def gathered_linear(out: Result, x: Value, weight: Value, chosen: Value) -> Valu
     chosen = reshape(convert(chosen, _I32), (pairs,))
     if not isinstance(tokens, FewRows) and not ix.at_most(pairs, weight.shape[0]):
         return reshape(_grouped(x, weight, chosen), out.shape)
-    ones = filled(Result((pairs,), _I32), 1)
-    return reshape(_product(reshape(x, (pairs, 1, x.shape[1])), weight, chosen, ones), out.shape)
+    rows = reshape(x, (pairs, 1, x.shape[1]))
+    return reshape(_product(rows, weight, reshape(chosen, (pairs, 1))), out.shape)

@@ -16,6 +16,7 @@ from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Index, Shape
 from fuseline.compiler.ir.scalar import Scalar, apply, where
+from fuseline.compiler.ops.constants import filled
 from fuseline.compiler.ops.control_flow import Values, scan
 from fuseline.compiler.ops.matmul import batched_matmul
 from fuseline.compiler.ops.packed_tokens import Rows, defines, state
@@ -26,6 +27,7 @@ from fuseline.compiler.ops.views import narrow, reshape, transpose
 _LIVE, _KEPT = 0, 1
 _CHUNK = 64  # tokens that meet in products, between two updates of the state
 _STEP = "Tensor positions, Tensor count, Tensor slots, str name, int capacity"
+_EPSILON = 1e-6  # added to the square of a length
 _F32 = DType.FLOAT32
 
 Put = tuple[Shape, Scalar, Scalar]
@@ -96,41 +98,71 @@ def short_convolution(
     return [reshape(loop(x.shape, out.dtype, body), out.shape), new]
 
 
+def _inverse_length(x: Value, shape: Shape) -> Value:
+    """Of each head of each token, repeated along a last axis."""
+
+    def squares(t: Index, h: Index, _: Index) -> Scalar:
+        return sc.combine(
+            "reduce", "add", x.shape[3:], lambda d: at(x, 0, t, h, d) * at(x, 0, t, h, d)
+        )
+
+    total = loop(shape, _F32, squares)
+    return loop(shape, _F32, lambda *i: apply("rsqrt", at(total, *i) + _EPSILON))
+
+
+def _of_unit_length(x: Value) -> Value:
+    factor = _inverse_length(x, (*x.shape[1:3], 1))
+    return loop(x.shape, _F32, lambda _, t, h, d: at(x, 0, t, h, d) * at(factor, t, h, 0))
+
+
 def _step(
-    old: Value, rows: Rows, q: Value, k: Value, v: Value, decay: Value, beta: Value | None
+    old: Value,
+    rows: Rows,
+    q: Value,
+    k: Value,
+    v: Value,
+    decay: Value,
+    beta: Value | None,
+    unit: bool,
 ) -> tuple[Value, Value]:
-    """One pass over the state multiplies it by the query and the key, and a second updates it."""
+    """Every sum goes by the rows of the state, even a length, so that all fuse into one pass."""
     (count, _), (slots, _, heads, values, keys) = rows.shape, old.shape
+    shape = count, heads, values
+
+    def place(b: Index, *i: Index) -> Shape:
+        return rows.slot(b, slots), _LIVE, *i
 
     def decayed(b: Index, h: Index, n: Index, d: Index) -> Scalar:
-        last = at(old, rows.slot(b, slots), _LIVE, h, n, d)
-        return where(rows.position(b, 0) > 0, last, 0) * at(factor, b, h)
+        return where(rows.position(b, 0) > 0, at(old, *place(b, h, n, d)), 0) * at(factor, b, h)
 
-    def products(b: Index, h: Index, n: Index, which: Index) -> Scalar:
-        """With the key too, if the rule needs that; and the query's with the key."""
+    def times(matrix: Callable[..., Scalar], x: Value) -> Value:
+        def body(b: Index, h: Index, n: Index) -> Scalar:
+            return sc.combine(
+                "reduce", "add", [keys], lambda d: matrix(b, h, n, d) * at(x, 0, b, h, d)
+            )
 
-        def term(d: Index) -> Scalar:
-            query, key = at(q, 0, b, h, d), at(k, 0, b, h, d)
-            left = where(sc.below(which, 1), key, decayed(b, h, n, d))
-            return left * where(sc.below(which, 2), query, key)
-
-        return sc.combine("reduce", "add", [keys], term)
-
-    def written(b: Index, h: Index, n: Index) -> Scalar:
-        if beta is None:
-            return at(v, 0, b, h, n)
-        return (at(v, 0, b, h, n) - at(sums, b, h, n, 2)) * at(beta, 0, b, h)
-
-    def result(b: Index, h: Index, n: Index) -> Scalar:
-        return at(sums, b, h, n, 1) + at(sums, b, h, n, 0) * written(b, h, n)
-
-    def put(b: Index, h: Index, n: Index, d: Index) -> Put:
-        new = decayed(b, h, n, d) + written(b, h, n) * at(k, 0, b, h, d)
-        return (rows.slot(b, slots), _LIVE, h, n, d), new, sc.TRUE
+        return loop(shape, _F32, body)
 
     factor = loop((count, heads), _F32, lambda b, h: apply("exp", at(decay, 0, b, h)))
-    sums = copy(loop((count, heads, values, 3 if beta else 2), _F32, products))
-    return loop(sums.shape[:3], _F32, result), update(old, (count, heads, values, keys), put)
+    ones = filled(Result(shape, _F32), 1)
+    of_query, of_key = (_inverse_length(x, shape) if unit else ones for x in (q, k))
+    recalled = times(decayed, k)
+
+    def gain(b: Index, h: Index, n: Index) -> Scalar:
+        written, scale = at(v, 0, b, h, n), at(of_key, b, h, n)
+        if beta is not None:
+            written = (written - at(recalled, b, h, n) * scale) * at(beta, 0, b, h)
+        return written * scale
+
+    def put(b: Index, h: Index, n: Index, d: Index) -> Put:
+        element = decayed(b, h, n, d) + at(gains, b, h, n) * at(k, 0, b, h, d)
+        return place(b, h, n, d), element, sc.TRUE
+
+    gains = loop(shape, _F32, gain)
+    gains = copy(gains) if beta or unit else gains
+    new = update(old, (*shape, keys), put)
+    sums = times(lambda *i: at(new, *place(*i)), q)
+    return copy(loop(shape, _F32, lambda *i: at(sums, *i) * at(of_query, *i))), new
 
 
 def _times(a: Value, b: Value) -> Value:
@@ -240,8 +272,8 @@ def _recurred(q: Tensor, _k: Tensor, v: Tensor, *others: object) -> tuple[Tensor
 
 
 @defines(
-    f"linear_attention(Tensor q, Tensor k, Tensor v, Tensor decay, Tensor? beta, {_STEP})"
-    " -> (Tensor, Tensor)",
+    f"linear_attention(Tensor q, Tensor k, Tensor v, Tensor decay, Tensor? beta, bool unit, "
+    f"{_STEP}) -> (Tensor, Tensor)",
     _recurred,
 )
 def linear_attention(
@@ -251,6 +283,7 @@ def linear_attention(
     v: Value,
     decay: Value,
     beta: Value | None,
+    unit: bool,
     positions: Value,
     count: Value,
     slots: Value,
@@ -260,9 +293,13 @@ def linear_attention(
     """`S q` for float32 `[1, token, head, size]`, where `S` becomes `S exp(decay) + v k'`.
 
     That is Mamba 2. With `beta` it is the gated delta rule, which writes `beta (v - S k)` for `v`.
-    Also gives the new state.
+    With `unit`, queries and keys are first scaled to a length of 1. Also gives the new state.
     """
     rows = Rows(positions, count, slots)
     old = state(name, (capacity, 2, *v.shape[2:], q.shape[3]), _F32)
-    result, new = (_step if rows.decodes else _in_chunks)(old, rows, q, k, v, decay, beta)
+    if rows.decodes:
+        result, new = _step(old, rows, q, k, v, decay, beta, unit)
+    else:
+        q, k = (_of_unit_length(x) if unit else x for x in (q, k))
+        result, new = _in_chunks(old, rows, q, k, v, decay, beta)
     return [reshape(result, out.shape), new]

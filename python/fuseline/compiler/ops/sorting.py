@@ -29,6 +29,8 @@ from fuseline.compiler.ops.views import moved, narrow, ranked, reshape
 POSITION, WORD = DType.INT32, DType.INT64
 NO_WORD = (1 << 63) - 2  # pads a run. It is greater than any word, and one more does not overflow.
 _RUN = 8
+# A top-k takes a round for each within these, where launches cost more than the work.
+_MOST_ROUNDS, _LONGEST_ROW, _MOST_ROWS = 10, 512, 16
 
 
 def count_leading(
@@ -215,8 +217,58 @@ def _stable(out: Result, x: Value, *, dim: int = -1, descending: bool = False) -
     return sort(out, x, dim, descending)
 
 
+def _suits_rounds(x: Value, count: Index) -> bool:
+    rows, size = ix.product(x.shape[:-1]), x.shape[-1]
+    if not (isinstance(size, int) and isinstance(count, int)):
+        return False
+    is_small = 0 < ix.upper(rows) <= _MOST_ROWS and 1 < size <= _LONGEST_ROW
+    return is_small and 0 < count <= _MOST_ROUNDS and x.dtype.compute is DType.FLOAT32
+
+
+def _in_rounds(x: Value, count: int, *, largest: bool) -> list[Value]:
+    """The first values and positions of sorted rows. Each is the least word after the last.
+
+    These are reductions, so a router's choice is one dispatch with its softmax and its shares.
+    """
+    (keys,) = _keys(x, descending=largest)
+    x, (rows, size) = reshape(x, keys.shape), keys.shape
+
+    def signed(i: Index, j: Index) -> Scalar:
+        """With a last bit for the sign, which the key of a zero lacks."""
+        return _word(at(keys, i, j), 2 * j) + sc.cast(apply("copysign", 1, at(x, i, j)) < 0, WORD)
+
+    def least_after(last: Value | None, i: Index) -> Scalar:
+        def term(j: Index) -> Scalar:
+            word = at(words, i, j)
+            return word if last is None else where(word > at(last, i), word, NO_WORD)
+
+        return sc.combine("reduce", "minimum", [size], term)
+
+    def side_by_side(i: Index, n: Index) -> Scalar:
+        found = at(rounds[0], i)
+        for number, each in enumerate(rounds[1:], 1):
+            found = where(sc.below(n, number), found, at(each, i))
+        return found
+
+    def value(*i: Index) -> Scalar:
+        word = at(least, *i)
+        bits = apply("abs", ~key_in(word) if largest else key_in(word))
+        magnitude = sc.make("float_of_bits", DType.FLOAT32, (bits,))
+        return where((word & 1) > 0, -magnitude, magnitude)
+
+    words, rounds = loop(keys.shape, WORD, signed), list[Value]()
+    for _ in range(count):
+        rounds.append(loop((rows,), WORD, partial(least_after, rounds[-1] if rounds else None)))
+    least = copy(loop((rows, count), WORD, side_by_side))
+    positions = loop(least.shape, POSITION, lambda *i: position_in(at(least, *i)) / 2)
+    return [loop(least.shape, x.dtype, value), positions]
+
+
 @lowers("topk.default")
 def _top(out: Result, x: Value, count: Index, dim: int, largest: bool, *_: Any) -> list[Value]:
+    if x.rank and dim in (-1, x.rank - 1) and _suits_rounds(x, count):
+        values, positions = _in_rounds(x, ix.upper(count), largest=largest)
+        return [reshape(y, out.shape) for y in (values, convert(positions, DType.INT64))]
     return _along(out, x, dim, partial(sort_order, count=count, descending=largest))
 
 

@@ -11,7 +11,7 @@ from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Index, upper
 from fuseline.compiler.ir.scalar import Scalar
-from fuseline.compiler.ir.weight import Transform, Weight
+from fuseline.compiler.ir.weight import Transform, Weight, on_any_device
 from fuseline.errors import FuselineError
 
 DEPTH_MULTIPLE = 64  # to which a quantised matrix is padded with zeros
@@ -76,10 +76,10 @@ class BlockFormat(WeightFormat):
         return codes, scales
 
     def stored(self, weight: Weight) -> tuple[Weight, Weight]:
-        """The codes and the scales of `weight[1, N, K]`."""
-        both, (_, rows, depth) = Transform(_quantize, weight, self.name), weight.shape
+        """The codes and the scales of `weight[matrix, N, K]`."""
+        both, (count, rows, depth) = Transform(_quantize, weight, self.name), weight.shape
         depth += -depth % DEPTH_MULTIPLE
-        codes, scales = ((1, rows, upper(self.column(part, depth))) for part in self.parts)
+        codes, scales = ((count, rows, upper(self.column(part, depth))) for part in self.parts)
         return both.result(codes, self.code_type, 0), both.result(scales, weight.dtype, 1)
 
     def round_trip(self, weight: Tensor) -> Tensor:
@@ -102,8 +102,10 @@ class BlockFormat(WeightFormat):
         raise NotImplementedError
 
 
+@on_any_device
 def _quantize(weight: Tensor, name: str) -> list[Tensor]:
-    return [part[None] for part in (FORMATS.get(name) or MXFP4).quantize(weight[0])]
+    parts = (FORMATS.get(name) or MXFP4).quantize(weight.flatten(0, 1))
+    return [part.unflatten(0, weight.shape[:2]) for part in parts]
 
 
 def _scale(span: Tensor, steps: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -166,7 +168,7 @@ class _FloatNibbles(BlockFormat):
         """The largest of a group becomes 4 or 6. If it was stored as less, all still fit."""
         exponent = torch.maximum(greatest, -least).frexp().exponent
         scale = torch.ldexp(torch.ones_like(least), exponent - 3)
-        sizes = torch.bucketize((groups / scale).abs(), groups.new_tensor(_E2M1[:-1]))
+        sizes = torch.bucketize((groups / scale).abs().contiguous(), groups.new_tensor(_E2M1[:-1]))
         codes = (sizes + 8 * (groups < 0)).to(torch.uint8)
         return codes[..., ::2] | codes[..., 1::2] << 4, scale.to(dtype)
 
@@ -175,13 +177,21 @@ class _FloatNibbles(BlockFormat):
         return scales.new_tensor([*_E2M1, *(-x for x in _E2M1)])[nibbles] * scales
 
 
+@on_any_device
 def is_mxfp4(weight: Tensor) -> bool:
-    """Whether that format holds it exactly. A matrix as plain as all zeros does not count."""
-    rows = weight.flatten(0, -2)
-    if rows.shape[1] % MXFP4.group or len(rows[:_GLANCE].abs().unique()) < len(_E2M1):
+    """Whether that format holds them exactly. A matrix as plain as all zeros does not count."""
+    glance = weight[0, :_GLANCE]
+    if glance.shape[1] % MXFP4.group or len(glance.abs().unique()) < len(_E2M1):
         return False
-    pieces = rows[:_GLANCE], *rows.split(max(_PIECE // rows.shape[1], 1))
-    return all(x.isfinite().all() and MXFP4.round_trip(x).equal(x.float()) for x in pieces)
+    pieces = (x for matrix in weight for x in matrix.split(max(_PIECE // glance.shape[1], 1)))
+    return all(
+        x.isfinite().all() and MXFP4.round_trip(x).equal(x.float()) for x in (glance, *pieces)
+    )
+
+
+def may_be_mxfp4(weight: Tensor) -> bool:
+    """At a glance, for which no weight has to move."""
+    return is_mxfp4(weight[:1, :_GLANCE])
 
 
 PLAIN = WeightFormat("plain")

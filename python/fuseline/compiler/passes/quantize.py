@@ -15,8 +15,13 @@ from fuseline.compiler.ops.experts import GatheredMatmul
 from fuseline.compiler.ops.joining import pad_axis
 from fuseline.compiler.ops.matmul import Matmul
 from fuseline.compiler.ops.quantized import QuantizedMatmul
-from fuseline.compiler.ops.views import reshape
-from fuseline.compiler.ops.weight_formats import DEPTH_MULTIPLE, MXFP4, BlockFormat, is_mxfp4
+from fuseline.compiler.ops.weight_formats import (
+    DEPTH_MULTIPLE,
+    MXFP4,
+    BlockFormat,
+    is_mxfp4,
+    may_be_mxfp4,
+)
 
 Table = Callable[[], Value]
 
@@ -28,13 +33,12 @@ def _quantized_experts(value: Value, asked: BlockFormat | None) -> Value | None:
     a, weight, chosen = value.inputs
     if not is_known(weight):
         return None
-    experts, columns, depth = weight.shape
-    is_exact = assume("to be exactly what MXFP4 can hold", is_mxfp4, weight_of(weight))
+    subject = "to be exactly what MXFP4 can hold"
+    is_exact = all(assume(subject, x, weight_of(weight)) for x in (may_be_mxfp4, is_mxfp4))
     if not (format := MXFP4 if is_exact else asked):
         return None
-    parts = format.stored(weight_of(reshape(weight, (1, experts * columns, depth))))
-    apart = (reshape(constant(x), (experts, columns, x.shape[2])) for x in parts)
-    inputs = (pad_axis(a, 2, DEPTH_MULTIPLE), *apart, chosen)
+    parts = map(constant, format.stored(weight_of(weight)))
+    inputs = (pad_axis(a, 2, DEPTH_MULTIPLE), *parts, chosen)
     return replace(value, op=GatheredMatmul(format), inputs=inputs)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fuseline.compiler.backends.cuda.tiling import (
     PORTABLE,
     Grid,
+    clusters_at_once,
     generation,
     price,
     resident_blocks,
@@ -31,7 +32,7 @@ class AttentionCost(NamedTuple):
 ATTENTION_PRICES = AttentionCost(1.9, 0.27, 1.0, 0.44, 0.0098)
 _MEETING = 1.5  # of a cluster
 _RAGGED = 1.5  # times slower, where rows do not fill whole swizzled tiles
-_LEAST_SHARE = 256  # of the keys, for a block of a cluster
+_LEAST_SHARE, _MOST_SHARES = 112, 8  # of the keys, for the blocks of a cluster
 FLOAT_SLOWDOWN = 10  # of plain FMAs against the matrix units
 _WIDTHS = (64, 80, 96, 128, 192, 256)  # of the products whose left operand is in registers
 # By warpgroups that multiply, and blocks on a multiprocessor: the loaders' registers, and theirs.
@@ -80,7 +81,7 @@ class AttentionTiling:
 
         queries, keys = 16 * self.query_warps, self.key_warps * self.warp_keys
         tiles = (queries + keys) * row_bytes(self.head_size) + keys * row_bytes(self.value_size)
-        return 8 * queries * self.key_warps + max(tiles, self.partial_bytes)
+        return 8 * queries * (self.key_warps + 1) + max(tiles, self.partial_bytes)
 
     def grid(self, batches: Index, heads: Index, queries: Index) -> Grid:
         return batches * heads * ceil_div(queries, 16 * self.query_warps) * self.split, 1, 1
@@ -231,9 +232,9 @@ def ranked_attention_tilings(
     whole = [*attention_candidates(arch, dtype_bytes, head, value)]
     found: list[Tiling] = [*whole]
     if generation(arch) == 90 and not op.causal:
-        splits = [n for n in (2, 4, 8) if sizes[3] >= n * _LEAST_SHARE]
-        shared = (replace(x, split=n) for x in whole for n in splits if n * x.key_warps <= 16)
-        found += (x for x in shared if upper(x.grid(*sizes[:3])[0]) <= 0.9 * units)
+        for n in range(2, min(sizes[3] // _LEAST_SHARE, _MOST_SHARES) + 1):
+            most = min(clusters_at_once(units, n), 0.9 * units / n)
+            found += (replace(x, split=n) for x in whole if upper(x.grid(*sizes[:3])[0]) <= most)
     if generation(arch) == 90 and dtype_bytes == 2 and min(head, value) > 48:
         for x in warpgroup_candidates(head, value, mapped=mapped):
             blocks, tiles = units * x.resident, upper(x.grid(*sizes[:3])[0])

@@ -26,7 +26,7 @@ from fuseline.compiler.backends.gpu_templates import (
 from fuseline.compiler.backends.hooks import Hooks
 from fuseline.compiler.backends.nest import Nest
 from fuseline.compiler.backends.target import SelectedMatmul
-from fuseline.compiler.fusion.few_rows import FewRowProduct, row_axis
+from fuseline.compiler.fusion.few_rows import FewRowProduct, is_interleaved, row_axis
 from fuseline.compiler.fusion.heads import head_size, local_arrays
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir.graph import Scratch, Value
@@ -57,8 +57,8 @@ def _write_heads(hooks: Hooks) -> None:
 class FewRowsGemm(SelectedMatmul, FewRowProduct):
     format: Strips
     arch: str
-    multiprocessors: int
-    rows: int  # the most that its kernel takes
+    multiprocessors: int  # for each row, if it is gathered
+    rows: int  # the most that a block takes
     run, takes_heads = STRIP, True
 
     def reads_in_place(self, x: Operand) -> bool:
@@ -68,13 +68,16 @@ class FewRowsGemm(SelectedMatmul, FewRowProduct):
         group, (units, span) = hooks.group, units_of(hooks)
         head, arrays = (head_size(group) // 16, local_arrays(group)) if group.stages else (0, [])
         tiles = ix.ceil_div(units * span, 2 * STRIP)
-        work = Work(self.format, tiles, head, len(arrays), group.prologue is not None)
+        work = Work(
+            self.format, tiles, head, len(arrays), group.prologue is not None, self.gathered
+        )
         native, portable = (
             few_rows_tiling(x, self.multiprocessors, work, self.rows) for x in (self.arch, PORTABLE)
         )
         self.format.write(hooks)
         hooks.sizes(rows=group.root.shape[1])
         write_columns(hooks)
+        hooks.constants(interleaved=is_interleaved(group))
         if not group.prologue:
             with hooks.method("const T* x", {"row": group.root.shape[1]}) as (row,):
                 hooks.give_address("a", (0, row))
@@ -88,7 +91,8 @@ class FewRowsGemm(SelectedMatmul, FewRowProduct):
 
         def launch(tiles: FewRowsTiling) -> Launch:
             scratch = tiles.scratch(work)
-            shape = (tiles.blocks,), WARP * tiles.warps, scratch, tiles.cluster(work)
+            grid = tiles.blocks, group.root.shape[1] if self.gathered else 1
+            shape = grid, WARP * tiles.warps, scratch, tiles.cluster(work)
             is_half = scratch <= HALF_BYTES and tiles.warps <= WARPS
             return Launch("few_rows", tiles.arguments, *shape, resident=2 if is_half else 1)
 

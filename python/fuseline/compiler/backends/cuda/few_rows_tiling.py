@@ -26,6 +26,7 @@ RESIDENT_BYTES = 64 * 1024  # of x. More comes through the ring, unless a prolog
 CLUSTER_BLOCKS = 4  # the most that share a head
 PARTIAL_BYTES = 12 * 1024
 TEAM_ELEMENTS = 32  # of a row, for each thread of a prologue
+PACED_WARPS = 3  # whose weights are on their way at a time, which keeps memory busy enough
 _MOST_GROUPS, _MOST_STAGES = 4, 10
 _COPY_COST = 0.25  # in groups, so that a ring of larger slots wins among those of like size
 
@@ -36,6 +37,7 @@ class Work(NamedTuple):
     head: int  # tiles that the epilogue needs together, or 0
     locals: int  # arrays of such an epilogue
     has_prologue: bool
+    is_gathered: bool
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,11 @@ class FewRowsTiling:
     batch: int
     rows: int
     resident: bool
+    paced: bool = False
 
     @property
     def arguments(self) -> tuple[int, ...]:
-        ring = self.groups, self.stages, self.ahead
+        ring = self.groups, self.stages, self.ahead, PACED_WARPS if self.paced else self.warps
         return self.blocks, self.warps, self.parts, *ring, self.batch, self.rows, int(self.resident)
 
     def cluster(self, work: Work) -> tuple[int, int, int] | None:
@@ -142,7 +145,7 @@ def _plans(
     format, tiles, is_hopper = work.format, _block_tiles(least, work), generation(arch) == 90
     is_scaled = isinstance(format, ScaledStrips)
     if tiles * format.groups * 8 * format.words <= LONG_BYTES:
-        yield least, HALF_BYTES
+        yield replace(least, paced=is_hopper and not work.is_gathered), HALF_BYTES
     elif is_scaled or least.rows > 1:  # These have more arithmetic to hide, and so more warps.
         least = replace(least, ahead=1)
         if is_hopper and is_scaled and not work.head:
@@ -160,7 +163,11 @@ def few_rows_tiling(arch: str, units: int, work: Work, rows: int) -> FewRowsTili
     x_bytes = rows * format.groups * GROUP * format.dtype.itemsize
     ways = [True, False] if work.has_prologue or x_bytes <= RESIDENT_BYTES else [False]
     found = (
-        _with_ring(replace(bare, resident=resident), work, min(budget, shared_limit(arch)))
+        _with_ring(
+            replace(bare, resident=resident, paced=bare.paced and resident),
+            work,
+            min(budget, shared_limit(arch)),
+        )
         for resident, (bare, budget) in product(ways, _plans(arch, units, work, least))
     )
     return next(filter(None, found), least)

@@ -6,7 +6,7 @@ row_moments.cuh says where the moments come from. The norm's other readers compu
 An RMS norm is the same with a mean of zero.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ from fuseline.compiler.ops.norm_patterns import LayerNorm, as_layer_norm, as_rms
 from fuseline.compiler.ops.views import reshape
 from fuseline.compiler.ops.weight_formats import PLAIN
 
-Chosen = Mapping[Value, KernelConfig]
+Chosen = dict[Value, KernelConfig]
 
 
 def _sole_product(value: Value, users: Users) -> Value | None:
@@ -144,6 +144,8 @@ class _Fold(NamedTuple):
     band: int
     tiles: WarpgroupTiling
     constants: list[Value]
+    source: Value
+    source_tiles: KernelConfig
 
 
 def _plan(value: Value, users: Users, products: Products, chosen: Chosen) -> _Fold | None:
@@ -159,23 +161,30 @@ def _plan(value: Value, users: Users, products: Products, chosen: Chosen) -> _Fo
     config: KernelConfig | None = (
         source.op.tiles if isinstance(source.op, TiledGemm) else chosen.get(source)
     )
-    if not (band := band_of(config or products.config(Product.of(source)), rows.shape[2])):
+    config = config or products.measuring(Product.of(source))
+    if not (band := band_of(config, rows.shape[2])):
         return None
     bands = ix.upper(rows.shape[2]) // band
     tiles = products.normalising(Product.of(product), chosen.get(product), bands)
     if not tiles or not (constants := _folded_constants(product, norm)):
         return None
-    return _Fold(norm, product, rows, band, tiles, constants)
+    return _Fold(norm, product, rows, band, tiles, constants, source, config)
 
 
 def _folded(value: Value, fold: _Fold, products: Products) -> dict[Value, Value]:
-    norm, product, rows, band, tiles, (weight, sums, bias) = fold
+    norm, product, rows, band, tiles, (weight, sums, bias), *_ = fold
     with originating(product.origin):
         selected = products.select(replace(product, inputs=(rows, weight)), tiles)
     with originating(replace(value.origin, node="")):  # it is no result of the model's
         selected.inputs += (sums, _band_moments(rows, band), bias)
     selected.op = NormalisingGemm(PLAIN, tiles, norm.epsilon, norm.centred)
     return {value: _from_moments(value, norm, selected), product: selected}
+
+
+def _retiles(fold: _Fold, products: Products, chosen: Chosen) -> bool:
+    """Whether the first product gets other tiles than it would have had."""
+    is_open = isinstance(fold.source.op, Matmul) and fold.source not in chosen
+    return is_open and fold.source_tiles != products.config(Product.of(fold.source))
 
 
 def _foldable(users: Users, products: Products, chosen: Chosen) -> set[Value]:
@@ -187,9 +196,10 @@ def _foldable(users: Users, products: Products, chosen: Chosen) -> set[Value]:
             if fold := _plan(value, users, products, tiles):
                 folds[value], tiles[fold.product] = fold, fold.tiles
         forms = {x.product: (weights_in(x.constants[0]), x.tiles) for x in folds.values()}
-        if not (odd := at_odds(forms, users)):
+        retiled = {x.source: x.source_tiles for x in folds.values() if _retiles(x, products, tiles)}
+        if not (odd := at_odds(forms, users) | at_odds(retiled, users)):
             return set(folds)
-        left = [value for value, fold in folds.items() if fold.product not in odd]
+        left = [value for value, x in folds.items() if odd.isdisjoint([x.product, x.source])]
 
 
 def fold_norms(graph: Graph, products: Products, chosen: Chosen) -> None:
@@ -198,6 +208,8 @@ def fold_norms(graph: Graph, products: Products, chosen: Chosen) -> None:
 
     def folded(value: Value) -> Value | None:
         if value in norms and (fold := _plan(value, users, products, chosen)):  # on its new inputs
+            if _retiles(fold, products, chosen):
+                chosen[fold.source] = fold.source_tiles
             new.update(_folded(value, fold, products))
         return new.pop(value, None)
 

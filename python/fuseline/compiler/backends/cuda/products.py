@@ -33,6 +33,7 @@ from fuseline.compiler.ops.weight_formats import PLAIN
 
 _TRIED = 7  # tilings of each template, in tuning
 _NORM = 0.7  # the microseconds that folding a layer norm saves
+_GATE, _GATED_RATE = 2, 1e6  # those of a gate's own kernel, and the sums that it takes in each more
 _MOST_BANDS = 64  # of a row, whose moments a product reads
 _HOPELESS = 1.3  # times the best's predicted time
 
@@ -190,6 +191,23 @@ class Products:
         best = next(filter(None, (x.normalising(bands) for x in options)), None)
         gains = best and self._time(best, product) < self._time(usual, product) + _NORM
         return best if gains else None
+
+    def measuring(self, product: Product) -> KernelConfig:
+        """For the product before a norm: tiles of wider bands, if those cost next to nothing."""
+        usual, columns = self.config(product), product.problem.columns
+        most = self._time(usual, product) + _NORM / 2
+        wide = (x for x in self._packed(product) if 4 * x.lanes(columns) * _MOST_BANDS >= columns)
+        best = next(wide, None) if isinstance(usual, WarpgroupTiling) else None
+        return best if best and self._time(best, product) < most else usual
+
+    def halving(self, product: Product, chosen: KernelConfig | None) -> bool:
+        """Whether it gains by taking a gate, which no library can, and has a weight to itself."""
+        base = locate(product.weight).base
+        if base in self.layouts.shared or base in self.layouts.forms or chosen == LIBRARY:
+            return False
+        usual, own = self.config(product), self.config(replace(product, suits_library=False))
+        saved = _GATE + product.problem.rows * product.problem.columns / _GATED_RATE
+        return self._time(own, product) < self._time(usual, product) + saved
 
     def in_runs(self, a: Value) -> Value:
         return self.layouts.ensure(a, lambda x: x.has_runs(CHUNK, CHUNK))

@@ -13,7 +13,7 @@ from fuseline.compiler.backends.cuda.depthwise import (
     select_depthwise,
 )
 from fuseline.compiler.backends.cuda.products import Product, Products
-from fuseline.compiler.backends.cuda.strip_gemm import select_in_strips
+from fuseline.compiler.backends.cuda.strip_gemm import select_gathered_in_strips, select_in_strips
 from fuseline.compiler.backends.cuda.tiling import GemmTiling
 from fuseline.compiler.backends.cuda.warpgroup_tiling import WarpgroupTiling
 from fuseline.compiler.backends.cuda.windows import gathered_width, with_gathered_rows
@@ -102,7 +102,8 @@ class CudaMatmul(_WithProducts):
 
 class CudaGatheredMatmul(_WithProducts):
     def select(self, value: Value, config: KernelConfig | None) -> Value:
-        return select_gathered(value, self.layouts, self.products.select_gathered)
+        in_strips = select_gathered_in_strips(value, self.arch, self.units, self.layouts)
+        return in_strips or select_gathered(value, self.layouts, self.products.select_gathered)
 
 
 class CudaConv(_WithProducts):

@@ -60,7 +60,7 @@ def by_size(group: Group, arch: str, units: int) -> list[tuple[Index, Group]]:
     """The tiles that it has serve the largest. Those of a folded norm serve all."""
     root, op = group.root, group.root.op
     folds = isinstance(op, NormalisingGemm) or any(store.result for store in group.stores)
-    if isinstance(op, FewRowsGemm):
+    if isinstance(op, FewRowsGemm) and not op.gathered:
         rows = root.shape[1]
         ends = [n for n in RANGES if ix.lower(rows) <= n <= op.rows]
         return _guarded(group, rows, [(n, replace(op, rows=n)) for n in ends])

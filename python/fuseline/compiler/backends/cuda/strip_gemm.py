@@ -6,10 +6,11 @@ from fuseline.compiler.backends.cuda.few_rows import FewRowsGemm
 from fuseline.compiler.backends.cuda.few_rows_tiling import RANGES
 from fuseline.compiler.backends.cuda.launch import Forms, write_fetch
 from fuseline.compiler.backends.cuda.strip_tiling import StripTiling, strip_tiling, warp_tiling
-from fuseline.compiler.backends.cuda.strips import Strips, in_strips
+from fuseline.compiler.backends.cuda.strips import STRIP, Strips, in_strips
 from fuseline.compiler.backends.cuda.tiling import PORTABLE, GemmTiling
 from fuseline.compiler.backends.gpu_templates import CHUNK, Launch
 from fuseline.compiler.backends.hooks import Hooks
+from fuseline.compiler.backends.kernel_selection import FLOATS
 from fuseline.compiler.backends.operands import Layouts
 from fuseline.compiler.backends.target import SelectedMatmul
 from fuseline.compiler.fusion.group import RESULT
@@ -18,8 +19,11 @@ from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Index
 from fuseline.compiler.ir.operand import Operand
 from fuseline.compiler.ir.scalar import Scalar
+from fuseline.compiler.ops.constants import is_known
+from fuseline.compiler.ops.experts import GatheredMatmul
 from fuseline.compiler.ops.matmul import with_bias
 from fuseline.compiler.ops.quantized import format_of
+from fuseline.compiler.ops.views import reshape
 from fuseline.format.steps import TensorMap
 
 
@@ -34,14 +38,16 @@ class StripGemm(SelectedMatmul):
     format: Strips
     tiles: StripTiling | GemmTiling
     multiprocessors: int
-    swaps = True
+    swaps = halves = True
 
     def write(self, hooks: Hooks) -> Forms:
         root, a = hooks.group.root, hooks.group.operand("a")
-        (_, rows, columns), run = root.shape, 16 // root.dtype.itemsize
+        (batches, rows, columns), run = root.shape, 16 // root.dtype.itemsize
         lanes = next(n for n in (run, 4, 2, 1) if columns % n == 0)
         self.format.write(hooks)
-        hooks.constants(constant_b=True, store_lanes=lanes)
+        hooks.constants(constant_b=not self.gathered, store_lanes=lanes)
+        if self.gathered:
+            hooks.filled()
         hooks.sizes(rows=rows, columns=columns, depth=a.value.shape[2])
         hooks.address("a", "a", "batch m k", run)
         hooks.presence("has", "a", "batch m k", run)
@@ -49,12 +55,14 @@ class StripGemm(SelectedMatmul):
         def epilogue(i: Index, m: Index, n: Index) -> list[Scalar]:
             return hooks.epilogue((i, m, hooks.across(n, lanes, RESULT, RESULT)))
 
-        reads = write_fetch(hooks, {"batch": 1, "m": rows, "n": columns}, lanes, epilogue)
+        reads = write_fetch(hooks, {"batch": batches, "m": rows, "n": columns}, lanes, epilogue)
 
         def by_warps(x: GemmTiling) -> Launch:
-            return Launch("gemm", x.arguments, x.grid(1, rows, columns), x.threads, x.scratch)
+            return Launch("gemm", x.arguments, x.grid(*root.shape), x.threads, x.scratch)
 
         tiles = self.tiles
+        if self.gathered and isinstance(tiles, GemmTiling):
+            return Forms(by_warps(tiles), by_warps(tiles))
         portable = by_warps(
             warp_tiling(PORTABLE, self.multiprocessors, self.format, tiles.rows * 4)
         )
@@ -79,3 +87,21 @@ def select_in_strips(value: Value, arch: str, units: int, layouts: Layouts) -> V
     tiles = strip_tiling(arch, units, format, rows)
     inputs = layouts.ensure(a, _is_matrix), b, *bias
     return replace(value, op=StripGemm(format, tiles, units), inputs=inputs)
+
+
+def select_gathered_in_strips(
+    value: Value, arch: str, units: int, layouts: Layouts
+) -> Value | None:
+    """If its matrices are known, and are whole strips."""
+    assert isinstance(value.op, GatheredMatmul)
+    (a, weight, *_, chosen), (batches, rows, columns) = value.inputs, value.shape
+    if value.dtype not in FLOATS or not is_known(weight) or columns % STRIP or a.shape[2] % CHUNK:
+        return None
+    format, b = in_strips(value, value.op.format, layouts)
+    if rows != 1:
+        tiles = warp_tiling(PORTABLE, units, format, ix.upper(rows))
+        inputs = layouts.ensure(a, _is_matrix), b, chosen
+        return replace(value, op=StripGemm(format, tiles, units, gathered=True), inputs=inputs)
+    op = FewRowsGemm(format, arch, max(units // max(ix.lower(batches), 1), 1), 1, gathered=True)
+    inputs, shape = (reshape(a, (1, batches, a.shape[2])), b, chosen), (1, batches, columns)
+    return reshape(replace(value, op=op, inputs=inputs, shape=shape, order=()), value.shape)

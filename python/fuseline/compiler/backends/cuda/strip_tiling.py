@@ -85,7 +85,8 @@ class StripTiling:
 def warp_tiling(arch: str, units: int, format: Strips, rows: int) -> GemmTiling:
     """Of `fl::gemm`: the largest tile that fills the device. No warps share the depth."""
     bits, group_bytes = FLOAT_BITS * (not format.dtype.is_narrow_float), 4 * format.words
-    shapes = (128, 128, 2, 4), (64, 128, 1, 8), (64, 64, 1, 4), (32, 64, 1, 4), (16, 32, 1, 4)
+    shapes = [(128, 128, 2, 4), (64, 128, 1, 8), (64, 64, 1, 4)]
+    shapes += [(32, 128, 1, 8), (32, 64, 1, 4), (16, 32, 1, 4)]
     found = []
     for m, n, row_warps, column_warps in shapes[1:] if bits else shapes:
         bare = GemmTiling(m, n, GROUP, row_warps, column_warps, 1, 1, 1, bits, group_bytes)

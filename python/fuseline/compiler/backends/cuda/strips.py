@@ -1,7 +1,7 @@
 """Weights in the order of the matrix units' fragments, as cuda_kernels/strips.cuh has it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -18,8 +18,9 @@ from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Index, ceil_div
 from fuseline.compiler.ir.scalar import Scalar, apply
-from fuseline.compiler.ir.weight import assume
+from fuseline.compiler.ir.weight import assume, on_any_device
 from fuseline.compiler.ops.constants import derived, weight_of
+from fuseline.compiler.ops.views import reshape
 from fuseline.compiler.ops.weight_formats import PLAIN, WeightFormat
 
 STRIP, GROUP = 8, 128  # rows and columns
@@ -81,6 +82,7 @@ class Strips(WeightFormat):
     dtype: DType
     columns: int  # of the product, which are the matrix's rows
     depth: int
+    matrices: int = field(default=1, kw_only=True)  # one below the other, all among `columns`
 
     @property
     def codes(self) -> str:
@@ -118,6 +120,11 @@ class Strips(WeightFormat):
         hooks.constants(strips=self.strips, groups=self.groups)
         name = hooks.pointers["b"].name
         hooks.out.line(f"FL_INLINE const int32_t* weights() const {{ return {name}; }}")
+        if hooks.group.has_operand("chosen"):
+            batches = hooks.group.operand("chosen").value.shape[0]
+            with hooks.method("int first_strip", {"batch": batches}) as (batch,):
+                first = hooks.matrix(batch, self.matrices) * (self.strips // self.matrices)
+                hooks.give(sc.of_index(first, DType.INT32))
 
     def pack(self, *parts: Tensor) -> Tensor:
         """From the parts of a matrix in its own format."""
@@ -169,7 +176,7 @@ class ScaledStrips(Strips):
 
     @property
     def codes(self) -> str:
-        return f"Int{self.source.bits}Codes"
+        return f"{self.source.name.title()}Codes"
 
     @property
     def lane_words(self) -> int:
@@ -300,27 +307,34 @@ class LosslessStrips(Strips):
         return base, magnitude < base
 
 
+def _stacked(matrices: Tensor) -> Tensor:
+    return matrices.flatten(0, 1)[None]
+
+
+@on_any_device
 def _pack(format: Strips, *parts: Tensor) -> Tensor:
-    return format.pack(*parts)
+    return format.pack(*map(_stacked, parts))
 
 
+@on_any_device
 def _is_compressible(format: LosslessStrips, weight: Tensor) -> bool:
-    return int((format.escapes(weight) > 1).sum()) <= format.capacity
+    return int((format.escapes(_stacked(weight)) > 1).sum()) <= format.capacity
 
 
 def in_strips(product: Value, source: WeightFormat, layouts: Layouts) -> tuple[Strips, Value]:
     """A product's known matrix. Loops that read it then read the strips, so it is stored once."""
+    matrices, columns = map(ix.upper, product.inputs[1].shape[:2])
     parts = product.inputs[1 : 1 + len(source.parts)]
-    sizes = product.dtype, ix.upper(product.shape[2]), ix.upper(product.inputs[0].shape[2])
-    format = Strips(str(product.dtype), *sizes)
+    sizes = product.dtype, matrices * columns, ix.upper(product.inputs[0].shape[2])
+    format = Strips(str(product.dtype), *sizes, matrices=matrices)
     if source is not PLAIN:
-        format = ScaledStrips(source.name, *sizes, source)
+        format = ScaledStrips(source.name, *sizes, source, matrices=matrices)
     elif layouts.lossless and product.dtype is DType.BFLOAT16:
-        twelve = LosslessStrips("lossless12", *sizes)
+        twelve = LosslessStrips("lossless12", *sizes, matrices=matrices)
         pays = twelve.size < format.size
         if pays and assume("to fit in 12 bits", _is_compressible, twelve, weight_of(parts[0])):
             format = twelve
     packed = derived([format.size], DType.INT32, _pack, format, *parts)
-    for part in parts:
+    for part in (reshape(x, (1, format.columns, x.shape[2])) for x in parts):
         layouts.moved(part, partial(format.restore, packed, part))
     return format, packed

@@ -22,6 +22,7 @@ from fuseline.compiler.backends.cuda.libraries import (
     library_step,
     match_epilogue,
 )
+from fuseline.compiler.backends.cuda.paired_gates import pair_gates
 from fuseline.compiler.backends.cuda.products import Product, Products
 from fuseline.compiler.backends.cuda.radix_sort import RadixPass, radix_sorted
 from fuseline.compiler.backends.cuda.recurrence import ResidentRecurrence, has_recurrence
@@ -79,7 +80,7 @@ OwnTemplate = (
     | ResidentRecurrence
 )
 
-_DIALECT = Dialect(unroll="#pragma unroll", aligned=True, assume="__builtin_assume")
+_DIALECT = Dialect(unroll="#pragma unroll", aligned=True, assume="__builtin_assume", halves=True)
 
 
 def _pointer_type(pointer: Pointer) -> str:
@@ -139,6 +140,7 @@ class CudaTarget(Target):
 
     def select_all(self, graph: Graph) -> None:
         join_summed_products(graph, self._in_tiles)
+        pair_gates(graph, self._products, self.chosen)
         fold_norms(graph, self._products, self.chosen)
         super().select_all(graph)
         graph.transform(self._products.realign_rows)

@@ -19,6 +19,7 @@ from fuseline.compiler.ir.scalar import Scalar
 from fuseline.compiler.ops.spatial_moments import patch_width
 
 _SECTOR = 16  # elements
+_CACHED_BYTES = 20 << 20  # of a weight, which stays in L2 from one row of tiles to the next
 BAND_MOMENTS = "band_moments"  # a result of a product: of the rows that its epilogue stores
 PATCH_MOMENTS = "patch_moments"  # the same, over several rows and few columns
 
@@ -48,7 +49,7 @@ class TiledGemm(SelectedMatmul):
     """For warpgroups, `b` is packed, and goes by batch, slab and band."""
 
     tiles: GemmTiling | WarpgroupTiling
-    swaps = True
+    swaps = halves = True
 
     def _write_operands(self, hooks: Hooks) -> None:
         write_gemm_operands(hooks, self.format, _run(hooks), _run(hooks))
@@ -65,6 +66,8 @@ class TiledGemm(SelectedMatmul):
             lanes = tiles.lanes(upper(columns))
         is_ready = isinstance(b.base.op, Constant) and not self.gathered
         hooks.constants(constant_b=is_ready, store_lanes=lanes)
+        if self.gathered:
+            hooks.filled()
         self._write_operands(hooks)
 
         def epilogue(i: Index, m: Index, n: Index) -> list[Scalar]:
@@ -88,7 +91,8 @@ class TiledGemm(SelectedMatmul):
                 _product_launch("gemm", x.arguments, x, shape) for x in (tiles, tiles.portable())
             )
             return Forms(native, portable)
-        hooks.constants(scattered=not a.has_runs(_SECTOR, _SECTOR))
+        is_wide = upper(columns) > upper(rows) and 2 * upper(b.value.size) > _CACHED_BYTES
+        hooks.constants(scattered=not a.has_runs(_SECTOR, _SECTOR), rows_first=is_wide)
         by_row = sum(n for x, n in reads if any(var.name == "m" for var in x.vars))
         arguments = tiles.arguments(lanes, sum(n for _, n in reads) - by_row, by_row)
         packed = tiles.portable()

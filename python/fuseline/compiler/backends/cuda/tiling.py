@@ -70,7 +70,8 @@ def resident_blocks(arch: str, scratch: int, threads: int, registers: int) -> in
 
 def clusters_at_once(units: int, split: int) -> int:
     """One lies within a group of about 16 multiprocessors, which strands some."""
-    return max(int(units * {3: 0.89, 4: 0.91, 6: 0.73, 8: 0.91}.get(split, 1)) // split, 1)
+    used = {3: 0.89, 4: 0.91, 5: 0.8, 6: 0.73, 7: 0.75, 8: 0.91}.get(split, 1)
+    return max(int(units * used) // split, 1)
 
 
 def price(cost: tuple[float, ...], prices: tuple[float, ...]) -> float:
