@@ -78,7 +78,7 @@ def pi0(device: str) -> Figures:
         partial(fuseline.compile, model.sample_actions, (), given, device=device)
     )
     check(program(**given), model.sample_actions(**given), 0.05)
-    times = measure({"call": partial(program, **given)}, device)["call"]
+    times = measure({"call": partial(program, **given)}, torch.device(device).type)["call"]
     return figures | {"a call, ms": times["median_ms"], "dispatches": program.report.dispatches}
 
 

@@ -78,7 +78,7 @@ FL_INLINE void strip_gemm(const Op& op, const TensorMap& map) {
   if (threadIdx.x == 0) map.prefetch(), open_all(shared.a_full, 1);
   if (threadIdx.x == 32) open_all(shared.a_empty, 4 * Groups);
   if (threadIdx.x == 64) open_all(shared.b_full, weight_loaders);
-  if (threadIdx.x == 96) open_all(shared.b_empty, 4 * Groups);
+  if (threadIdx.x == 96) open_all(shared.b_empty, 128 * Groups);
   __syncthreads();
 
   // A block's groups are numbered by `step`, in the order that they are loaded.
@@ -149,7 +149,7 @@ FL_INLINE void strip_gemm(const Op& op, const TensorMap& map) {
         for (int i = 0; i < 4; ++i) start_product<T, false>(c, left[half][i], right.at(0, 16 * i));
         commit_products();
       }
-      if (lane == 0) shared.b_empty[slot].arrive();
+      shared.b_empty[slot].arrive();
       wait_for_products<1>();
       if (lane == 0) shared.a_empty[2 * step % Stages].arrive();
       wait_for_products<0>();

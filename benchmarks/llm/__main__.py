@@ -21,7 +21,7 @@ import torch
 from ..contenders import Figures
 from ..table import line, machine, markdown
 from ..worker import Worker
-from .models import IN_MXFP4, LARGEST, ON_HOST
+from .models import LARGEST, ON_HOST, OTHER_SIZES
 from .rows import CONTENDERS, ROWS, Row
 
 
@@ -70,8 +70,8 @@ class Run:
             self.start({self.rows["cold-compile"].contender})
         left = dict(self.rows)
         large = [  # The device has no room for all.
-            {name: left.pop(name) for name, x in self.rows.items() if x.contender.startswith(shape)}
-            for shape in (LARGEST, IN_MXFP4, ON_HOST)
+            {name: left.pop(name) for name, x in self.rows.items() if x.contender.startswith(turn)}
+            for turn in (LARGEST, tuple(OTHER_SIZES.keys() - {ON_HOST}), ON_HOST)
         ]
         for rows in (left, *large):
             self.run_together(rows)

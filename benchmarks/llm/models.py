@@ -31,7 +31,11 @@ OTHER_SIZES: dict[str, dict[str, int]] = {
 USUAL, LARGEST = "Qwen2.5-1.5B", "Qwen3-8B"  # among dense models
 ON_HOST = "Qwen3-30B-A3B"  # for which the card has no room beside its program
 IN_MXFP4 = "gpt-oss-20b"  # whose experts are published so
+# To about the size of all that the layers add. Otherwise a near tie in one router changes every
+# later choice, eager's own logits are noise, and no mistake would show.
+EMBEDDING_GAINS = {IN_MXFP4: 750, ON_HOST: 100}
 CHECKED_STEPS = 4
+MOST_NOISE = 0.15  # in eager's logits, for a check against them to mean anything
 CHUNK = 2048  # In float32, PyTorch may build the whole score matrix of a prompt.
 
 
@@ -47,6 +51,7 @@ def shaped(shape: str, device: str, dtype: torch.dtype) -> Any:
     torch.manual_seed(0)
     with torch.device(device):
         model = perturbed(transformers.AutoModelForCausalLM.from_config(config, **options)).eval()
+    model.get_input_embeddings().weight.detach().mul_(EMBEDDING_GAINS.get(shape, 1))
     if shape == IN_MXFP4 and device != "meta":
         from fuseline.compiler.ops.weight_formats import MXFP4
 
@@ -135,6 +140,8 @@ class Reference:
         error, eager_error = (
             ((x.cpu() - exact).norm() / exact.norm()).item() for x in (logits, self.eager[position])
         )
+        if not eager_error <= MOST_NOISE:
+            raise ValueError(f"eager's own logits at {position} are {eager_error:.3g} off")
         allowed = max(2 * eager_error + torch.finfo(self.dtype).eps, 1e-5)
         if not error <= allowed:
             raise ValueError(
