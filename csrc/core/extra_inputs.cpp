@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "core/error.h"
-#include "core/json.h"
 
 namespace fuseline {
 namespace {
@@ -118,8 +117,7 @@ std::vector<ExtraInputs::Call> ExtraInputs::source_calls(const Method& method,
   }
   const Port& first = method.inputs[0];
   const bool varies = first.shape.size() > 1 && first.min_shape[1] < first.max_shape[1];
-  // Whisper's kind, which has languages, hears its padding as silence.
-  if (!varies && has_padding(inputs) && !Json::parse(*model_.limits().source).find("languages")) {
+  if (!varies && !model_.limits().source->ignores_mask && has_padding(inputs)) {
     fail<BadInput>("attention_mask has padding, and the program's sources have one length.\n",
                    "Compile with an example whose dynamic_shapes lets axis 1 vary.");
   }

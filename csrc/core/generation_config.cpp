@@ -185,7 +185,7 @@ GenerationConfig read_config(const Generation& model, std::string_view overrides
   config.min_length = token_count(settings.take("min_length")).value_or(0);
   config.no_repeat_ngram_size = token_count(settings.take("no_repeat_ngram_size")).value_or(0);
   read_beams(model, settings, config);
-  if (model.source) read_decoder_prompt(Json::parse(*model.source), settings, config);
+  if (model.source) read_decoder_prompt(Json::parse(model.source->start), settings, config);
   settings.refuse_the_rest();
   return config;
 } catch (const Error& error) {

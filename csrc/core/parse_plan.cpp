@@ -373,6 +373,12 @@ Port state_port(const Json& json) {
   return port;
 }
 
+Generation::Source source(const Json& json) {
+  const Json* flag =
+      json.find("ignores_mask");  // Files from before it had only speech of the kind.
+  return {std::string(json.text()), flag ? flag->boolean() : json.find("languages") != nullptr};
+}
+
 Generation::Pictures pictures(const Json& json) {
   return {json["token"].integer(), small(1, json["tokens"], "tokens"),
           json["skips_blank"].boolean(), json["blocks"].boolean(),
@@ -398,7 +404,7 @@ Generation generation(const Json& json) {
           json.find("max_beams") ? size("max_beams") : 1,
           json.find("recurrent") && json["recurrent"].boolean(),
           optional(json.find("switch"), [](const Json& item) { return small(1, item, "switch"); }),
-          optional(json.find("source"), text),
+          optional(json.find("source"), source),
           optional(json.find("pictures"), pictures),
           optional(json.find("no_pictures"), [](const Json& item) { return item.string(); })};
 }

@@ -203,8 +203,12 @@ struct Generation {
   bool recurrent = false;  // Whether a slot has state that cannot be rewound.
   // The length past which a text has another rotary embedding, and so another cache.
   std::optional<int64_t> rotary_switch;
-  // How an encoder-decoder's reply begins, as JSON.
-  std::optional<std::string> source;
+
+  struct Source {
+    std::string start;          // How the reply begins, as JSON.
+    bool ignores_mask = false;  // Whether the encoder takes padding for a part of its input.
+  };
+  std::optional<Source> source;  // Of an encoder-decoder.
 
   struct Pictures {
     int64_t token = 0, tokens = 0;  // The id that stands for one in a prompt, and how many times.

@@ -153,6 +153,38 @@ def test_speech_with_a_mask_and_another_end(name, device):
     assert_same_tokens(lm, model, 8, **given, eos_token_id=int(whole[0, -1]))
 
 
+@grouped(["whisper"])
+@pytest.mark.parametrize("beams", [1, 2])
+def test_speech_keeps_an_end_token_from_a_list(name, device, beams):
+    model, lm = served(name, device)
+    given = {"input_features": sounds(), "num_beams": beams}
+    first, second = assert_same_tokens(lm, model, 8, **given)[:, (2, 5)].diagonal().tolist()
+    for ends, pad in (([first], 7), ([first, second], 7), ([first, second], first), (first, 7)):
+        assert_same_tokens(lm, model, 8, **given, eos_token_id=ends, pad_token_id=pad)
+
+
+def test_speech_whose_checkpoint_has_a_list_of_end_tokens():
+    model, given = whisper(), {"input_features": sounds()[:1]}
+    end = int(model.generate(**given, max_new_tokens=3)[0, -1])
+    model.generation_config.eos_token_id = [end]
+    lm = compiled(model, "cpu", max_beams=1)
+    assert assert_same_tokens(lm, model, 8, **given)[0, -1] == end
+    assert end not in assert_same_tokens(lm, model, 8, **given, eos_token_id=end)
+
+
+@grouped(["whisper"])
+def test_the_header_says_whether_padding_is_ignored(name, device):
+    _, lm = served(name, device)
+    flat = lm._loaded.flat()
+    given = {"input_features": sounds(), "attention_mask": (torch.arange(80) < 70).view(2, 40)}
+    source = flat.header["variants"][0]["generation"]["source"]
+    source["ignores_mask"] = False
+    with pytest.raises(FuselineError, match="sources have one length"):
+        LanguageModel.from_flat(flat, device).generate(given, 4)
+    del source["ignores_mask"]
+    assert LanguageModel.from_flat(flat, device).generate(given, 4).equal(lm.generate(given, 4))
+
+
 @grouped(["bart"], ("cpu", "cuda"))
 @pytest.mark.parametrize(
     "settings",

@@ -59,7 +59,7 @@ def describe_source(model: Any) -> Json:
     if not isinstance(start := config.bos_token_id if start is None else start, int):
         raise FuselineError("its generation_config has no decoder_start_token_id.")
     if (last := getattr(config, "no_timestamps_token_id", None)) is None:
-        return {"prompt": [start], "needs_start": _prepends(model, start)}
+        return {"prompt": [start], "needs_start": _prepends(model, start), "ignores_mask": False}
     from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
     tokens: dict[str, int] = getattr(config, "lang_to_id", None) or {}
@@ -71,6 +71,8 @@ def describe_source(model: Any) -> Json:
     prompt = [x for n, x in enumerate(prompt) if x is not None or (n == 1 and tokens)]
     return {
         "prompt": prompt if prompt[-1] == last else [*prompt, last],
+        "ignores_mask": True,  # It hears its padding as silence.
+        "keeps_end": isinstance(config.eos_token_id, list | tuple),
         "languages": tokens | codes | names,
         "tasks": getattr(config, "task_to_id", None) or {},
         **{name: getattr(config, name, None) for name in ("language", "task")},

@@ -83,6 +83,8 @@ class ModelInputs:
             raise FuselineError(f"The model needs {main}.")
         self._like = inputs.get(main, inputs.get("inputs_embeds"))
         self._ends = self._generation["end_tokens"] if eos is None else as_json(eos)
+        keeps_end = self._generation.get("source", {}).get("keeps_end")
+        self._keeps_end = keeps_end if eos is None else isinstance(self._ends, list)
         self._is_embedded = False
         self._own_start = inputs.pop("decoder_input_ids", None) if "encode" in methods else None
         self._read_source(inputs) if "encode" in methods else self._read_prompts(inputs)
@@ -154,12 +156,16 @@ class ModelInputs:
         return in_kind(np.ascontiguousarray(result), self._like)
 
     def sequences(self, new: NDArray[np.int64]) -> Any:
-        """As transformers returns them. For speech that is without the prompt and the end."""
+        """As transformers returns them. Speech has no prompt, nor an end unless that is of a list."""
         if not self._is_speech:
             return self.in_kind(np.hstack([self._shown, new]))
-        ended = np.isin(new, self._ends).cumsum(1) > 0
-        text = np.where(ended, self._generation["pad_token"], new)
-        return self.in_kind(text[:, : (~ended).sum(1).max()])
+        ends = np.isin(new, self._ends)
+        given = as_json(self.settings.get("pad_token_id"))
+        pad = given if isinstance(given, int) else self._generation["pad_token"]
+        dropped = ends.cumsum(1) > 0
+        if self._keeps_end:
+            dropped &= (ends.cumsum(1) > ends) | (new == pad)
+        return self.in_kind(np.where(dropped, pad, new)[:, : (~dropped).sum(1).max()])
 
     def processor(self, given: Any) -> Callable[[Rows, bytearray], None] | None:
         """`given` is one of transformers' logits processors, or a list of them."""

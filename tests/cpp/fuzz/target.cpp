@@ -109,6 +109,33 @@ void call(Session& session, const Method& method, int64_t Symbol::* bound) {
               });
 }
 
+// With the largest source or picture, if it takes one. No token comes, so it stops at the start.
+void generate(const std::shared_ptr<Session>& session) {
+  const std::vector<Method>& methods = session->program().plan().methods;
+  for (const Method& method : methods) {  // A generator stages its inputs in the host's memory.
+    const auto is_large = [](const Port& port) { return port.max_bytes > int64_t{kMaxBytes}; };
+    if (std::ranges::any_of(method.inputs, is_large)) fail<OutOfMemory>("Too large to fuzz.");
+  }
+  Generator generator(session);
+  const Generation& limits = generator.limits();
+  GenerationOptions options{.max_new_tokens = 2};
+  std::vector<Memory> memory;
+  for (const Method& method : methods) {
+    if (method.name != "encode" && method.name != "picture") continue;
+    for (const Port& port : method.inputs) {
+      if (port.name == "place") continue;
+      const Memory& data =
+          memory.emplace_back(session->program().device().allocate(port.max_bytes));
+      options.inputs[port.name] = {data.get(), port.dtype, port.max_shape};
+    }
+  }
+  Texts prompts{{0, 0, 0}};
+  if (limits.pictures) prompts[0][1] = limits.pictures->token;
+  if (limits.source) prompts = generator.decoder_prompts(options.inputs, options.config);
+  generator.logits(prompts, options.inputs);
+  generator.start(prompts, options);
+}
+
 void load(std::string_view file) try {
   const Blob blob{{reinterpret_cast<const std::byte*>(file.data()), [](const std::byte*) {}},
                   file.size()};
@@ -116,10 +143,7 @@ void load(std::string_view file) try {
       std::make_shared<Program>(unpack_bundle(blob), std::make_shared<DryDevice>());
   ++reached.programs;
   const auto session = std::make_shared<Session>(program);
-  if (program->plan().generation) {
-    const std::vector<int64_t> prompt{0, 0, 0};
-    Generator(session).logits({&prompt, 1});
-  }
+  if (program->plan().generation) generate(session);
   for (const Method& method : program->plan().methods) {
     for (const auto bound : {&Symbol::max, &Symbol::min}) call(*session, method, bound);
   }
