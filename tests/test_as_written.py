@@ -1,6 +1,7 @@
 """Ordinary models that `torch.export` alone refuses, compiled with no change to them."""
 
 import dataclasses
+import math
 import pickle
 
 import pytest
@@ -502,3 +503,57 @@ def test_an_error_from_export_names_the_line(forward, dtype, capfd):
     assert f"{__file__}:{forward.__code__.co_firstlineno + 1}: " in message
     assert "fuseline/compiler" not in message and len(message.splitlines()) < 10
     assert capfd.readouterr() == ("", "")
+
+
+def test_functions_that_take_a_size_as_a_plain_number():
+    def forward(x):
+        n, kinds = x.shape[0], ("hann", "hamming", "blackman", "bartlett")
+        windows = [getattr(torch, f"{y}_window")(n, z) for y in kinds for z in (False, True)]
+        ramps = torch.linspace(-1, x[0], steps=n), torch.linspace(0, 100, n).long()
+        return x / math.sqrt(n), torch.stack(windows), *ramps, F.one_hot(x.argmax(), n + 1)
+
+    program = on_cpu(forward, torch.randn(5), dynamic_shapes=({0: N},))[0]
+    for x in randn((1,), (2,), (7,), (20,)):
+        torch.testing.assert_close(program(x), forward(x))
+
+
+def test_the_root_of_a_size_as_an_int_still_fixes_it():
+    def forward(x):
+        return x.view(int(math.sqrt(x.shape[0])), -1).sum(0)
+
+    on_cpu(forward, torch.randn(9), dynamic_shapes=({0: Dim.AUTO(max=20)},))[1](torch.randn(9))
+    with pytest.raises(FuselineError, match="fixes it at 9"):
+        on_cpu(forward, torch.randn(9), dynamic_shapes=({0: N},))
+
+
+def test_a_short_time_transform_down_to_one_frame():
+    def forward(x):
+        return torch.stft(x, 8, 4, window=x.new_ones(8), center=False, return_complex=True).abs()
+
+    shapes = ({1: Dim("n", min=8, max=30)},)
+    _, check = on_cpu(forward, torch.randn(2, 20), dynamic_shapes=shapes)
+    for n in 8, 11, 12:
+        check(torch.randn(2, n))
+
+
+def test_an_inverse_transform_whose_windows_leave_a_gap():
+    def forward(x, window):
+        return torch.istft(torch.view_as_complex(x), 8, 6, 6, window)
+
+    x, window = torch.randn(5, 4, 2), torch.ones(6)
+    program, check = on_cpu(forward, x, window)
+    for call in forward, program:
+        with pytest.raises((RuntimeError, FuselineError), match=r"overlap|assertion"):
+            call(x, torch.hann_window(6))
+    check(x, window)
+    with pytest.raises(FuselineError, match="windows to overlap"):
+        fuseline.compile(lambda y: forward(y, torch.hann_window(6)), (x,), device="cpu")(x)
+
+
+def test_a_resize_of_bytes_with_no_exact_kernel_is_left_to_pytorch():
+    def forward(x):
+        return F.interpolate(x, (4, 4), mode="bicubic")
+
+    image = torch.randint(256, (1, 3, 5, 9), dtype=torch.uint8)
+    with pytest.raises(FuselineError, match="upsample_bicubic2d"):
+        on_cpu(forward, image, dynamic_shapes=({3: Dim("n", min=2, max=20)},))

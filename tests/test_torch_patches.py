@@ -4,6 +4,7 @@ A test that fails on a new PyTorch says that the patch has lost its target, or i
 """
 
 import logging
+import math
 from contextlib import nullcontext
 
 import pytest
@@ -71,6 +72,39 @@ def test_symbolic_len():
     for patch, is_dynamic in ((None, False), (torch_patches.symbolic_len, True)):
         program = exported(model, patch, dynamic_shapes=shapes)
         assert bool(program.range_constraints) is is_dynamic
+
+
+@pytest.mark.parametrize(
+    ("cure", "function"),
+    [
+        (torch_patches.symbolic_sqrt, lambda n: X * math.sqrt(n)),
+        (torch_patches.symbolic_lengths, lambda n: torch.linspace(0, 1, n)),
+    ],
+)
+def test_sizes_as_plain_numbers(cure, function):
+    model, shapes = net(lambda _, x: function(x.shape[0])), ({0: Dim.AUTO},)
+    for patch, is_dynamic in ((None, False), (cure, True)):
+        program = exported(model, patch, X.clone(), dynamic_shapes=shapes)
+        assert bool(program.range_constraints) is is_dynamic
+
+
+def test_single_frames():
+    model = net(
+        lambda _, x: torch.stft(x, 8, 4, None, X[0, :1].repeat(8), False, return_complex=True)
+    )
+    options = {"dynamic_shapes": ({1: Dim.AUTO},)}
+    with pytest.raises(RuntimeError, match="modify sizes"):
+        exported(model, None, torch.ones(2, 11), **options)
+    exported(model, torch_patches.single_frames, torch.ones(2, 11), **options)
+
+
+def test_idle_casts():
+    def model():
+        return net(lambda m, x: m.layer.to(x.dtype)(x), layer=nn.Linear(3, 3))
+
+    with pytest.raises(RuntimeError, match="swap"):
+        exported(model())
+    exported(model(), torch_patches.idle_casts)
 
 
 def test_decided_comparisons():

@@ -33,6 +33,15 @@ def exp_of_what_is_not_finite():
     )
 
 
+@case(FLOAT32)
+def directions_at_any_magnitude():
+    def forward(x):
+        return as_real(view_as_complex(x).sgn())
+
+    parts = torch.tensor([0, 1e-37, -1e-20, 3, -1e20, 2e38, 3e38, torch.inf])
+    return Example(forward, (torch.cartesian_prod(parts, parts),), eager_on_cpu=True)
+
+
 @case(FLOAT32, dispatches=1)
 def rotation_by_a_table():
     def forward(m, x):

@@ -103,3 +103,16 @@ def a_count_of_a_dynamic_size():
 
     shapes, others = ({0: Dim("rows", max=40)},), (randn((1, 3)), randn((40, 3)))
     return Example(forward, randn((9, 3)), dynamic_shapes=shapes, other_args=others)
+
+
+@case(FLOAT32)
+def membership_in_what_is_picked():
+    """Sets that are searched, and one that is small. A NaN is in none."""
+
+    def forward(x):
+        y = (x * 4).round()
+        few, holed = y[:9][x[:9] > 0], y.where(y != -1, NAN)
+        found = torch.isin(y.abs(), y[x > 0]), torch.isin(y.long(), few, invert=True)
+        return *found, torch.isin(holed, holed[::2])
+
+    return picking(forward, 90)

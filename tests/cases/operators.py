@@ -1,10 +1,12 @@
 """The wider set of operators, with the arguments that are easy to get wrong."""
 
 import itertools
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.export import Dim
 
 from .case import AS_WRITTEN, INF, NAN, Example, case, net, randn, trained
 
@@ -251,3 +253,18 @@ def resizing_bytes():
 
     image = torch.randint(256, (2, 3, 23, 31), dtype=torch.uint8)
     return Example(forward, (image,), eager_on_cpu=True)
+
+
+@case(AS_WRITTEN)
+def resizing_bytes_of_any_size():
+    def forward(image):
+        options = itertools.product((False, True), repeat=2)
+        resize = partial(F.interpolate, image, mode="bilinear")
+        resized = [resize((5, 12), antialias=a, align_corners=b) for a, b in options]
+        return *resized, resize(scale_factor=(1, 1.5))
+
+    images = [(torch.randint(256, (1, 3, 5, n), dtype=torch.uint8),) for n in (31, 2, 12, 300)]
+    shapes = ({3: Dim("width", min=2, max=300)},)
+    return Example(
+        forward, images[0], dynamic_shapes=shapes, other_args=images[1:], eager_on_cpu=True
+    )

@@ -42,7 +42,12 @@ from fuseline.compiler.frontend.pytree_nodes import registering
 from fuseline.compiler.frontend.size_cases import ExportedMethod, FixedSizeError, export_cases
 from fuseline.compiler.frontend.size_one import Axis
 from fuseline.compiler.frontend.specializations import find_specializations
-from fuseline.compiler.frontend.torch_patches import compile_turn, decided_comparisons, symbolic_len
+from fuseline.compiler.frontend.torch_patches import (
+    compile_turn,
+    decided_comparisons,
+    symbolic_len,
+    symbolic_sqrt,
+)
 from fuseline.compiler.ir import module as ir
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import CallResult, Origin, Value
@@ -131,13 +136,16 @@ def arguments_of(examples: Mapping[str, Example]) -> list[Any]:
 def _as_written(
     export: Callable[..., ExportedModel], contexts: Sequence[Context], *options: Any
 ) -> ExportedModel:
-    """Two patches of how Python treats sizes have a cost, so a model gets only those it needs."""
+    """Some patches of how Python treats sizes have a cost, so a model gets only those it needs."""
     while True:
         try:
             return _with_dtype(partial(export, contexts), *options)
         except FuselineError as error:
             cure: Context | None = decided_comparisons if needs_a_bool(error) else None
             cure = symbolic_len if isinstance(error, FixedSizeError) else cure
+            if cure is symbolic_len and cure in contexts and symbolic_sqrt not in contexts:
+                with suppress(FuselineError):  # as with `int(math.sqrt(n))`, which fixes it too
+                    return _as_written(export, [*contexts, symbolic_sqrt], *options)
             if cure is None or cure in contexts:
                 raise
             contexts = [*contexts, cure]

@@ -12,8 +12,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
 from fuseline.compiler.frontend import fused_layers
+from fuseline.compiler.frontend.eager_checks import CHECKED
 from fuseline.compiler.frontend.mutation import mutates_shared_memory
-from fuseline.compiler.frontend.torch_patches import quiet_failures
+from fuseline.compiler.frontend.torch_patches import quiet_failures, single_frames
 from fuseline.compiler.ops.registry import UnsupportedError
 
 
@@ -31,6 +32,8 @@ def decompose(node: Node, target: OpOverload) -> GraphModule:
     """A graph whose inputs are `node.all_input_nodes`."""
     operands = node.all_input_nodes
     examples = [operand.meta["val"] for operand in operands]
+    if "upsample" in target.__name__ and not examples[0].is_floating_point():
+        raise UnsupportedError("its parts compute in floats, and round otherwise than eager")
     table = {target: _decompositions()[target]} if target in _decompositions() else {}
 
     def call(*given: Any) -> Any:
@@ -38,13 +41,14 @@ def decompose(node: Node, target: OpOverload) -> GraphModule:
         args: Any
         kwargs: Any
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-        return getattr(target, "impl_aten", target)(*args, **kwargs)  # a prim is a wrapper
+        function = getattr(target, "impl_aten", target)  # a prim is a wrapper
+        return CHECKED.get(target, function)(*args, **kwargs)
 
     mode = detect_fake_mode([*examples, node.meta.get("val")])
     if mode is None:
         raise UnsupportedError("it has no tensors")
     try:
-        with mode, enable_python_dispatcher(), torch.no_grad(), quiet_failures():
+        with mode, enable_python_dispatcher(), torch.no_grad(), quiet_failures(), single_frames():
             parts = make_fx(call, table)(*examples)
             if mutates_shared_memory(parts):
                 parts = make_fx(torch.func.functionalize(parts))(*examples)

@@ -161,6 +161,7 @@ def _tracing(what: str = "torch.export could not export the model") -> Iterator[
             torch.no_grad(),
             warnings.catch_warnings(),
             torch_patches.quiet_failures(),
+            torch_patches.single_frames(),
         ):
             warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own internals
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # by us

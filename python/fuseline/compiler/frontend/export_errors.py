@@ -29,7 +29,7 @@ _ON_DATA_ADVICE = "Choose with torch.where or torch.cond, and loop with torch.wh
 _ON_COUNT = "It has to know whether {}, for a size that depends on the data"
 _ON_COUNT_ADVICE = (
     "If the answer is always the same, state it first, as in torch._check(y.shape[0] > 1). "
-    "Otherwise keep the whole tensor, and mask it with torch.where."
+    "Otherwise choose with torch.cond, or keep the whole tensor and mask it with torch.where."
 )
 
 
@@ -76,9 +76,12 @@ def _fault(error: BaseException) -> str:
     return "\n".join(f"{type(error).__name__}: {chr(10).join(lines)}".splitlines()[:_MOST_LINES])
 
 
+def place_of(error: BaseException) -> str:
+    return "".join(f" at {Path(file).name}:{n}" for file, n in _lines(error)[-1:])
+
+
 def in_one_line(error: BaseException) -> str:
-    place = [f" at {Path(file).name}:{n}" for file, n in _lines(error)[-1:]]
-    return f"the model fails{''.join(place)}: {_fault(error).splitlines()[0].rstrip('.')}"
+    return f"the model fails{place_of(error)}: {_fault(error).splitlines()[0].rstrip('.')}"
 
 
 def explained(what: str, error: BaseException) -> str:

@@ -142,8 +142,8 @@ def _fixed(exported: Exported, axis: Axis, dim: Any) -> FixedSizeError:
     name = tensor_names(exported.program)[axis[0]]
     return FixedSizeError(
         f"axis {axis[1]} of input '{name}' cannot be the Dim '{dim.__name__}': the model fixes "
-        f"it at {size}{place}. A weight's shape does that, and so do int(), range(), math.sqrt(), "
-        "a Python loop and a few operators, such as linspace.\nLeave the axis out of "
+        f"it at {size}{place}. A weight's shape does that, and so do int(), range(), math.log(), "
+        "a Python loop and a few operators, such as logspace.\nLeave the axis out of "
         "dynamic_shapes, or compute with the size itself, as in n ** 0.5 or torch.arange(n)."
     )
 

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import gc
 import logging
+import math
 import os
 import sys
 import threading
@@ -21,7 +22,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, _meta_registrations
 from torch._decomp import decompositions
 from torch._export import non_strict_utils
 from torch._export.passes import replace_set_grad_with_hop_pass as set_grad_pass
@@ -34,7 +35,7 @@ from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, Shap
 from torch.fx.proxy import TracerBase
 from torch.nn.modules import transformer
 
-from fuseline.compiler.frontend import autocast, recurrent_operators
+from fuseline.compiler.frontend import autocast, recurrent_operators, symbolic_factories
 from fuseline.compiler.frontend.trace_cache import TraceCache
 from fuseline.errors import FuselineError
 
@@ -265,6 +266,53 @@ def symbolic_len() -> AbstractContextManager[None]:
     return patched(builtins, "len", length)
 
 
+def symbolic_sqrt() -> AbstractContextManager[None]:
+    """`math.sqrt(n)` has to have a float, and so fixes a dynamic size."""
+    plain = math.sqrt
+
+    def root(x: Any) -> Any:
+        is_traced = isinstance(x, torch.SymInt | torch.SymFloat)
+        return torch.sym_sqrt(torch.sym_float(x)) if is_traced else plain(x)
+
+    return patched(math, "sqrt", root)
+
+
+@contextmanager
+def symbolic_lengths() -> Iterator[None]:
+    """`linspace`, `one_hot` and the windows take a plain int, and so fix a dynamic size."""
+    with ExitStack() as stack:
+        for ours, (owner, position, name) in symbolic_factories.FACTORIES.items():
+            function = symbolic_factories.diverted(
+                ours, getattr(owner, ours.__name__), position, name
+            )
+            stack.enter_context(patched(owner, ours.__name__, function))
+        yield
+
+
+def single_frames() -> AbstractContextManager[None]:
+    """A Fourier transform fails to resize its result if a dynamic size turns out to be 1."""
+    plain: Any = _meta_registrations._exec_fft
+
+    def transform(out: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        fresh = plain(out.new_empty(0), *args, **kwargs)
+        return out.as_strided_(fresh.shape, fresh.stride())
+
+    return patched(_meta_registrations, "_exec_fft", transform)
+
+
+def idle_casts() -> AbstractContextManager[None]:
+    """`module.to(dtype)` in a `forward` fails on fake weights, even if they have that type."""
+    plain: Any = torch.nn.Module.to
+
+    def to(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        dtype = args[0] if len(args) == 1 and not kwargs else None
+        tensors = *module.parameters(), *module.buffers()
+        is_idle = isinstance(dtype, torch.dtype) and all(x.dtype is dtype for x in tensors)
+        return module if is_idle else plain(module, *args, **kwargs)
+
+    return patched(torch.nn.Module, "to", to)
+
+
 @contextmanager
 def decided_comparisons() -> Iterator[None]:
     """A comparison of sizes is no bool, so that `is_causal=n > 1` fails. This makes it a branch."""
@@ -362,6 +410,8 @@ def for_export() -> Iterator[None]:
         for patch in (lstm_states, source_lines, data_assignment, real_arithmetic, own_attributes):
             stack.enter_context(patch())
         for patch in (validated_distributions, guard_lines, symbolic_max_pool, symbolic_draws):
+            stack.enter_context(patch())
+        for patch in (symbolic_lengths, idle_casts):
             stack.enter_context(patch())
         for patch in (repeated_operators, idle_no_grad, unwritten_code):  # these only save time
             stack.enter_context(patch())

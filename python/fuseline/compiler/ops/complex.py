@@ -154,6 +154,13 @@ def _quotient(z: Pair, w: Pair) -> Pair:
     return real / scale, imag / scale
 
 
+@_formula("sgn")
+def _direction(z: Pair) -> Pair:
+    size = hypot(*z)
+    real, imag = (where(apply("eq", size, 0), 0, x / size) for x in z)
+    return real, imag
+
+
 @_formula("reciprocal")
 def _reciprocal(z: Pair) -> Pair:
     return _quotient((sc.const(1, z[0].dtype), sc.const(0, z[0].dtype)), z)
