@@ -10,6 +10,7 @@ import fuseline
 from fuseline import FuselineError
 from fuseline.runtime.language_model import LanguageModel
 from tests.llm.families import (
+    BASE,
     SPECIAL,
     assert_close,
     assert_same_tokens,
@@ -30,9 +31,9 @@ BART = SPECIAL | LAYERS | {"d_model": 64, "init_std": 0.3, "tie_word_embeddings"
 LANGUAGES = {"<|en|>": 250, "<|de|>": 251, "<|fr|>": 252}
 
 
-def t5():
-    sizes = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4}
-    config = config_of("t5", **SPECIAL, **sizes, decoder_start_token_id=0, initializer_factor=3.0)
+def t5(family="t5", **more):
+    sizes = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4} | more
+    config = config_of(family, **SPECIAL, **sizes, decoder_start_token_id=0, initializer_factor=3.0)
     return random_model("AutoModelForSeq2SeqLM", config)
 
 
@@ -307,3 +308,29 @@ def test_preprocessing_is_part_of_the_program(tmp_path):
     assert lm.generate(audio=audio, max_new_tokens=8).tolist() == expected
     lm.save(path := tmp_path / "speech.fuse")
     assert from_c(path, [], 8, audio=audio.numpy()) == expected
+
+
+@pytest.mark.exhaustive
+def test_an_encoder_that_needs_a_mask_in_a_trace():
+    blocks = {"local_radius": 3, "global_block_size": 4}
+    model = t5("longt5", num_layers=1, encoder_attention_type="transient-global", **blocks)
+    lm, start = compiled(model, "cpu", max_length=24, max_beams=1), text(5, 2)
+    for source in map(text, (1, 3, 4, 7, 8, 13, 24)):
+        expected = model(source, decoder_input_ids=start).logits
+        assert_close(lm.logits(source, decoder_input_ids=start), expected)
+
+
+def test_experts_in_a_loop_of_python_are_refused():
+    layers = {"num_sparse_encoder_layers": 1, "num_decoder_layers": 2}
+    model = t5("switch_transformers", num_experts=2, **layers)
+    with pytest.raises(FuselineError, match=r"loops in Python over the experts .*\.py:\d+"):
+        compiled(model, "cpu", max_length=16)
+
+
+def test_one_attention_over_the_reply_and_the_source_is_refused():
+    own = BASE | {"layer_types": ["sliding_attention", "full_attention"]}
+    vision = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+    encoder = {"text_config": own, "vision_config": vision, "mm_tokens_per_image": 4}
+    config = config_of("t5gemma2", encoder=encoder, decoder=own)
+    with pytest.raises(FuselineError, match="its own tokens and its source together"):
+        compiled(random_model("AutoModelForSeq2SeqLM", config), "cpu", max_length=16)

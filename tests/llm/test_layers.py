@@ -130,6 +130,14 @@ def test_both_sides_of_the_rotary_switch(name, device):
     assert replies.tolist() == [greedy(whole[:, x : SWITCH - 2]) for x in (0, 5)]
 
 
+def test_a_rotary_embedding_that_looks_at_the_length_itself():
+    rope = LONGROPE | FACTORS | {"short_mscale": 1.1, "long_mscale": 1.4}
+    model = decoder("phimoe", num_hidden_layers=1, num_local_experts=4, rope_parameters=rope)
+    lm = compiled(model, "cpu", max_length=2 * SWITCH)
+    for ids in (text(SWITCH), text(SWITCH + 1)):
+        assert_close(lm.logits(ids), model(ids).logits)
+
+
 @grouped(["delta rule"])
 def test_sessions_and_copies_have_caches_of_their_own(name, device):
     model, lm = served(name, device)

@@ -178,3 +178,14 @@ def test_pictures_can_be_left_out():
     assert_same_tokens(lm, model, 4, input_ids=text(5))
     with pytest.raises(FuselineError, match="pictures=False"):
         lm.generate(with_pictures("smolvlm", text(12), [[3]]), 4)
+
+
+def test_windows_in_a_loop_of_python_are_refused():
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 8, "num_heads": 2}
+    vision |= {"patch_size": 2, "out_hidden_size": 64, "window_size": 8}
+    own = BASE | {"rope_parameters": rope, "num_hidden_layers": 1}
+    config = config_of("qwen2_5_vl", text_config=own, vision_config=vision, image_token_id=PICTURE)
+    lm = compiled(random_model("AutoModelForImageTextToText", config), "cpu", max_length=16)
+    with pytest.raises(FuselineError, match="loops in Python over parts of a picture"):
+        lm.generate(text(4), 2, pixel_values=torch.ones(4, 24))

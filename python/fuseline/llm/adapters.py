@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers.activations import ACT2FN
 
 from fuseline.compiler.frontend import experts
@@ -132,13 +133,34 @@ def _in_a_step(ours: Callable[..., Any], theirs: Callable[..., Any], /, *a: Any,
     return result
 
 
+class _LastPosition(TorchFunctionMode):
+    """A rotary embedding takes the largest of its positions for the end of the text."""
+
+    def __init__(self, positions: Tensor, last: int) -> None:
+        super().__init__()
+        self._positions, self._last = positions, last
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_of_all = func in (torch.max, Tensor.max) and len(args) == 1 and not kwargs
+        if is_of_all and args[0] is self._positions:
+            return self._last
+        return func(*args, **(kwargs or {}))
+
+
 def _at_length(rotary: Any, length: int) -> Any:
-    """A copy of a rotary embedding that keeps the frequencies of a text of that length."""
+    """A copy of a rotary embedding that keeps the frequencies and the scale of such a text."""
     fixed = copy.deepcopy(rotary, {id(rotary.config): rotary.config})
     device = rotary.inv_freq.device
     fixed(torch.zeros(1, device=device), torch.full((1, 1), length - 1, device=device))
     fixed.rope_type = "default"
-    return fixed
+
+    def tables(x: Tensor, position_ids: Tensor) -> Any:
+        with _LastPosition(position_ids, length - 1):
+            return fixed(x, position_ids)
+
+    return tables
 
 
 def _rotary(

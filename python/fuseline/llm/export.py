@@ -177,20 +177,28 @@ class ModelExporter:
         """From a source to the keys and values of each cross-attention."""
         model = self._model
 
-        def memories(given: dict[str, Tensor]) -> list[Tensor]:
+        def memories(given: dict[str, Tensor], masked: bool) -> list[Tensor]:
+            if masked:
+                given = {"attention_mask": torch.ones_like(given["input_ids"])} | given
             encoded = encoders.encode(model, given)
             ids = torch.zeros((1, 2), dtype=torch.int64, device=encoded[0].device)
             with adapted(model, reading):
                 (step := _MemoryStep(replace(reading, renumbers=False), ids)).logits(model, encoded)
             return step.memories
 
-        def function(tensors: list[Tensor]) -> Any:
+        def function(masked: bool, tensors: list[Tensor]) -> Any:
             preprocess = getattr(self._root, "preprocess", None)
             with self._assumptions():
                 given = encoders.prepared(preprocess, model, inputs.named(tensors))
-                return self._narrowed(memories)(given)
+                return self._narrowed(partial(memories, masked=masked))(given)
 
-        method = self._on(inputs, function)
+        try:
+            method = self._on(inputs, partial(function, False))
+        except FuselineError:
+            if [*inputs.tensors] != ["input_ids"]:
+                raise
+            # Some encoders make their own mask only outside a trace. Others are faster with none.
+            method = self._on(inputs, partial(function, True))
         program = method.general.program
         length = _results(method)[0].shape[2]
         if varies := isinstance(length, torch.SymInt):

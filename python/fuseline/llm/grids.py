@@ -20,6 +20,10 @@ from fuseline.errors import FuselineError
 _SAMPLES = (2, 3), (5, 2), (3, 7), (11, 13), (17, 4), (1, 1)  # rows and columns, in tokens
 
 
+def _varies(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and bool(size.node.expr.free_symbols)
+
+
 class SymbolicGrid(TorchFunctionMode):
     def __init__(self, rows: Any, columns: Any, merge: int, device: torch.device) -> None:
         """`grid` is one frame of so many tokens, each of `merge` by `merge` patches."""
@@ -51,6 +55,11 @@ class SymbolicGrid(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name == "unbind" and args[1:] in ((), (0,)) and not kwargs and _varies(args[0].shape[0]):
+            raise FuselineError(
+                "it loops in Python over parts of a picture, such as windows of attention, whose "
+                "number changes with the picture's size."
+            )
         leaves = tree_leaves((args, kwargs))
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         is_sampled = all(x in self._samples for x in tensors)

@@ -5,12 +5,14 @@ Each check raises with the reason. A model that slipped through would give wrong
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from traceback import walk_tb
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from fuseline.compiler.frontend import export_errors
 from fuseline.compiler.frontend.size_domain import evaluate, symbols_in
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
@@ -38,12 +40,29 @@ _BYSTANDERS = {
 }
 
 
+def reason_of(error: FuselineError) -> str:
+    """Export's advice on values that a trace lacks is for the author of a model."""
+    cause = error.__cause__
+    if cause is None or not export_errors.is_from_data(cause):
+        return str(error)
+    owners = (frame.f_locals.get("self") for frame, _ in walk_tb(cause.__traceback__))
+    modules = [x for x in owners if isinstance(x, nn.Module)]
+    place = export_errors.place_of(cause)
+    if modules and any(name.endswith("_experts") for name in vars(modules[-1])):
+        return (
+            f"it loops in Python over the experts that its tokens choose{place}, and does not use "
+            "transformers' interface for experts."
+        )
+    return f"it decides in Python by a tensor's values{place}, which a program has only as it runs."
+
+
 @contextmanager
 def blaming(model: Any) -> Iterator[None]:
     try:
         yield
     except FuselineError as error:
-        raise FuselineError(f"cannot generate with {type(model).__name__}: {error}") from error
+        name = type(model).__name__
+        raise FuselineError(f"cannot generate with {name}: {reason_of(error)}") from error
 
 
 def text_config(model: Any) -> Any:

@@ -17,7 +17,7 @@ from fuseline.llm import input_methods
 from fuseline.llm.encoders import Inputs, source_of
 from fuseline.llm.export import ModelExporter, Sizes, is_recurrent, vocabulary_of
 from fuseline.llm.generation_config import describe_config, describe_source
-from fuseline.llm.limits import check_native, switch_within, text_config
+from fuseline.llm.limits import check_native, reason_of, switch_within, text_config
 from fuseline.llm.methods import step_methods
 from fuseline.llm.options import Options
 from fuseline.llm.pictures import Pictures, pictures_of, takes_pictures
@@ -49,7 +49,7 @@ class Role:
             try:
                 self._pictures = self._read_pictures(exporter, parameters, options)
             except FuselineError as error:
-                self._pictures = str(error)
+                self._pictures = reason_of(error)
         self.exports[role] = exporter.step(self._reading, sizes, trial.encoded)
         self.vocabulary = vocabulary_of(self.exports[role])
 

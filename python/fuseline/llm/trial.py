@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from fuseline.errors import FuselineError
@@ -35,6 +36,10 @@ _QUANTIZATION_NOISE = {None: 0, "int8": 0.007, "int4": 0.09}
 # How many times the effect of that noise is allowed. In PyTorch, both runs round nearly alike.
 _READING_MARGIN, _PROGRAM_MARGIN = 2, 4
 _MASKED = 1e4  # A logit this large is a mask, or has overflowed.
+_JOINED = (
+    "one softmax runs over its own tokens and its source together, and our caches serve "
+    "self-attention and cross-attention apart."
+)
 
 
 def _rounding_noise(dtype: torch.dtype, device: torch.device) -> float:
@@ -61,6 +66,22 @@ def _disturbed(model: nn.Module, noise: float) -> Iterator[None]:
             if any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
                 hooks.enter_context(module.register_forward_hook(disturb))
         yield
+
+
+class _Softmaxes(TorchFunctionMode):
+    """Notes the last two sizes of each, which in attention count the queries and the keys."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shapes = set[tuple[int, ...]]()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") == "softmax":
+            self.shapes.add(tuple(result.shape[-2:]))
+        return result
 
 
 class _ReachedError(Exception):
@@ -163,9 +184,19 @@ class Trial:
             raise
         except Exception as error:
             cause = f"it fails with our cache. {type(error).__name__}: {error}"
+            if self._joins_source():
+                raise FuselineError(_JOINED) from error
             is_own = not step.layers and not self._model._can_set_attn_implementation()
             raise FuselineError(OWN_LAYERS if is_own else cause) from error
         return self._excess(logits, self._own_noise, _READING_MARGIN)
+
+    def _joins_source(self) -> bool:
+        if not self._encoded:
+            return False
+        tokens = self.ids.shape[1]
+        with _Softmaxes() as softmaxes:
+            self._run_whole()
+        return (tokens, tokens + self._encoded[0].shape[1]) in softmaxes.shapes
 
     def _cause(self) -> str:
         positions = torch.arange(self.ids.shape[1], device=self.ids.device)[None]

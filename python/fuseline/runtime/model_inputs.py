@@ -156,7 +156,7 @@ class ModelInputs:
         return in_kind(np.ascontiguousarray(result), self._like)
 
     def sequences(self, new: NDArray[np.int64]) -> Any:
-        """As transformers returns them. Speech has no prompt, nor an end unless that is of a list."""
+        """As transformers returns them. Speech has no prompt, and an end only from a list."""
         if not self._is_speech:
             return self.in_kind(np.hstack([self._shown, new]))
         ends = np.isin(new, self._ends)
