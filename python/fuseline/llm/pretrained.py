@@ -16,6 +16,15 @@ _KINDS = {
 }
 
 
+def _load_unpacked(kind: Any, name: str | os.PathLike[str], options: dict[str, Any]) -> Any:
+    """transformers unpacks MXFP4 to bfloat16 whatever type is asked, and would compute in that."""
+    model = kind.from_pretrained(name, quantization_config=Mxfp4Config(dequantize=True), **options)
+    dtype = model.dtype
+    for weight in (x for x in model.parameters() if x.dtype is torch.bfloat16):
+        weight.data = weight.data.to(dtype)
+    return model
+
+
 def load_pretrained(name: str | os.PathLike[str], dtype: torch.dtype | None) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -27,7 +36,7 @@ def load_pretrained(name: str | os.PathLike[str], dtype: torch.dtype | None) -> 
         kind: Any = next(kinds, transformers.AutoModelForCausalLM)
         options: dict[str, Any] = {"dtype": dtype or "auto", "trust_remote_code": False}
         if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
-            options["quantization_config"] = Mxfp4Config(dequantize=True)
+            return _load_unpacked(kind, name, options)
         return kind.from_pretrained(name, **options)
     except (OSError, ValueError) as error:
         raise FuselineError(f"cannot load '{name}' as a language model: {error}") from error
