@@ -374,8 +374,8 @@ Port state_port(const Json& json) {
 }
 
 Generation::Source source(const Json& json) {
-  const Json* flag =
-      json.find("ignores_mask");  // Files from before it had only speech of the kind.
+  const Json* flag = json.find("ignores_mask");
+  // In a file that is older than the flag, it holds for speech alone.
   return {std::string(json.text()), flag ? flag->boolean() : json.find("languages") != nullptr};
 }
 

@@ -293,7 +293,12 @@ def single_frames() -> AbstractContextManager[None]:
     """A Fourier transform fails to resize its result if a dynamic size turns out to be 1."""
     plain: Any = _meta_registrations._exec_fft
 
-    def transform(out: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def transform(out: Tensor, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return plain(out, *args, **kwargs)
+        except RuntimeError as error:
+            if "modify sizes" not in str(error):
+                raise
         fresh = plain(out.new_empty(0), *args, **kwargs)
         return out.as_strided_(fresh.shape, fresh.stride())
 
