@@ -63,10 +63,11 @@ LanguageModel::LanguageModel(std::shared_ptr<Session> session, Role role)
           "log", limits_.max_batch, checked_multiply(limits_.max_length, sizeof(int32_t)), true))),
       fork_(limits_.max_beams > 1 ? &method("fork") : nullptr),
       modes_(setting("modes", 1)),
-      offsets_(setting("offsets", 3 * limits_.max_length)),
-      packed_(std::max({input_bytes(prefill_), input_bytes(configure_),
-                        fork_ ? input_bytes(*fork_) : kInputAlignment})),
-      inputs_(session_->program().device().allocate(packed_.size())) {
+      offsets_(setting("offsets", 3 * limits_.max_length)) {
+  const size_t bytes = std::max({input_bytes(prefill_), input_bytes(configure_),
+                                 fork_ ? input_bytes(*fork_) : kInputAlignment});
+  inputs_ = session_->program().device().allocate(bytes);  // Which refuses an absurd size.
+  packed_.resize(bytes);
   if (!limits_.config) return;
   process_ = &method("process");
   penalty_ = state("penalty", limits_.max_batch, sizeof(float));

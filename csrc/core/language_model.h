@@ -92,8 +92,8 @@ class LanguageModel {
   std::byte *penalty_ = nullptr, *marks_ = nullptr, *schedule_ = nullptr;
 
   // A call's inputs, end to end, on the host and on the device.
-  std::vector<std::byte> packed_;
   Memory inputs_;
+  std::vector<std::byte> packed_;
 };
 
 }  // namespace fuseline

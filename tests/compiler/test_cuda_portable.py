@@ -69,7 +69,9 @@ def test_a_few_rows_fit_and_sum_in_one_order(arch):
         for formats in formats_that_must_agree(columns, depth):
             orders = set()
             for format, rows in product(formats, RANGES):
-                work = Work(format, columns // 16, head, 3, has_prologue=bool(head))
+                work = Work(
+                    format, columns // 16, head, 3, has_prologue=bool(head), is_gathered=False
+                )
                 x = few_rows_tiling(arch, 132, work, rows)
                 assert x.scratch(work) <= tiling.shared_limit(arch)
                 assert arch == "sm_90" or x.cluster(work) is None

@@ -68,7 +68,7 @@ def test_a_layer_that_repeats_is_folded_each_time_on_one_weight():
         return x
 
     steps, size = block(forward)
-    assert len(steps) == 3 * 3 and size // 2 < 3 * 260 * 256
+    assert len(steps) == 3 * 2 and size // 2 < 3 * 260 * 256
 
 
 def test_a_sampler_s_steps_copy_neither_their_cache_nor_their_rotated_keys():

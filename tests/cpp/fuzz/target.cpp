@@ -112,10 +112,6 @@ void call(Session& session, const Method& method, int64_t Symbol::* bound) {
 // With the largest source or picture, if it takes one. No token comes, so it stops at the start.
 void generate(const std::shared_ptr<Session>& session) {
   const std::vector<Method>& methods = session->program().plan().methods;
-  for (const Method& method : methods) {  // A generator stages its inputs in the host's memory.
-    const auto is_large = [](const Port& port) { return port.max_bytes > int64_t{kMaxBytes}; };
-    if (std::ranges::any_of(method.inputs, is_large)) fail<OutOfMemory>("Too large to fuzz.");
-  }
   Generator generator(session);
   const Generation& limits = generator.limits();
   GenerationOptions options{.max_new_tokens = 2};
