@@ -45,11 +45,11 @@ def directions_at_any_magnitude():
 @case(FLOAT32, dispatches=1)
 def rotation_by_a_table():
     def forward(m, x):
-        return view_as_real(view_as_complex(x.unflatten(-1, (-1, 2))) * m.table()).flatten(-2)
+        return view_as_real(view_as_complex(x.unflatten(-1, (-1, 2))) * m.table(x)).flatten(-2)
 
     table = torch.polar(torch.ones(7, 8), torch.arange(56.0).view(7, 8))
     model = net(forward)
-    model.table = lambda: table
+    model.table = lambda x: table.to(x.device)
     return Example(model, randn((3, 7, 16)))
 
 

@@ -24,6 +24,7 @@ from tests.llm.served import on
 
 NEVER = {"eos_token_id": []}
 SAMPLED = {"temperature": 0.3, "top_k": 20, "seed": 3}
+FEW_TOKENS = {"suppress_tokens": range(3, VOCABULARY)}  # so that any weights repeat themselves
 QWEN3 = Setup("qwen3", torch.bfloat16, max_batch=8)
 
 
@@ -71,10 +72,9 @@ def test_a_row_has_the_bits_that_it_has_alone(lm, setup):
     [{}, SAMPLED, {"repetition_penalty": 1.01, "min_new_tokens": 30, "eos_token_id": [7]}],
     ids=["greedy", "sampled", "penalised"],
 )
-def test_the_tokens_are_those_without_a_draft(lm, fast, setup, options, request):
-    if setup is QWEN3 and request.node.callspec.params["fast"] == "lookup":
-        # With a head of its own, it repeats itself only if it has few tokens.
-        options = options | {"suppress_tokens": range(3, VOCABULARY)}
+def test_the_tokens_are_those_without_a_draft(lm, fast, options, request):
+    if request.node.callspec.params["fast"] == "lookup":
+        options = options | FEW_TOKENS
     ids, options = with_an_echo(lm, 1), NEVER | options
     assert_same_bits(fast.generate(ids, 60, **options), lm.generate(ids, 60, **options))
     steps, proposed, accepted = fast.speculation
@@ -91,6 +91,8 @@ def test_a_batch_whose_rows_end_apart(lm, fast):
         expected = lm.generate(ids, 25, attention_mask=mask, **ends)
         assert_same_bits(fast.generate(ids, 25, attention_mask=mask, **ends), expected)
         ids, mask = expected, None
+    few = NEVER | FEW_TOKENS
+    assert_same_bits(fast.generate(ids, 40, **few), lm.generate(ids, 40, **few))
     assert fast.speculation.proposed > 0
 
 

@@ -71,9 +71,9 @@ class BlockFormat(WeightFormat):
             least, greatest = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
             if not (greatest - least).isfinite().all():
                 raise FuselineError("a weight that holds an infinity or a NaN cannot be quantised.")
-            parts.append(self._encode(groups, least, greatest, weight.dtype))
+            parts.append(self._encode(groups, least, greatest, in_16_bits(weight.dtype)))
         codes, scales = (torch.cat(each).flatten(1) for each in zip(*parts, strict=True))
-        return codes, scales
+        return codes, scales.to(weight.dtype)
 
     def stored(self, weight: Weight) -> tuple[Weight, Weight]:
         """The codes and the scales of `weight[matrix, N, K]`."""
@@ -106,6 +106,11 @@ class BlockFormat(WeightFormat):
 def _quantize(weight: Tensor, name: str) -> list[Tensor]:
     parts = (FORMATS.get(name) or MXFP4).quantize(weight.flatten(0, 1))
     return [part.unflatten(0, weight.shape[:2]) for part in parts]
+
+
+def in_16_bits(dtype: torch.dtype) -> torch.dtype:
+    """The type that holds the scales of such weights exactly."""
+    return dtype if dtype.itemsize == 2 else torch.bfloat16
 
 
 def _scale(span: Tensor, steps: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -142,6 +147,7 @@ class _Nibbles(BlockFormat):
     def _encode(
         self, groups: Tensor, least: Tensor, greatest: Tensor, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
+        least = least.to(dtype).float()
         scale, divisor = _scale(greatest - least, 15, dtype)
         codes = (groups - least).div_(divisor).round_().clamp_(0, 15).to(torch.uint8)
         return codes[..., ::2] | codes[..., 1::2] << 4, torch.cat([scale, least.to(dtype)], -1)
