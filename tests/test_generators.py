@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch._library.opaque_object import is_opaque_type
 from torch.export import Dim
 
 import fuseline
@@ -186,6 +187,7 @@ def test_an_operator_of_the_users_is_refused():
         fuseline.compile(lambda x, g: torch.ops.test_generators.noisy(-x, g), (X, seeded(0)))
 
 
+@pytest.mark.skipif(not is_opaque_type(torch.Generator), reason="this PyTorch cannot export one")
 def test_an_exported_program_is_refused():
     exported = torch.export.export(owning(lambda m, x: noisy(x, m.generator)), (X,))
     with pytest.raises(FuselineError, match="compile the module itself"):

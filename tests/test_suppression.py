@@ -28,7 +28,8 @@ def nms():
         return
 
     def fake(boxes, *_):
-        return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+        """As torchvision's, which thereby claims to keep two boxes or more."""
+        return boxes.new_empty(torch.library.get_ctx().create_unbacked_symint(), dtype=torch.int64)
 
     library = torch.library.Library("torchvision", "FRAGMENT")
     library.define("nms(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")

@@ -16,7 +16,7 @@ from fuseline.compiler.frontend.arguments import origin_of
 from fuseline.compiler.frontend.containers import map_in_place
 from fuseline.compiler.frontend.higher_order import draws
 from fuseline.compiler.frontend.python_state.dry_run import UNLIKELY_SEED, default_generators
-from fuseline.compiler.frontend.torch_patches import without_generator
+from fuseline.compiler.frontend.torch_patches import NamedGenerator, without_generator
 from fuseline.errors import FuselineError
 
 MARK = "<torch.Generator>"  # what export gets in place of an argument
@@ -99,8 +99,10 @@ class Generators:
     def take_from(self, program: ExportedProgram) -> Source | None:
         """What the program draws from, if anything. Its operators then name no generator."""
         operators = _operators(program.graph_module)
+        given = tree_leaves([(x.args, {**x.kwargs}) for x in operators])
+        sources = {self._source(x.original) for x in given if isinstance(x, NamedGenerator)}
         cleared = {x for x in operators if _clear(x)}
-        sources = {DEFAULT for x in operators if x not in cleared and draws(x)}
+        sources |= {DEFAULT for x in operators if x not in cleared and draws(x)}
         signature = program.graph_signature
         nodes = program.graph.find_nodes(op="placeholder")
         for spec, node in [*zip(signature.input_specs, nodes, strict=True)]:

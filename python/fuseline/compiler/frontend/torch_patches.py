@@ -26,6 +26,8 @@ from torch import Tensor, _meta_registrations
 from torch._decomp import decompositions
 from torch._export import non_strict_utils
 from torch._export.passes import replace_set_grad_with_hop_pass as set_grad_pass
+from torch._library.fake_impl import FakeImplCtx
+from torch._library.opaque_object import is_opaque_type
 from torch._subclasses import fake_tensor
 from torch.export import _trace
 from torch.fx import GraphModule
@@ -357,16 +359,46 @@ def without_generator(op: Any) -> Any:
 
 
 def symbolic_draws() -> AbstractContextManager[None]:
-    """`torch.randn(x.shape, generator=g)` fails on a dynamic size."""
-    plain = fake_tensor.FakeTensorMode.dispatch
+    """`torch.randn(x.shape, generator=g)` fails on a dynamic size. In 2.11, so do gamma draws."""
+    plain, aten = fake_tensor.FakeTensorMode.dispatch, torch.ops.aten
 
     def dispatch(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (aten._standard_gamma.default, aten._sample_dirichlet.default):
+            func, args, kwargs = aten.empty_like.default, args[:1], {}
         if kwargs and "generator" in kwargs and without_generator(func) is not func:
             func = without_generator(func)
             kwargs = {name: x for name, x in kwargs.items() if name != "generator"}
         return plain(mode, func, types, args, kwargs or {})
 
     return patched(fake_tensor.FakeTensorMode, "dispatch", dispatch)
+
+
+class NamedGenerator(torch.Generator):
+    """Stands among a node's arguments for the one that it draws from."""
+
+    original: torch.Generator
+
+    def __repr__(self) -> str:
+        return "None"  # in a graph's code
+
+
+def generator_arguments() -> AbstractContextManager[None]:
+    """In PyTorch 2.11, a graph cannot hold a `torch.Generator`."""
+    plain = TracerBase.create_arg
+
+    def create_arg(tracer: TracerBase, x: Any) -> Any:
+        if not isinstance(x, torch.Generator) or is_opaque_type(torch.Generator):
+            return plain(tracer, x)
+        named = NamedGenerator()
+        named.original = getattr(x, "original", x)
+        return named
+
+    return patched(TracerBase, "create_arg", create_arg)
+
+
+def counts_from_zero() -> AbstractContextManager[None]:
+    """torchvision's `nms` tells export that it keeps at least two boxes, and export asserts so."""
+    return patched(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size)
 
 
 def builtins_of_export() -> AbstractContextManager[None]:
@@ -416,7 +448,7 @@ def for_export() -> Iterator[None]:
             stack.enter_context(patch())
         for patch in (validated_distributions, guard_lines, symbolic_max_pool, symbolic_draws):
             stack.enter_context(patch())
-        for patch in (symbolic_lengths, idle_casts):
+        for patch in (symbolic_lengths, idle_casts, generator_arguments, counts_from_zero):
             stack.enter_context(patch())
         for patch in (repeated_operators, idle_no_grad, unwritten_code):  # these only save time
             stack.enter_context(patch())
