@@ -510,11 +510,25 @@ def test_functions_that_take_a_size_as_a_plain_number():
         n, kinds = x.shape[0], ("hann", "hamming", "blackman", "bartlett")
         windows = [getattr(torch, f"{y}_window")(n, z) for y in kinds for z in (False, True)]
         ramps = torch.linspace(-1, x[0], steps=n), torch.linspace(0, 100, n).long()
-        return x / math.sqrt(n), torch.stack(windows), *ramps, F.one_hot(x.argmax(), n + 1)
+        return (
+            x / math.sqrt(n),
+            torch.stack(windows),
+            *ramps,
+            F.one_hot(input=x.argmax(), num_classes=n + 1),
+        )
 
     program = on_cpu(forward, torch.randn(5), dynamic_shapes=({0: N},))[0]
     for x in randn((1,), (2,), (7,), (20,)):
         torch.testing.assert_close(program(x), forward(x))
+
+
+def test_a_complex_ramp_keeps_its_imaginary_part_or_is_refused():
+    with pytest.raises(FuselineError, match="fixes it at 9"):
+        on_cpu(
+            lambda x: torch.linspace(0, 3j, x.shape[0]).exp().real,
+            torch.ones(9),
+            dynamic_shapes=({0: N},),
+        )
 
 
 def test_the_root_of_a_size_as_an_int_still_fixes_it():

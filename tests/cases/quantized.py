@@ -52,6 +52,15 @@ def gated_block_of_any_rows():
 
 
 @case((torch.float32,), quantize="int8")
+def readers_with_more_heads():
+    def forward(m, x, z):
+        a, b, z = (y.unflatten(-1, (-1, 16)) for y in (m.a(x), m.b(x * 2), z))
+        return torch.cat([z, F.rms_norm(a, (16,))], 1), F.pad(F.rms_norm(b, (16,)), (0, 0, 0, 1))
+
+    return Example(net(forward, a=nn.Linear(64, 32), b=nn.Linear(64, 32)), randn((4, 64), (4, 32)))
+
+
+@case((torch.float32,), quantize="int8")
 @case((torch.bfloat16,), quantize="int4")
 def tied_embedding():
     """The embedding reads the rows of the quantised head."""

@@ -94,3 +94,13 @@ def intermediates_through_views():
         return before, flat - 1
 
     return Example(forward, randn((4, 7)))
+
+
+@case((torch.float32,))
+def a_state_gated_by_half_of_one_row():
+    def forward(m, x):
+        gate, rest = m.layer(x).chunk(2, -1)
+        m.h.mul_(gate.sigmoid())
+        return rest.tanh()
+
+    return Example(net(forward, layer=nn.Linear(64, 64), h=torch.randn(1, 32)), randn((1, 64)))

@@ -186,7 +186,7 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     if not (table or mutates_shared_memory(graph) or autocast.is_used(graph)):
         return program
     try:
-        with torch_patches.compile_lock, _tracing(), autocast.showing_casts(graph):
+        with torch_patches.symbolic_draws(), _tracing(), autocast.showing_casts(graph):
             explicit: ExportedProgram = program.run_decompositions(table)
     except FuselineError:
         refuse_writes_in_bodies(graph)

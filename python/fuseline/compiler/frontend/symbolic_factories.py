@@ -65,19 +65,19 @@ def diverted(
     """Ours serves only if the argument in that position, or of that name, is a dynamic size."""
 
     def function(*args: Any, **kwargs: Any) -> Tensor:
-        size, dtype = (
-            args[position] if len(args) > position else kwargs.get(name),
-            kwargs.get("dtype"),
-        )
+        size = args[position] if len(args) > position else kwargs.get(name)
+        dtype, given = kwargs.get("dtype"), (*args, *kwargs.values())
+        if any(isinstance(x, complex) or (torch.is_tensor(x) and x.is_complex()) for x in given):
+            return plain(*args, **kwargs)
         is_plain = kwargs.get("out") is None and (dtype is None or dtype.is_floating_point)
         return (ours if isinstance(size, torch.SymInt) and is_plain else plain)(*args, **kwargs)
 
     return function
 
 
-def one_hot(tensor: Tensor, num_classes: Any) -> Tensor:
-    torch._assert_async(((tensor >= 0) & (tensor < num_classes)).all(), "a class is out of range")
-    return (tensor[..., None] == torch.arange(num_classes, device=tensor.device)).long()
+def one_hot(input: Tensor, num_classes: Any) -> Tensor:
+    torch._assert_async(((input >= 0) & (input < num_classes)).all(), "a class is out of range")
+    return (input[..., None] == torch.arange(num_classes, device=input.device)).long()
 
 
 # Each with the owner of the function of its name, and the position and the name of its size.

@@ -131,6 +131,8 @@ class _Stages:
                 return None
             heads = np.broadcast_to(ix.evaluate(offset, grid) // held.length, extents)
             found = {*heads[np.broadcast_to(uses[load], extents)].tolist()}
+            if any(not 0 <= x <= held.heads - count for x in found):
+                return None  # as in a concatenation, it has heads that no block would take
             firsts |= {held.first + x for x in found}
             known[load] = self._read(load, held, offset - min(found, default=0) * held.length)
         if len(firsts) != 1:

@@ -74,9 +74,10 @@ def _copied(group: Group) -> Value | None:
 
 def _can_overwrite(group: Group, old: Value, new: Value) -> bool:
     """Whether `group` may put `new` where `old` is: each point reads only what it writes."""
+    if not group.is_loop or group.inner:
+        return False
     (place,) = (store.place for store in group.stores if store.target is new)
-    loads = [load for load in group.loads() if load.attr is old]
-    return group.is_loop and not group.inner and all(_offset(x) == _offset(place) for x in loads)
+    return all(_offset(x) == _offset(place) for x in group.loads() if x.attr is old)
 
 
 class Storage:
