@@ -34,7 +34,8 @@ def programs() -> Iterator[tuple[str, Any]]:
             )
     model = architecture("Qwen2ForCausalLM", **DECODER).eval().bfloat16()
     for quantize in (None, "int4"):
-        built = fuseline.llm.build(model, targets=TARGETS, max_batch=4, quantize=quantize)
+        options = {"max_batch": 4, "quantize": quantize, "calibrate": False}
+        built = fuseline.llm.build(model, targets=TARGETS, **options)
         yield f"qwen2 {quantize}", built
 
 

@@ -1,4 +1,4 @@
-"""The perplexity that int8 and int4 weights cost SmolLM2-135M-Instruct, in float32.
+"""What int8 and int4 weights cost a model in float32: perplexity, and KL divergence.
 
 The text is the first 2,048 tokens of the topics "objects", "execmodel" and "exceptions" of the
 Python language reference, as `pydoc_data` has them. Their wording moves a little between versions
@@ -18,54 +18,68 @@ import transformers
 
 import fuseline
 
-from .llm.models import SMOLLM2, model_for
+from .llm.models import SMOLLM2
 from .table import line, machine, markdown
 
 TOPICS = "objects", "execmodel", "exceptions"
 LENGTH = 2048
+WEIGHTS: dict[str, dict[str, Any]] = {
+    "unquantised": {},
+    "int8": {"quantize": "int8"},
+    "int4": {"quantize": "int4"},
+    "int4, rounded plainly": {"quantize": "int4", "calibrate": False},
+}
 
 
-def tokens() -> torch.Tensor:
+def tokens(name: str) -> torch.Tensor:
     # Lines are wrapped for a terminal, and where they break is no part of the language.
-    paragraphs = "\n\n".join(topics[name] for name in TOPICS).split("\n\n")
+    paragraphs = "\n\n".join(topics[x] for x in TOPICS).split("\n\n")
     prose = "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     return tokenizer(prose, return_tensors="pt").input_ids[:, :LENGTH]
 
 
-def perplexity(lm: Any, ids: torch.Tensor) -> float:
-    losses = [
-        F.cross_entropy(torch.as_tensor(lm._logits(ids[:, :end])).cpu(), ids[:, end])
-        for end in range(1, ids.shape[1])
-    ]
-    return torch.stack(losses).double().mean().exp().item()
+def figures(logits: torch.Tensor, original: torch.Tensor, ids: torch.Tensor) -> dict[str, float]:
+    own, exact = logits.log_softmax(-1), original.log_softmax(-1)
+    return {
+        "perplexity": F.nll_loss(own, ids[0, 1:]).exp().item(),
+        "KL": F.kl_div(own, exact, reduction="batchmean", log_target=True).item(),
+    }
+
+
+def decoded(lm: Any, ids: torch.Tensor) -> torch.Tensor:
+    each = (lm._logits(ids[:, :end]) for end in range(1, ids.shape[1]))
+    return torch.cat([torch.as_tensor(x).cpu() for x in each])
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity", description=__doc__)
+    parser.add_argument("--model", default=SMOLLM2)
+    parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=[*WEIGHTS])
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cpu")
     parser.add_argument("--json", type=Path, help="write every figure to this file")
     options = parser.parse_args()
 
-    ids = tokens()
+    ids = tokens(options.model)
     digest = hashlib.sha256(ids.numpy().tobytes()).hexdigest()[:12]
     facts = machine(options.device) | {"tokens": ids.shape[1], "digest": digest}
-    model = model_for("cpu", torch.float32)
-    results = {"transformers": model(ids, labels=ids).loss.exp().item()}
-    for quantize in (None, "int8", "int4"):
-        lm = fuseline.llm.compile(
-            model, max_length=LENGTH, device=options.device, quantize=quantize
-        )
-        name = quantize or "unquantised"
-        results[name] = perplexity(lm, ids)
-        print(f"{name}: {results[name]:.4f}", flush=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    original = model(ids).logits[0, :-1]
+    results = {"transformers": figures(original, original, ids)}
+    for name in options.weights:
+        lm = fuseline.llm.compile(model, LENGTH, device=options.device, **WEIGHTS[name])
+        results[name] = figures(decoded(lm, ids), original, ids)
+        print(f"{name}: {results[name]}\n{lm.report}", flush=True)
         if options.json:
-            options.json.write_text(json.dumps({"machine": facts, "perplexity": results}, indent=2))
+            options.json.write_text(json.dumps({"machine": facts, "weights": results}, indent=2))
 
-    base = results["unquantised"]
-    rows = [[name, f"{value:.4f}", f"{value / base - 1:+.2%}"] for name, value in results.items()]
-    print(f"\n{line(facts)}\n\n{markdown([['weights', 'perplexity', 'change'], *rows])}")
+    base = results["transformers"]["perplexity"]
+    rows = [
+        [name, f"{x['perplexity']:.4f}", f"{x['perplexity'] / base - 1:+.2%}", f"{x['KL']:.4f}"]
+        for name, x in results.items()
+    ]
+    print(f"\n{line(facts)}\n\n{markdown([['weights', 'perplexity', 'change', 'KL'], *rows])}")
 
 
 if __name__ == "__main__":

@@ -167,7 +167,7 @@ def prepare(case, example, device):
     args, kwargs = convert((example.args, example.kwargs), device, case.dtype)
     options = {"dtype": case.narrow, "dynamic_shapes": example.dynamic_shapes, "fallback": "error"}
     if case.quantize:
-        options["quantize"] = case.quantize
+        options |= {"quantize": case.quantize, "calibrate": False}
     return (model, args, kwargs), options
 
 
@@ -228,5 +228,5 @@ def compiled(model, args, device, **options):
     """A program, and a function that calls it and checks the results."""
     oracle = Oracle(model, device, options.get("dtype"), options.get("quantize"))
     model, args = convert_model(model, device), convert(args, device)
-    program = fuseline.compile(model, args, device=device, **options)
+    program = fuseline.compile(model, args, device=device, calibrate=False, **options)
     return program, functools.partial(oracle.check, program)

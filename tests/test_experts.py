@@ -38,7 +38,7 @@ def test_tokens_are_grouped_however_they_choose(device):
 @torch.no_grad()
 def test_quantised(device, quantize, tokens):
     model, x = mixture(hidden_size=128, moe_intermediate_size=120), torch.randn(1, tokens, 128)
-    program = fuseline.compile(model, (x,), device=device, quantize=quantize)
+    program = fuseline.compile(model, (x,), device=device, quantize=quantize, calibrate=False)
     stored = sum(weight.nbytes for weight in model.parameters())
     for weight in model.parameters():
         weight.copy_(FORMATS[quantize].round_trip(weight.flatten(0, -2)).view_as(weight))

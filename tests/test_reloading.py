@@ -46,7 +46,11 @@ X = torch.randn(2, 4)
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"dtype": torch.float16}, {"dtype": torch.bfloat16, "quantize": "int4"}],
+    [
+        {},
+        {"dtype": torch.float16},
+        {"dtype": torch.bfloat16, "quantize": "int4", "calibrate": False},
+    ],
     ids=str,
 )
 def test_new_weights_give_the_bits_of_a_new_compile(device, options, monkeypatch):

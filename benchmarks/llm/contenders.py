@@ -98,6 +98,7 @@ class Fuseline(Decoder):
         self.vocabulary = range(model.config.vocab_size)
         self.device, self.cache_bytes = device, cache_bytes(model)
 
+        options["calibrate"] = False  # as the reference is rounded; the kernels are the same
         start = time.perf_counter()
         self.lm = fuseline.llm.compile(model, max_length=max_length, device=device, **options)
         self.lm.generate(text(8), 2, **ENDLESS)

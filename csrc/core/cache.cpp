@@ -20,9 +20,16 @@
 namespace fuseline {
 namespace {
 
-constexpr int64_t kMaxDiskBytes = 512 << 20;
 // Trimming reads the whole directory, so each time it makes room for this much.
 constexpr int64_t kRoomBytes = 16 << 20;
+
+// Weights are kept apart, or one model's would push out every kernel.
+struct Shelf {
+  const char* folder;
+  int64_t max_bytes;
+  std::atomic<int64_t> room = 0;
+};
+Shelf code_shelf{"/", int64_t{512} << 20}, weight_shelf{"/weights/", int64_t{32} << 30};
 
 class MemoryCache {
  public:
@@ -52,7 +59,7 @@ class MemoryCache {
 MemoryCache& memory_cache = *new MemoryCache;
 
 // Empty if there is nowhere to keep entries.
-std::string path_of(const std::string& key) {
+std::string path_of(const Shelf& shelf, const std::string& key) {
   const auto under = [](const char* variable, const char* folder) {
     const std::string root = environment(variable);
     return root.empty() ? root : concat(root, folder);
@@ -61,7 +68,7 @@ std::string path_of(const std::string& key) {
   if (directory.empty()) directory = under("XDG_CACHE_HOME", "/fuseline");
   if (directory.empty()) directory = under("HOME", "/.cache/fuseline");
   if (directory.empty()) return "";
-  return concat(directory, "/", std::hex, std::hash<std::string>()(key), ".kernel");
+  return concat(directory, shelf.folder, std::hex, std::hash<std::string>()(key), ".kernel");
 }
 
 std::string checksum(std::string_view body) {
@@ -69,11 +76,11 @@ std::string checksum(std::string_view body) {
   return {reinterpret_cast<const char*>(&crc), sizeof(crc)};
 }
 
-std::optional<std::string> read_entry(const std::string& path, const std::string& key) {
-  const File file(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
+std::optional<std::string> read_entry(const Shelf& shelf, const std::string& key) {
+  const File file(path_of(shelf, key), O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
   struct stat status{};
   if (!file || fstat(file.descriptor(), &status) != 0) return std::nullopt;
-  if (!S_ISREG(status.st_mode) || status.st_size > kMaxDiskBytes) return std::nullopt;
+  if (!S_ISREG(status.st_mode) || status.st_size > shelf.max_bytes) return std::nullopt;
   // An entry is code that will run, so one that another user could have written is not trusted.
   const bool ours = status.st_uid == geteuid() || status.st_uid == 0;
   if (!ours || (status.st_mode & (S_IWGRP | S_IWOTH)) != 0) return std::nullopt;
@@ -86,7 +93,7 @@ std::optional<std::string> read_entry(const std::string& path, const std::string
 }
 
 // Removes the oldest entries, counting those that a killed process left half written.
-void trim(const std::filesystem::path& directory) {
+void trim(const std::filesystem::path& directory, int64_t max_bytes) {
   struct Entry {
     time_t used;
     int64_t bytes;
@@ -106,11 +113,13 @@ void trim(const std::filesystem::path& directory) {
   int64_t total = 0;
   for (const Entry& entry : entries) {
     total += entry.bytes;
-    if (total > kMaxDiskBytes - kRoomBytes) unlink(entry.path.c_str());
+    if (total > max_bytes - kRoomBytes) unlink(entry.path.c_str());
   }
 }
 
-void write_entry(const std::string& path, const std::string& body) {
+void write_entry(Shelf& shelf, const std::string& key, std::string_view value) {
+  const std::string path = path_of(shelf, key), body = concat(key, value);
+  if (path.empty()) return;
   for (size_t end = path.find('/', 1); end != std::string::npos; end = path.find('/', end + 1)) {
     mkdir(path.substr(0, end).c_str(), 0700);
   }
@@ -120,23 +129,20 @@ void write_entry(const std::string& path, const std::string& body) {
   if (!file.write(checksum(body) + body) || rename(temporary.c_str(), path.c_str()) != 0) {
     unlink(temporary.c_str());
   }
-  static std::atomic<int64_t> room = 0;
-  room -= std::ssize(body);
-  if (room >= 0) return;
-  room = kRoomBytes;
-  trim(std::filesystem::path(path).parent_path());
+  shelf.room -= std::ssize(body);
+  if (shelf.room >= 0) return;
+  shelf.room = kRoomBytes;
+  trim(std::filesystem::path(path).parent_path(), shelf.max_bytes);
 }
 
 }  // namespace
 
-std::optional<std::string> find_in_cache(std::string_view key) {
-  const std::string whole = concat(key.size(), "=", key);
-  return read_entry(path_of(whole), whole);
+std::optional<std::string> find_in_cache(std::string_view key, bool is_weights) {
+  return read_entry(is_weights ? weight_shelf : code_shelf, concat(key.size(), "=", key));
 }
 
-void store_in_cache(std::string_view key, std::string_view value) {
-  const std::string whole = concat(key.size(), "=", key), path = path_of(whole);
-  if (!path.empty()) write_entry(path, concat(whole, value));
+void store_in_cache(std::string_view key, std::string_view value, bool is_weights) {
+  write_entry(is_weights ? weight_shelf : code_shelf, concat(key.size(), "=", key), value);
 }
 
 std::string cached(std::initializer_list<std::string_view> key,
@@ -145,11 +151,10 @@ std::string cached(std::initializer_list<std::string_view> key,
   for (const std::string_view part : key) whole += concat(part.size(), ":", part);
   if (auto value = memory_cache.find(whole)) return std::move(*value);
 
-  const std::string path = path_of(whole);
-  std::optional<std::string> value = read_entry(path, whole);
+  std::optional<std::string> value = read_entry(code_shelf, whole);
   if (!value) {
     value = build();
-    if (!path.empty()) write_entry(path, whole + *value);
+    write_entry(code_shelf, whole, *value);
   }
   memory_cache.store(whole, *value);
   return std::move(*value);

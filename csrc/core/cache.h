@@ -18,8 +18,9 @@ namespace fuseline {
 std::string cached(std::initializer_list<std::string_view> key,
                    const std::function<std::string()>& build);
 
-// The same entries, for a caller that judges by itself whether one still holds.
-std::optional<std::string> find_in_cache(std::string_view key);
-void store_in_cache(std::string_view key, std::string_view value);
+// The same entries, for a caller that judges by itself whether one still holds. Weights have a
+// folder of their own, of up to 32 GiB.
+std::optional<std::string> find_in_cache(std::string_view key, bool is_weights = false);
+void store_in_cache(std::string_view key, std::string_view value, bool is_weights = false);
 
 }  // namespace fuseline

@@ -103,9 +103,14 @@ void define_bundles(py::module_& module) {
 }
 
 void define_cache(py::module_& module) {
-  module.def("find_in_cache",
-             [](std::string_view key) -> std::optional<py::bytes> { return find_in_cache(key); });
-  module.def("store_in_cache", &store_in_cache, ReleaseGil());
+  module.def(
+      "find_in_cache",
+      [](std::string_view key, bool is_weights) -> std::optional<py::bytes> {
+        return find_in_cache(key, is_weights);
+      },
+      py::arg("key"), py::arg("is_weights") = false);
+  module.def("store_in_cache", &store_in_cache, py::arg("key"), py::arg("value"),
+             py::arg("is_weights") = false, ReleaseGil());
 }
 
 // A blob's index, an address, and whether that is on the device.

@@ -34,6 +34,7 @@ def compile(
     fallback: str = "torch",
     tune: bool = False,
     quantize: str | None = None,
+    calibrate: Any = True,
     keep_float32: Sequence[str] = (),
     steps: Sequence[Any] = (),
     options: Mapping[str, Any] | None = None,
@@ -54,6 +55,8 @@ def compile(
         fallback: "torch" lets PyTorch run an operator that has no kernel; "error" refuses it.
         tune: Time each kernel's candidates on the device, and take the fastest that is right.
         quantize: "int8" or "int4", for the weights of linear layers.
+        calibrate: What int4's codes are fitted to: True for the examples, or a list of calls like
+            them (for several methods, a dict of such lists). False rounds plainly.
         keep_float32: Paths of modules that `dtype` leaves alone.
         steps: Plugins' steps to run too, by name.
         options: Their dotted options.
@@ -62,17 +65,16 @@ def compile(
         FuselineError: The model, an option or the device is not usable. The message says why.
     """
     from fuseline.compiler.backends.targets import target_for
-    from fuseline.compiler.frontend.capture import export_model
-    from fuseline.compiler.pipeline import Settings, compile_model
+    from fuseline.compiler.pipeline import Settings, compile_with_examples
     from fuseline.compiler.reloading import Reloader
     from fuseline.plugins.extensions import Plugins
 
     found, examples = resolve_device(str(device)), _examples(args, kwargs, dynamic_shapes, methods)
     targets, tune_on = [target_for(found)], [found] if _is_on(tune) else []
-    settings = Settings(dtype, quantize, fallback, keep_float32, Plugins(steps, options), tune_on)
+    plugins = Plugins(steps, options)
+    settings = Settings(dtype, quantize, fallback, keep_float32, plugins, tune_on, calibrate)
     with showing_progress("Compiling"):
-        exported = export_model(model, examples, dtype, keep_float32)
-        compiled = compile_model(exported, targets, settings)
+        exported, compiled = compile_with_examples(model, examples, targets, settings)
         loaded = compiled.load(found)
         loaded.generators = exported.generators()
         return Program(loaded, Reloader(compiled, exported.parameters))
@@ -90,6 +92,7 @@ def build(
     fallback: str = "torch",
     tune: bool = False,
     quantize: str | None = None,
+    calibrate: Any = True,
     keep_float32: Sequence[str] = (),
     steps: Sequence[Any] = (),
     options: Mapping[str, Any] | None = None,
@@ -99,16 +102,15 @@ def build(
     The other arguments are those of `compile`. With `tune`, it does need each target's device.
     """
     from fuseline.compiler.backends.targets import device_like, targets_named
-    from fuseline.compiler.frontend.capture import export_model
-    from fuseline.compiler.pipeline import Settings, compile_model
+    from fuseline.compiler.pipeline import Settings, compile_with_examples
     from fuseline.plugins.extensions import Plugins
 
     found, examples = targets_named(targets), _examples(args, kwargs, dynamic_shapes, methods)
     tune_on = [*map(device_like, found)] if _is_on(tune) else []
-    settings = Settings(dtype, quantize, fallback, keep_float32, Plugins(steps, options), tune_on)
+    plugins = Plugins(steps, options)
+    settings = Settings(dtype, quantize, fallback, keep_float32, plugins, tune_on, calibrate)
     with showing_progress("Compiling"):
-        exported = export_model(model, examples, dtype, keep_float32)
-        return Built(compile_model(exported, found, settings).flat())
+        return Built(compile_with_examples(model, examples, found, settings)[1].flat())
 
 
 def verify(

@@ -2,9 +2,10 @@
 
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -59,15 +60,22 @@ def stage(title: str) -> Iterator[None]:
         display.remove_task(task)
 
 
-def track(items: Sequence[Item], title: str) -> Iterator[Item]:
-    """A stage that counts its items."""
+@contextmanager
+def counting(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A stage that is told how much further it has come."""
     if (display := _display.get()) is None:
-        yield from items
+        yield lambda _: None
         return
-    task = display.add_task(f"  {title}", total=len(items))
+    task = display.add_task(f"  {title}", total=total)
     try:
-        for item in items:
-            yield item
-            display.advance(task)
+        yield partial(display.advance, task)
     finally:
         display.remove_task(task)
+
+
+def track(items: Sequence[Item], title: str) -> Iterator[Item]:
+    """A stage that counts its items."""
+    with counting(title, len(items)) as advance:
+        for item in items:
+            yield item
+            advance(1)

@@ -86,7 +86,7 @@ def programs(folder):
     model = nn.Linear(64, 16)
     model.weight.copy_(torch.randint(-7, 9, (16, 64)) / 8)
     model.weight[:, 0::32], model.weight[:, 1::32] = -7 / 8, 1
-    save(folder, "quantised", model, [torch.randn(1, 64)], quantize="int4")
+    save(folder, "quantised", model, [torch.randn(1, 64)], quantize="int4", calibrate=False)
 
 
 def language_model(folder):

@@ -79,7 +79,8 @@ class Setup:
         return causal_model(self.family, self.dtype, num_hidden_layers=self.layers)
 
     def options(self):
-        return {"max_length": MAX_LENGTH, "max_batch": self.max_batch, "quantize": self.quantize}
+        sizes = {"max_length": MAX_LENGTH, "max_batch": self.max_batch}
+        return sizes | {"quantize": self.quantize, "calibrate": False}
 
 
 # Each costs a compile, so tests choose from these and make no others.

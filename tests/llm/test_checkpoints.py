@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from fuseline import FuselineError
 from tests.llm.families import assert_close, compiled, decoder, text
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -62,3 +63,21 @@ def test_experts_in_mxfp4(dtype, bits, tolerance, tmp_path):
     others = (model.num_parameters() - experts) * (dtype or torch.bfloat16).itemsize
     assert lm.report.weight_formats["mxfp4"] == len(matrices)
     assert 8 * (lm.report.weight_bytes - others) / experts == pytest.approx(bits, abs=0.1)
+
+
+@pytest.mark.parametrize("method", ["awq", "gptq"])
+def test_a_scheme_that_cannot_be_read_is_named(method, tmp_path):
+    decoder("llama", **SIZES).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": method, "bits": 4}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(FuselineError, match=f"(?i){method}"):
+        compiled(tmp_path, "cpu", max_length=64)
+
+
+def test_a_damaged_file(tmp_path):
+    decoder("llama", **SIZES).save_pretrained(tmp_path)
+    weights = tmp_path / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(FuselineError, match="cannot load"):
+        compiled(tmp_path, "cpu", max_length=64)

@@ -35,7 +35,8 @@ def test_weights_keep_the_width_that_they_were_packed_for(arch, dtype, quantize,
         return torch.nn.functional.scaled_dot_product_attention(y, y, y).softmax(-1)
 
     model, x = net(forward, linear=torch.nn.Linear(128, 72)), torch.randn(19, 128)
-    program = rebuilt_here(arch, monkeypatch, model, x, dtype=dtype, quantize=quantize)
+    options = {"dtype": dtype, "quantize": quantize, "calibrate": False}
+    program = rebuilt_here(arch, monkeypatch, model, x, **options)
     Oracle(model, "cpu", dtype, quantize).check(program, x)
 
 

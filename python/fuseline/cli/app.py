@@ -56,6 +56,7 @@ def generate(
     device: Device = "auto",
     dtype: Dtype = None,
     quantize: Quantize = None,
+    calibrate: Annotated[bool, Option(help="Fit int4 to text that the model samples.")] = True,
     draft: Annotated[
         str | None, Option(help="Guesses tokens ahead: 'lookup', or a smaller model's name.")
     ] = None,
@@ -86,7 +87,8 @@ def generate(
             lm = load(model, device)
         else:
             length = max_length or reply.length_for(len(ids) + max_new_tokens)
-            lm = reply.compile_model(model, length, device, dtype, quantize=quantize, draft=draft)
+            options = {"quantize": quantize, "calibrate": calibrate, "draft": draft}
+            lm = reply.compile_model(model, length, device, dtype, **options)
         watch = reply.Stopwatch()
         tokens = lm.stream(
             ids,

@@ -83,7 +83,8 @@ def _loaded(
             )
         return program, inputs_of(program, given)
     x = _source(model, inputs, flags)
-    program = fuseline.compile(x.model, x.args, x.kwargs, device=device, **_options(x, *options))
+    own: dict[str, Any] = _options(x, *options) | {"calibrate": bool(inputs)}
+    program = fuseline.compile(x.model, x.args, x.kwargs, device=device, **own)
     return program, x.tensors()
 
 
@@ -129,7 +130,8 @@ def compile(
 
         refuse_overwrites([out], model, inputs or ())
         x = _source(model, inputs, (max_batch, max_length))
-        options = {**_options(x, dtype, quantize, keep_float32), "fallback": fallback, "tune": tune}
+        options = _options(x, dtype, quantize, keep_float32)
+        options |= {"fallback": fallback, "tune": tune, "calibrate": bool(inputs)}
         if target:
             fuseline.build(x.model, x.args, x.kwargs, targets=target, **options).save(out)
         else:

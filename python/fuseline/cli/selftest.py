@@ -41,6 +41,7 @@ def _check_sample(sample: samples.Sample, device: str, dtype: torch.dtype) -> st
         dynamic_shapes=sample.dynamic_shapes,
         fallback="error",
         quantize=f"int{sample.bits}" if sample.bits else None,
+        calibrate=False,
     )
     eager = copy.deepcopy(eager)
     for part in eager.modules():

@@ -41,12 +41,16 @@ class _UncacheableError(Exception):
     pass
 
 
+def is_on() -> bool:
+    return not is_debugging() and os.environ.get("FUSELINE_COMPILE_CACHE") != "0"
+
+
 def key_of(model: ExportedModel, options: object) -> str | None:
     """None if the compile should not be cached."""
-    if is_debugging() or os.environ.get("FUSELINE_COMPILE_CACHE") == "0":
+    if not is_on():
         return None
     describer = _Describer(model.parameters)
-    parts = [_package(), torch.__version__, sys.version, torch.get_default_dtype(), options]
+    parts = [package_digest(), torch.__version__, sys.version, torch.get_default_dtype(), options]
     parts += [os.environ.get("FUSELINE_FUSION"), model.narrow_to, model.keep_float32]
     parts += [(name, x.identity) for name, x in model.parameters.bindings.items()]
     try:
@@ -64,7 +68,7 @@ def key_of(model: ExportedModel, options: object) -> str | None:
 
 
 @cache
-def _package() -> list[tuple[str, int, int]]:
+def package_digest() -> list[tuple[str, int, int]]:
     """It changes with any edit of the compiler or of a hand-written kernel."""
     files = [*Path(__file__).parents[1].rglob("*.py")]
     files += (x for target in TARGET_TYPES for x in home_of(target.folder).iterdir())

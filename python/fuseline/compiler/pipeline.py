@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -10,9 +11,12 @@ from fuseline.compiler import cache
 from fuseline.compiler.assemble import assemble, lower
 from fuseline.compiler.backends.target import Target
 from fuseline.compiler.blobs import Blobs
+from fuseline.compiler.calibration import Calibration
+from fuseline.compiler.calibration.examples import calibrate_on_examples
 from fuseline.compiler.compiled import Compiled
 from fuseline.compiler.extensions import Candidate, Extensions
-from fuseline.compiler.frontend.capture import ExportedModel
+from fuseline.compiler.frontend.capture import ExportedModel, export_model
+from fuseline.compiler.frontend.example import Example
 from fuseline.compiler.frontend.torch_patches import compile_turn
 from fuseline.compiler.ir.graph import Graph, HostCall, Template, Value
 from fuseline.compiler.ir.module import Module
@@ -36,6 +40,7 @@ class Settings:
     keep_float32: Sequence[str] = ()
     extensions: Extensions = field(default_factory=Extensions)
     tune_on: Sequence[Device] = ()  # a device for each target, if there is to be tuning
+    calibrate: Any = True
 
     def __post_init__(self) -> None:
         if self.dtype not in (None, torch.float32, torch.float16, torch.bfloat16):
@@ -44,6 +49,15 @@ class Settings:
             )
         if self.quantize not in (None, *FORMATS):
             raise FuselineError(f'quantize must be "int8", "int4" or None, not {self.quantize!r}.')
+        if not isinstance(self.calibrate, bool):
+            if not (isinstance(self.calibrate, list | tuple | Mapping) and self.calibrate):
+                raise FuselineError(
+                    "calibrate must be True, False, or a list of inputs with at least one in it."
+                )
+            if self.quantize is None:
+                raise FuselineError('calibrate is for quantised weights: give quantize="int4" too.')
+        elif self.quantize == "int8":  # whose plain rounding loses next to nothing
+            self.calibrate = False
         if self.fallback not in ("torch", "error"):
             raise FuselineError(f'fallback must be "torch" or "error", not {self.fallback!r}.')
         if isinstance(self.keep_float32, str):
@@ -58,6 +72,7 @@ def compile_model(
     settings: Settings,
     make_module: Callable[[], Module] | None = None,
     recipe: object = None,
+    calibration: Calibration | None = None,
 ) -> Compiled:
     """`make_module` may stand in for the plain import. The cache then knows it by `recipe`."""
 
@@ -69,10 +84,28 @@ def compile_model(
     if settings.extensions.is_empty and not settings.tune_on:
         places = [(x.name, x.arch, x.units) for x in targets]
         key = cache.key_of(model, (places, settings.quantize, settings.fallback, recipe))
-    with compile_turn(), compiling(Weights(model.parameters.values, targets[0].gpu)):
+    weights = Weights(model.parameters.values, targets[0].gpu)
+    if calibration is not None and calibration.codes:
+        weights.calibrated = Weights(calibration, weights.gpu)
+    with compile_turn(), compiling(weights):
         result = cache.recall_or(key, compiled)
+    if calibration is not None:
+        for variant in result.header["variants"]:
+            variant["quantization"] = calibration.findings
     result.records = model.records()
     return result.build_kernels()
+
+
+def compile_with_examples(
+    model: Any, examples: Mapping[str, Example], targets: Sequence[Target], settings: Settings
+) -> tuple[ExportedModel, Compiled]:
+    exported = export_model(model, examples, settings.dtype, settings.keep_float32)
+    calibration = None
+    if format := FORMATS.get(settings.quantize or ""):
+        with compile_turn():
+            given = format, settings.calibrate, targets[0].gpu
+            calibration = calibrate_on_examples(exported, examples, *given)
+    return exported, compile_model(exported, targets, settings, calibration=calibration)
 
 
 def compile_module(module: Module, targets: Sequence[Target], settings: Settings) -> Compiled:

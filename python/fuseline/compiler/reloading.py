@@ -48,7 +48,7 @@ class Reloader:
 
     def __init__(self, compiled: Compiled, parameters: Parameters) -> None:
         self._bindings = bindings = parameters.saved_as
-        self._extras = parameters.extras
+        self._extras, self._is_calibrated = parameters.extras, bool(compiled.weights.calibrated)
         self._recipes = {n: x for n, x in compiled.recipes.items() if x.sources}
         self._assumptions = {x: y for x, y in compiled.weights.assumptions.items() if y.outcome}
         self._groups = [x.sources for x in (*self._recipes.values(), *self._assumptions)]
@@ -66,6 +66,11 @@ class Reloader:
         self, given: Mapping[str, Any], loaded: Loaded, session: _native.Session, *, strict: bool
     ) -> IncompatibleKeys:
         """Nothing is written until all is checked and made."""
+        if self._is_calibrated:
+            raise FuselineError(
+                "The program's codes were calibrated for its present weights.\n"
+                "Compile the model again, or with calibrate=False to load others."
+            )
         keys = self._check_names(given, strict=strict)
         with loaded.turns:
             new = self._new_values(given)

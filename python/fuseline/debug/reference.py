@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import Interpreter, Node
 from torch.utils._pytree import tree_map, tree_map_only
 
+from fuseline.compiler.frontend.program_importer import inputs_of
 from fuseline.errors import FuselineError
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -79,18 +79,7 @@ class Reference(Interpreter):
 
     def follow(self, arguments: Sequence[Any], weights: Mapping[str, torch.Tensor]) -> "Reference":
         """`arguments` are the leaves of a call. Nothing of the caller's or the model's changes."""
-        given, stored = (
-            iter(arguments),
-            {**self.program.constants, **self.program.state_dict, **weights},
-        )
-        signature, inputs = self.program.graph_signature, []
-        written = {spec.target for spec in signature.output_specs}
-        for spec in signature.input_specs:
-            own = spec.kind is InputKind.USER_INPUT
-            x = self._placed(next(given) if own else stored[spec.target or ""])
-            inputs.append(
-                x.clone() if isinstance(x, torch.Tensor) and (own or spec.target in written) else x
-            )
+        inputs = map(self._placed, inputs_of(self.program, arguments, weights))
         try:
             with torch.no_grad():
                 self.run(*inputs)

@@ -68,6 +68,7 @@ class LanguageModels:
         if capacity not in self._refusals:
             self._lm = None  # so that two are never in memory
             own: dict[str, Any] = {name: options.get(name) for name in ("dtype", "quantize")}
+            own["calibrate"] = options.get("calibrate", True)
             batch, length, beams = capacity
             try:
                 lm = llm.compile(model(), length, batch, options["device"], max_beams=beams, **own)

@@ -31,7 +31,7 @@ def check_options(options: Mapping[str, Any]) -> None:
     if unknown := options.keys() - known:
         hint = suggestion(min(unknown), [*known, "max_batch", "max_length"])
         raise FuselineError(f"accelerate has no option '{min(unknown)}'.{hint}")
-    names = options.keys() & {"dtype", "quantize", "fallback", "keep_float32"}
+    names = options.keys() & {"dtype", "quantize", "calibrate", "fallback", "keep_float32"}
     Settings(**{name: options[name] for name in names})
     if options.get("device") is not None:
         resolve_device(str(options["device"]))

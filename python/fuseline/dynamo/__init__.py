@@ -23,7 +23,7 @@ from fuseline.compiler.frontend.torch_patches import causal_masks_in_dynamo
 from fuseline.dynamo.results import Results
 from fuseline.errors import FuselineError, FuselineWarning
 
-_OPTIONS = ("freeze", "fallback", "quantize", "tune")
+_OPTIONS = ("freeze", "fallback", "quantize", "calibrate", "tune")
 _MOST_PROGRAMS = 32  # of one graph: its bounds, Python numbers and frozen weights may differ
 _LEAST_BOUND = 16
 

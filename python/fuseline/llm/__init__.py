@@ -27,6 +27,7 @@ def compile(
     dtype: torch.dtype | None = None,
     quantize: str | None = None,
     *,
+    calibrate: Any = True,
     draft: Any = None,
     lossless: bool = True,
     max_beams: int | None = None,
@@ -44,6 +45,8 @@ def compile(
         device: "cuda", "cuda:1", "metal", "cpu", or "auto" for the first of these that is present.
         dtype: The type of weights and cache, if not the model's own.
         quantize: "int8" or "int4", for the weights of linear layers.
+        calibrate: What int4's codes are fitted to: True for text that the model samples, or a list
+            of texts, of token ids or of a processor's results. False rounds plainly.
         draft: What guesses the next few tokens, for one step to check: "lookup" takes them from
             the text so far, and a smaller model with the same tokenizer generates them. The tokens
             are those without a draft.
@@ -73,6 +76,7 @@ def compile(
         pictures,
         example,
         preprocess,
+        calibrate,
     )
     found = resolve_device(str(device))
     with showing_progress("Compiling"):
@@ -87,6 +91,7 @@ def build(
     targets: Sequence[str],
     dtype: torch.dtype | None = None,
     quantize: str | None = None,
+    calibrate: Any = True,
     draft: Any = None,
     lossless: bool = True,
     max_beams: int | None = None,
@@ -112,6 +117,7 @@ def build(
         pictures,
         example,
         preprocess,
+        calibrate,
     )
     with showing_progress("Compiling"):
         return Built(Compilation(targets_named(targets), model, options).compiled.flat())

@@ -13,6 +13,7 @@ from fuseline.compiler.frontend.export import as_module
 from fuseline.compiler.frontend.parameters import Parameters, named_tensors
 from fuseline.compiler.frontend.torch_patches import compile_turn
 from fuseline.compiler.ir.module import Module
+from fuseline.compiler.ops.weight_formats import FORMATS
 from fuseline.compiler.pipeline import Settings, compile_model
 from fuseline.errors import FuselineError
 from fuseline.native.device import Device
@@ -28,6 +29,7 @@ except ImportError as error:
         'compiling a language model needs transformers: pip install ".[llm]".'
     ) from error
 
+from fuseline.llm.calibration import calibrate
 from fuseline.llm.export import STEP_ROWS, Sizes, most_tokens
 from fuseline.llm.generation_config import default_beams
 from fuseline.llm.limits import blaming, check_model, text_config
@@ -97,7 +99,9 @@ class Compilation:
     def __init__(self, targets: Sequence[Target], model: Any, options: Options) -> None:
         _check_version()
         self._options = options
-        settings = Settings(options.dtype, options.quantize, extensions=Plugins())
+        settings = Settings(
+            options.dtype, options.quantize, extensions=Plugins(), calibrate=options.calibrate
+        )
         given = {"model": model} | ({"draft": options.draft} if options.has_draft_model else {})
         models = {
             role: load_pretrained(x, options.dtype) if isinstance(x, str | os.PathLike) else x
@@ -126,7 +130,13 @@ class Compilation:
             with blaming(own.model):
                 _check_vocabularies(own.vocabulary, roles[-1].vocabulary)
                 recipe = sizes, options.lossless, own.fault, [x.recipe for x in roles]
-                self.compiled = compile_model(exported, targets, settings, module, recipe)
+                calibration = None
+                if (format := FORMATS.get(options.quantize or "")) and not own.fault:
+                    how = format, settings.calibrate, sizes.max_length, targets[0].gpu
+                    calibration = calibrate(own.model, exported.parameters, *how)
+                self.compiled = compile_model(
+                    exported, targets, settings, module, recipe, calibration
+                )
         drafts = {"vocabulary": roles[-1].vocabulary} if options.has_draft_model else options.draft
         for variant in self.compiled.header["variants"]:
             variant["generation"] = {

@@ -19,6 +19,7 @@ class Options:
     pictures: bool = True
     example: Any = None
     preprocess: Any = None
+    calibrate: Any = True
 
     def __post_init__(self) -> None:
         for name, least in (("max_length", 2), ("max_batch", 1), ("max_beams", 1)):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from transformers.utils.quantization_config import Mxfp4Config
 
 from fuseline.errors import FuselineError
@@ -38,5 +39,7 @@ def load_pretrained(name: str | os.PathLike[str], dtype: torch.dtype | None) -> 
         if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
             return _load_unpacked(kind, name, options)
         return kind.from_pretrained(name, **options)
-    except (OSError, ValueError) as error:
+    except ImportError as error:
+        raise FuselineError(f"loading '{name}' needs another library: {error}") from error
+    except (OSError, ValueError, SafetensorError) as error:
         raise FuselineError(f"cannot load '{name}' as a language model: {error}") from error

@@ -22,6 +22,10 @@ class Report:
     weight_bytes: int
     state_bytes: int
     weight_formats: dict[str, int]  # How many products read weights that are packed in each.
+    # What quantising has cost, measured against the original model in PyTorch.
+    kl_divergence: float | None = None  # Of a language model's next token, in nats.
+    relative_error: float | None = None  # Of any other's results.
+    calibrated: int = 0  # Matrices.
 
     @classmethod
     def of(cls, loaded: Loaded, methods: Sequence[Json]) -> Self:
@@ -32,6 +36,7 @@ class Report:
             for x in methods
         }
         call = calls.get(FORWARD, max(calls.values(), key=Counter.total))
+        found = loaded.variant.get("quantization", {})
         return cls(
             loaded.device.name,
             call.total(),
@@ -40,6 +45,9 @@ class Report:
             loaded.native.weight_bytes,
             sum(state["bytes"] for state in loaded.variant["states"]),
             {name: count for name, count in call.items() if name},
+            found.get("kl_divergence"),
+            found.get("relative_error"),
+            found.get("calibrated", 0),
         )
 
     def __str__(self) -> str:
@@ -52,6 +60,11 @@ class Report:
         }
         if self.weight_formats:
             rows["products"] = ", ".join(f"{n} {name}" for name, n in self.weight_formats.items())
+        how = f"{self.calibrated} matrices calibrated" if self.calibrated else "rounded plainly"
+        if self.kl_divergence is not None:
+            rows["quantisation"] = f"{how}; KL divergence {self.kl_divergence:.2g}"
+        if self.relative_error is not None:
+            rows["quantisation"] = f"{how}; relative error {self.relative_error:.2%}"
         if self.state_bytes:
             rows["state"] = _readable(self.state_bytes)
         return "\n".join(f"{name:<14}{value}" for name, value in rows.items())

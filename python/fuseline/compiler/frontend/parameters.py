@@ -127,6 +127,19 @@ class Parameters:
             return [source.name for source in cast.sources], x.shape, x.dtype
         return (binding := self._find(x)) and binding.identity
 
+    def place_of(self, x: Tensor) -> Binding | None:
+        """As a view of a source in row-major order, if it is a part of one or of its cast."""
+        if cast := self._casts.get(_memory(x)):
+            (source,), start = cast.sources, 0
+            if cast.shape != source.shape:
+                return None
+        elif found := self._overlapping(x):
+            source, start = found[0], int(self.values[found[0]].storage_offset())
+        else:
+            return None
+        view = tuple(x.shape), x.stride(), int(x.storage_offset() - start)
+        return Binding(source, view) if self.values[source].is_contiguous() else None
+
     def weight_of(self, x: Tensor, name: str) -> Weight | None:
         """None for a tensor that new weights would leave alone in eager too."""
         if cast := self._casts.get(_memory(x)):

@@ -42,6 +42,19 @@ def mutated_by(program: ExportedProgram) -> set[tuple[bool, str | None]]:
     return {_written(x) for x in outputs if x.kind is not OutputKind.USER_OUTPUT}
 
 
+def inputs_of(
+    program: ExportedProgram, arguments: Sequence[Any], weights: Mapping[str, Any]
+) -> list[Any]:
+    """For PyTorch to run its graph on, from the leaves of a call. What it may write is a copy."""
+    given, stored = iter(arguments), {**program.constants, **program.state_dict, **weights}
+    written, inputs = {name for _, name in mutated_by(program)}, []
+    for spec in program.graph_signature.input_specs:
+        own = spec.kind is InputKind.USER_INPUT
+        x = next(given) if own else stored[spec.target or ""]
+        inputs.append(x.clone() if torch.is_tensor(x) and (own or spec.target in written) else x)
+    return inputs
+
+
 def _is_planned(x: Any) -> bool:
     return isinstance(x, Value) and not x.is_held
 
@@ -67,8 +80,8 @@ class ProgramImporter:
         if set(names) != set(kwargs):
             raise FuselineError(f"the model takes the keyword arguments {names}, not {[*kwargs]}.")
         leaves = tree_leaves((tuple(args), [kwargs[name] for name in names]))
-        if len(leaves) != len(self.arguments):
-            raise FuselineError(f"the model takes {len(self.arguments)} values, not {len(leaves)}.")
+        if len(leaves) != (count := self.program.call_spec.in_spec.num_leaves):
+            raise FuselineError(f"the model takes {count} values, not {len(leaves)}.")
         return [*map(tensor_of, leaves)]
 
     def graph(self, fixed: Mapping[Axis, Index] | None = None) -> Graph:

@@ -25,11 +25,18 @@ _WORTH_A_GPU = 1 << 20  # weights
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _exact: set[Callable[..., Any]] = set()
+_rounding: set[Callable[..., Any]] = set()
 
 
 def on_any_device(function: Function) -> Function:
     """Marks a transform whose result has the same bits on a GPU, where it is far quicker."""
     _exact.add(function)
+    return function
+
+
+def on_calibrated_weights(function: Function) -> Function:
+    """Marks a transform that rounds. It gets the values that calibration has nudged, if any."""
+    _rounding.add(function)
     return function
 
 
@@ -161,6 +168,7 @@ class Weights:
 
     values: Mapping[Source, Tensor]
     gpu: str | None = None  # the program's, which then packs weights that are on the host
+    calibrated: Weights | None = None
     assumptions: dict[Transform, Assumption] = field(default_factory=dict)
     _recent: OrderedDict[Transform, Any] = field(default_factory=OrderedDict)
     _bytes: int = 0
@@ -180,7 +188,8 @@ class Weights:
     def apply(self, transform: Transform) -> Any:
         if transform in self._recent:
             return self._recent[transform]
-        args = tree_map_only(Weight, self.evaluate, transform.args)
+        given = self.calibrated if self.calibrated and transform.function in _rounding else self
+        args = tree_map_only(Weight, given.evaluate, transform.args)
         tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
         is_heavy = transform.function in _exact and sum(map(Tensor.numel, tensors)) >= _WORTH_A_GPU
         spare = self.gpu if self.gpu and is_heavy else "cpu"

@@ -11,7 +11,7 @@ from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Index, upper
 from fuseline.compiler.ir.scalar import Scalar
-from fuseline.compiler.ir.weight import Transform, Weight, on_any_device
+from fuseline.compiler.ir.weight import Transform, Weight, on_any_device, on_calibrated_weights
 from fuseline.errors import FuselineError
 
 DEPTH_MULTIPLE = 64  # to which a quantised matrix is padded with zeros
@@ -65,15 +65,31 @@ class BlockFormat(WeightFormat):
 
     def quantize(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         """The codes and the scales."""
-        padding, parts = (0, -weight.shape[1] % DEPTH_MULTIPLE), []
+        parts = []
         for rows in weight.detach().split(max(_PIECE // weight.shape[1], 1)):
-            groups = torch.nn.functional.pad(rows, padding).float().unflatten(1, (-1, self.group))
-            least, greatest = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-            if not (greatest - least).isfinite().all():
-                raise FuselineError("a weight that holds an infinity or a NaN cannot be quantised.")
-            parts.append(self._encode(groups, least, greatest, in_16_bits(weight.dtype)))
+            groups, scales = self.grouped(rows)
+            parts.append((self.packed(self.nearest(groups, scales)), scales.to(weight.dtype)))
         codes, scales = (torch.cat(each).flatten(1) for each in zip(*parts, strict=True))
-        return codes, scales.to(weight.dtype)
+        return codes, scales
+
+    def grouped(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The groups along the last axis and their scales, in float32. Those go by the extremes."""
+        padded = torch.nn.functional.pad(weight, (0, -weight.shape[-1] % DEPTH_MULTIPLE))
+        groups = padded.float().unflatten(-1, (-1, self.group))
+        least, greatest = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+        if not (greatest - least).isfinite().all():
+            raise FuselineError("a weight that holds an infinity or a NaN cannot be quantised.")
+        return groups, self._scales(least, greatest, in_16_bits(weight.dtype))
+
+    def packed(self, codes: Tensor) -> Tensor:
+        """As they are stored, with the low nibble first."""
+        codes = codes.to(self.code_type)
+        return codes if self.codes_per_byte == 1 else codes[..., ::2] | codes[..., 1::2] << 4
+
+    def unpacked(self, codes: Tensor) -> Tensor:
+        if self.codes_per_byte == 1:
+            return codes
+        return torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
 
     def stored(self, weight: Weight) -> tuple[Weight, Weight]:
         """The codes and the scales of `weight[matrix, N, K]`."""
@@ -84,25 +100,27 @@ class BlockFormat(WeightFormat):
 
     def round_trip(self, weight: Tensor) -> Tensor:
         """The weight that a quantised program computes with, in float32."""
-        codes, scales = self.quantize(weight)
-        groups = codes.unflatten(1, (-1, self.group // self.codes_per_byte))
-        restored = self._decode(groups, scales.float().unflatten(1, (-1, self.scales_per_group)))
+        pieces = map(self.grouped, weight.detach().split(max(_PIECE // weight.shape[1], 1)))
+        restored = torch.cat([self.number(self.nearest(x, scales), scales) for x, scales in pieces])
         return restored.flatten(1)[:, : weight.shape[1]]
 
     def element(self, codes: Value, scales: Value, n: Index, k: Index) -> Scalar:
         """One dequantised weight. `codes` and `scales` have a leading batch of 1."""
         raise NotImplementedError
 
-    def _encode(
-        self, groups: Tensor, least: Tensor, greatest: Tensor, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor]:
+    def nearest(self, x: Tensor, scales: Tensor) -> Tensor:
+        """The code of each. A group's scales are along the last axis, here and in `number`."""
         raise NotImplementedError
 
-    def _decode(self, codes: Tensor, scales: Tensor) -> Tensor:
+    def number(self, codes: Tensor, scales: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _scales(self, least: Tensor, greatest: Tensor, dtype: torch.dtype) -> Tensor:
         raise NotImplementedError
 
 
 @on_any_device
+@on_calibrated_weights
 def _quantize(weight: Tensor, name: str) -> list[Tensor]:
     parts = (FORMATS.get(name) or MXFP4).quantize(weight.flatten(0, 1))
     return [part.unflatten(0, weight.shape[:2]) for part in parts]
@@ -113,10 +131,10 @@ def in_16_bits(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.itemsize == 2 else torch.bfloat16
 
 
-def _scale(span: Tensor, steps: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """As it is stored, and as a divisor. On CUDA, dividing by a number would round twice."""
-    scale = (span / torch.full_like(span, steps)).to(dtype)
-    return scale, torch.where(scale == 0, 1, scale).float()
+def _step(span: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
+    """Never zero. On CUDA, dividing by a number would round twice."""
+    least = torch.finfo(dtype).tiny * (torch.finfo(dtype).eps if dtype is torch.float16 else 1)
+    return (span / torch.full_like(span, steps)).clamp(min=least).to(dtype).float()
 
 
 class _Symmetric(BlockFormat):
@@ -126,14 +144,14 @@ class _Symmetric(BlockFormat):
         code = sc.cast(at(codes, 0, n, k), scales.dtype)
         return code * at(scales, 0, n, self.column("scales", k))
 
-    def _encode(
-        self, groups: Tensor, least: Tensor, greatest: Tensor, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor]:
-        scale, divisor = _scale(torch.maximum(greatest, -least), 127, dtype)
-        return (groups / divisor).round_().clamp_(-127, 127).to(torch.int8), scale
+    def nearest(self, x: Tensor, scales: Tensor) -> Tensor:
+        return (x / scales).round_().clamp_(-127, 127)
 
-    def _decode(self, codes: Tensor, scales: Tensor) -> Tensor:
+    def number(self, codes: Tensor, scales: Tensor) -> Tensor:
         return codes * scales
+
+    def _scales(self, least: Tensor, greatest: Tensor, dtype: torch.dtype) -> Tensor:
+        return _step(torch.maximum(greatest, -least), 127, dtype)
 
 
 class _Nibbles(BlockFormat):
@@ -144,17 +162,15 @@ class _Nibbles(BlockFormat):
         code = sc.cast(sc.where(sc.below(k % 2, 1), pair & 15, pair / 16), scales.dtype)
         return code * at(scales, 0, n, group) + at(scales, 0, n, group + 1)
 
-    def _encode(
-        self, groups: Tensor, least: Tensor, greatest: Tensor, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor]:
-        least = least.to(dtype).float()
-        scale, divisor = _scale(greatest - least, 15, dtype)
-        codes = (groups - least).div_(divisor).round_().clamp_(0, 15).to(torch.uint8)
-        return codes[..., ::2] | codes[..., 1::2] << 4, torch.cat([scale, least.to(dtype)], -1)
+    def nearest(self, x: Tensor, scales: Tensor) -> Tensor:
+        return (x - scales[..., 1:]).div_(scales[..., :1]).round_().clamp_(0, 15)
 
-    def _decode(self, codes: Tensor, scales: Tensor) -> Tensor:
-        nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(2)
-        return nibbles * scales[..., :1] + scales[..., 1:]
+    def number(self, codes: Tensor, scales: Tensor) -> Tensor:
+        return codes * scales[..., :1] + scales[..., 1:]
+
+    def _scales(self, least: Tensor, greatest: Tensor, dtype: torch.dtype) -> Tensor:
+        offset = least.to(dtype).float()
+        return torch.cat([_step(greatest - offset, 15, dtype), offset], -1)
 
 
 class _FloatNibbles(BlockFormat):
@@ -168,19 +184,17 @@ class _FloatNibbles(BlockFormat):
         number = sc.cast(sc.where((code & 8) > 0, -halves, halves), scales.dtype) * 0.5
         return number * at(scales, 0, n, self.column("scales", k))
 
-    def _encode(
-        self, groups: Tensor, least: Tensor, greatest: Tensor, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor]:
+    def nearest(self, x: Tensor, scales: Tensor) -> Tensor:
+        sizes = torch.bucketize((x / scales).abs().contiguous(), x.new_tensor(_E2M1[:-1]))
+        return sizes + 8 * (x < 0)
+
+    def number(self, codes: Tensor, scales: Tensor) -> Tensor:
+        return scales.new_tensor([*_E2M1, *(-x for x in _E2M1)])[codes.long()] * scales
+
+    def _scales(self, least: Tensor, greatest: Tensor, dtype: torch.dtype) -> Tensor:
         """The largest of a group becomes 4 or 6. If it was stored as less, all still fit."""
         exponent = torch.maximum(greatest, -least).frexp().exponent
-        scale = torch.ldexp(torch.ones_like(least), exponent - 3)
-        sizes = torch.bucketize((groups / scale).abs().contiguous(), groups.new_tensor(_E2M1[:-1]))
-        codes = (sizes + 8 * (groups < 0)).to(torch.uint8)
-        return codes[..., ::2] | codes[..., 1::2] << 4, scale.to(dtype)
-
-    def _decode(self, codes: Tensor, scales: Tensor) -> Tensor:
-        nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(2).long()
-        return scales.new_tensor([*_E2M1, *(-x for x in _E2M1)])[nibbles] * scales
+        return _step(torch.ldexp(torch.ones_like(least), exponent - 3), 1, dtype)
 
 
 @on_any_device

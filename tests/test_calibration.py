@@ -1,0 +1,184 @@
+"""int4 codes that are fitted to the activations, in `fuseline.compile`."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import fuseline
+from fuseline.compiler.calibration import feedback
+from fuseline.compiler.ops.weight_formats import FORMATS
+from tests.harness import assert_same_bits
+from tests.test_experts import mixture
+
+INT4 = FORMATS["int4"]
+WIDTH = 96
+
+
+def related(rows, seed=0, width=WIDTH):
+    """Rows that lie near a subspace, as real activations do."""
+    basis = torch.randn(12, width, generator=torch.Generator().manual_seed(100))
+    draw = {"generator": torch.Generator().manual_seed(seed)}
+    return torch.randn(rows, 12, **draw) @ basis / 4 + 0.05 * torch.randn(rows, width, **draw)
+
+
+def error(actual, expected):
+    actual, expected = (torch.as_tensor(x).detach().cpu().float() for x in (actual, expected))
+    return float((actual - expected).norm() / expected.norm())
+
+
+def int4(model, x, device="cpu", **options):
+    return fuseline.compile(model, (x,), device=device, quantize="int4", **options)
+
+
+class Block(nn.Module):
+    """Siblings that merge, a matrix that is used twice, and one that is stored as [K, N]."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.twice = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        self.last = nn.Parameter(torch.randn(WIDTH, 40))
+
+    def forward(self, x):
+        return self.twice(self.twice(self.gate(x) + 2 * self.up(x).tanh())) @ self.last
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_calibration_is_the_default_and_the_report_is_true(device, dtype):
+    model, x, fresh = Block().eval(), related(256), related(256, seed=1)
+    before = copy.deepcopy(model.state_dict())
+    own, plain = (int4(model, x, device, dtype=dtype, **y) for y in ({}, {"calibrate": False}))
+    assert error(own(fresh), model(fresh)) < 0.6 * error(plain(fresh), model(fresh))
+    for program, count in ((own, 4), (plain, 0)):
+        assert program.report.calibrated == count
+        assert program.report.relative_error == pytest.approx(error(program(x), model(x)), rel=0.1)
+    assert own.report.weight_bytes == plain.report.weight_bytes
+    assert "4 matrices calibrated" in str(own.report)
+    assert all(before[name].equal(y) for name, y in model.state_dict().items())
+
+
+def test_a_file_keeps_the_codes_and_the_findings(tmp_path):
+    model, x = nn.Linear(WIDTH, 40).eval(), related(256)
+    fuseline.build(model, (x,), targets=["cpu"], quantize="int4").save(tmp_path / "a.fuse")
+    loaded, direct = fuseline.load(tmp_path / "a.fuse", "cpu"), int4(model, x)
+    assert_same_bits(torch.as_tensor(loaded(x)), direct(x))
+    assert loaded.report == direct.report and loaded.report.calibrated == 1
+
+
+def test_the_users_calls_take_the_place_of_the_example():
+    model, fresh = nn.Linear(WIDTH, 40).eval(), related(8, seed=99)
+    calls = [related(8, seed) for seed in range(40)]
+    own, blind = (int4(model, torch.zeros(8, WIDTH), calibrate=x) for x in (calls, True))
+    assert error(own(fresh), model(fresh)) < 0.6 * error(blind(fresh), model(fresh))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        related(0),
+        related(1),
+        related(3),
+        related(20),
+        torch.zeros(50, WIDTH),
+        torch.full((50, WIDTH), torch.nan),
+        related(50) * 1e30,
+    ],
+)
+def test_too_little_is_no_worse_than_none(rows):
+    weight, fresh = torch.randn(1, 512, WIDTH), related(1000, seed=1)
+    codes = feedback.calibrated_codes(weight, feedback.Activations.of([rows]), INT4)
+    own, plain = (INT4.round_trip(x[0]) for x in (feedback.nudged(weight, codes, INT4), weight))
+    exact = fresh @ weight[0].T
+    assert error(fresh @ own.T, exact) <= error(fresh @ plain.T, exact)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_plain_rounding_takes_nudged_weights_to_their_codes(dtype):
+    weight = torch.randn(1, 64, 128).to(dtype)
+    codes = feedback.calibrated_codes(weight, feedback.Activations.of([related(400, 0, 128)]), INT4)
+    (plain, scales), (own, own_scales) = (
+        INT4.quantize(x[0]) for x in (weight, feedback.nudged(weight, codes, INT4))
+    )
+    assert own.equal(codes[0].flatten(1)) and own_scales.equal(scales) and not own.equal(plain)
+
+
+@torch.no_grad()
+def test_an_expert_that_no_token_reached_is_rounded_plainly():
+    weight = torch.randn(2, 40, WIDTH)
+    seen = feedback.Activations.of([related(300), related(0)])
+    codes = feedback.calibrated_codes(weight, seen, INT4).flatten(2)
+    assert [x.equal(INT4.quantize(y)[0]) for x, y in zip(codes, weight, strict=True)] == [
+        False,
+        True,
+    ]
+
+
+@torch.no_grad()
+def test_experts(device):
+    model = mixture(hidden_size=WIDTH, num_experts_per_tok=6)
+    x, fresh = related(256)[None], related(256, seed=1)[None]
+    own, plain = (int4(model, x, device, calibrate=y) for y in (True, False))
+    assert error(own(fresh), model(fresh)) < 0.75 * error(plain(fresh), model(fresh))
+
+
+def test_state_and_the_random_stream_are_left_alone():
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x.mul_(2)), self.calls + 0
+
+    model, x = Counting(WIDTH, 8).eval(), related(64)
+    model.register_buffer("calls", torch.zeros(()))
+    stream = torch.get_rng_state()
+    program = int4(model, x)
+    assert torch.get_rng_state().equal(stream) and x.equal(related(64)) and model.calls == 0
+    assert program(x)[1] == 1
+
+
+def test_it_is_cached_by_the_weights_and_the_inputs(monkeypatch, tmp_path):
+    monkeypatch.delenv("FUSELINE_COMPILE_CACHE")
+    monkeypatch.setenv("FUSELINE_CACHE_DIR", str(tmp_path))
+    fits, fit = [], feedback.calibrated_codes
+    monkeypatch.setattr(feedback, "calibrated_codes", lambda *x: fits.append(1) or fit(*x))
+    model, x = nn.Linear(WIDTH, 40).eval(), related(256)
+    first, again = int4(model, x), int4(model, x)
+    assert len(fits) == 1 and again.report == first.report
+    assert_same_bits(again(x), first(x))
+    assert not int4(model, x, calibrate=False)(x).equal(first(x))
+    int4(model, related(256, seed=1))
+    model.weight.detach()[0, 0] += 1
+    int4(model, x)
+    assert len(fits) == 3
+
+
+def test_codes_that_harm_the_whole_are_dropped(monkeypatch):
+    fit = feedback.calibrated_codes
+    monkeypatch.setattr(feedback, "calibrated_codes", lambda *x: fit(*x) ^ 1)
+    model, x = nn.Linear(WIDTH, 40).eval(), related(256)
+    own, plain = int4(model, x), int4(model, x, calibrate=False)
+    assert own.report == plain.report
+    assert_same_bits(own(x), plain(x))
+
+
+def test_new_weights_are_refused():
+    model, x = nn.Linear(WIDTH, 40).eval(), related(64)
+    with pytest.raises(fuseline.FuselineError, match="calibrate=False"):
+        int4(model, x).load_state_dict(model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"calibrate": []}, "at least one"),
+        ({"calibrate": "text"}, "True, False, or a list"),
+        ({"calibrate": [torch.ones(4, 5)]}, "like an example"),
+        ({"calibrate": [(related(4), related(4))]}, "takes 1 values"),
+        ({"calibrate": {"other": [related(4)]}}, "names 'other'"),
+        ({"calibrate": [related(4)], "quantize": None}, "give quantize"),
+    ],
+)
+def test_refusals(options, cause):
+    model, options = nn.Linear(WIDTH, 8).eval(), {"quantize": "int4"} | options
+    with pytest.raises(fuseline.FuselineError, match=cause):
+        fuseline.compile(model, (related(4),), device="cpu", **options)
