@@ -60,6 +60,12 @@ def qwen3(device: str) -> Figures:
     return figures | {"first token of 4,095, ms": statistics.median(seconds) * 1e3}
 
 
+def qwen3_in_int4(device: str, *, calibrate: bool) -> Figures:
+    model = shaped(LARGEST, device, torch.bfloat16)
+    options = {"device": device, "quantize": "int4", "calibrate": calibrate}
+    return compiled(partial(fuseline.llm.compile, model, **options))[1]
+
+
 def by_name(device: str) -> Figures:
     return compiled(partial(fuseline.llm.compile, SMOLLM2, device=device))[1]
 
@@ -101,6 +107,8 @@ def bert_base(device: str) -> Figures:
 
 CASES: dict[str, Callable[[str], Figures]] = {
     "qwen3-8b": qwen3,
+    "qwen3-8b-int4": partial(qwen3_in_int4, calibrate=True),
+    "qwen3-8b-int4-plain": partial(qwen3_in_int4, calibrate=False),
     "pi0": pi0,
     "bert": bert_base,
     "lstm-50": partial(lstm, 50),
