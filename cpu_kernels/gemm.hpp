@@ -18,13 +18,12 @@
 //   store<N>(batch, m, n, sums)    the epilogue, once for each element; N is float_lanes or 1
 //   few_rows                       whether each height of a tile has code of its own
 //   filled(batch)                  optional: the rows from here on need no results
-// With quantised weights, depth() is a multiple of 64 and one run, b() gives codes, and Op has:
-//   bits, scales(batch, panel)     8 or 4, and the panel's scales, as codes.hpp lays them out
-//   floating                       present if the codes are MXFP4's
+// With weights in codes, depth() is a multiple of 64 and one run, b() gives codes, and Op has:
+//   bits, scales(batch, panel)     of a code, and the panel's scales, as codes.hpp has them
 #pragma once
 
 #include "codes.hpp"
-#include "tile.hpp"
+#include "gemm_tasks.hpp"
 
 namespace fl {
 namespace detail {
@@ -103,41 +102,6 @@ FL_INLINE void find_rows(const Op& op, int64_t batch, int64_t row, int64_t heigh
   }
 }
 
-// Runs the epilogue on a tile's sums[panel][MR][width], a row at a time.
-template <int MR, int Width, class Op>
-FL_INLINE void finish(const Op& op, int64_t batch, int64_t row, int64_t height, int64_t column,
-                      int64_t count, const float* sums) {
-  const uint64_t whole = count - op.columns() % float_lanes * (column + count == op.columns());
-  for (int64_t m = 0; m < height; ++m) {
-    const auto at = [&](uint64_t n) { return sums + (n / Width * MR + m) * Width + n % Width; };
-    for (uint64_t n = 0; n < whole; n += float_lanes) {
-      op.template store<float_lanes>(batch, row + m, column + n, load_lanes<float_lanes>(at(n)));
-    }
-    if (op.columns() % float_lanes == 0) continue;
-    for (int64_t n = whole; n < count; ++n) {
-      op.template store<1>(batch, row + m, column + n, load_lanes<1>(at(n)));
-    }
-  }
-}
-
-// What one task covers. The task after the last is the first.
-struct Block {
-  int64_t batch, first_tile, last_tile, panel, panels;
-};
-
-template <int MR, int Width, int Tiles, int Panels, class Op>
-FL_INLINE Block block_of(const Op& op, int64_t task) {
-  const int64_t tiles = ceil_div(op.rows(), MR), panels = ceil_div(op.columns(), Width);
-  const int64_t down = ceil_div(tiles, Tiles), across = ceil_div(panels, Panels);
-  // Neighbouring tasks, which tend to run on one thread, share their part of the larger operand.
-  const bool by_rows = op.rows() * op.run() > op.columns() * op.depth();
-  const int64_t index = task % (down * across);
-  const int64_t i = by_rows ? index / across : index % down;
-  const int64_t j = by_rows ? index % across : index / down;
-  return {task / (down * across) % op.batches(), i * tiles / down, (i + 1) * tiles / down,
-          j * Panels, least(Panels, panels - j * Panels)};
-}
-
 // How a task reads its weights: plain ones where they lie, and codes either so or, if the task has
 // enough tiles to repay it, from `floats`, into which each chunk is dequantised.
 template <class Op, int MR, int NV, int Tiles, int Chunk>
@@ -161,8 +125,7 @@ struct Weights {
 
   FL_INLINE auto codes(int64_t batch, int64_t panel, int64_t k) const {
     const auto* bytes = reinterpret_cast<const uint8_t*>(op.b(batch, panel));
-    return Codes<Op::bits, NV, T, requires { Op::floating; }>{bytes, op.scales(batch, panel)}.after(
-        k);
+    return codes_at<Op::bits, NV>(bytes, op.scales(batch, panel)).after(k);
   }
 
   FL_INLINE void prepare(const Block& block, int64_t k, Stretch chunk) const {
@@ -208,10 +171,7 @@ FL_INLINE void gemm(const Op& op, int64_t begin, int64_t end, void* scratch) {
   const float* a[detail::most_runs][MR];
   if (begin >= end) return;
 
-  // Tiles differ in height by at most one row, so that none is nearly empty.
-  const int64_t tiles = ceil_div(op.rows(), MR);
-  const int64_t shortest = op.rows() / tiles, taller = op.rows() % tiles;
-
+  const detail::RowTiles<MR> tiles(op.rows());
   for (int64_t task = begin; task < end; ++task) {
     const auto block = detail::block_of<MR, width, Tiles, Panels>(op, task);
     // A thread tends to get the next task as well, even if that lies past `end`.
@@ -230,7 +190,7 @@ FL_INLINE void gemm(const Op& op, int64_t begin, int64_t end, void* scratch) {
       weights.prepare(block, k, chunk);
 
       for (int64_t t = block.first_tile; t < block.last_tile; ++t) {
-        const int64_t row = t * shortest + least(t, taller), height = shortest + (t < taller);
+        const int64_t row = tiles.row(t), height = tiles.height(t);
         if (row >= filled) break;
         const int64_t index = t - block.first_tile;
         float* const sums = totals + (first && last ? 0 : index * tile_size);

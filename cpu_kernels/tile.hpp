@@ -7,6 +7,7 @@
 namespace fl {
 
 using Floats = Vector<float, float_lanes>;
+using Integers = Vector<int32_t, float_lanes>;
 
 inline constexpr int cache_line = 64;
 inline constexpr int lookahead = 2048;  // bytes of weights on their way to L1
@@ -16,6 +17,7 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 FL_INLINE Floats broadcast(float x) { return x - Floats{}; }
+FL_INLINE Floats to_floats(Integers x) { return __builtin_convertvector(x, Floats); }
 FL_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
 template <class S>

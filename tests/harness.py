@@ -124,6 +124,7 @@ class Oracle:
     """Follows a program's calls with two copies of its model: eager, and in float64.
 
     With `quantize` both have the dequantised weights, so the usual contract holds for the kernels.
+    On the CPU they round the activations too.
     """
 
     def __init__(self, model, device, narrow=None, quantize=None, eager_on_cpu=False):
@@ -137,6 +138,25 @@ class Oracle:
                     part.config.use_cache = False  # a program returns no cache object
         if quantize:
             self._round_weights(BITS[quantize])
+        if quantize and device == "cpu":
+            self._round_activations(quantize)
+
+    def _round_activations(self, quantize):
+        """The exact copy rounds only what it has to the same bits as the program, such as an input.
+
+        A last bit can tip a rounding, so elsewhere eager's roundings count as eager's error.
+        """
+        from fuseline.compiler.backends.cpu.rounding import round_activations, rounding_inputs
+        from fuseline.compiler.ops.weight_formats import FORMATS
+
+        def round_if_given(_, args):
+            (x,) = args
+            return round_activations(x, FORMATS[quantize]) if x.float().double().equal(x) else x
+
+        rounding_inputs(self.eager, FORMATS[quantize])
+        for layer in self.exact.modules():
+            if isinstance(layer, nn.Linear):
+                layer.register_forward_pre_hook(round_if_given)
 
     @torch.no_grad()
     def _round_weights(self, bits):

@@ -1,7 +1,7 @@
 """The model that each device is timed on, and the logits that a contender must give for it."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -122,15 +122,18 @@ class Reference:
 
     def __init__(self, model: Any, positions: list[int], quantize: str | None = None) -> None:
         """With `quantize`, it spoils the model."""
+        from fuseline.compiler.backends.cpu.rounding import rounding_inputs
+        from fuseline.compiler.ops.weight_formats import FORMATS
+
         self.dtype = model.dtype
         if quantize:
-            from fuseline.compiler.ops.weight_formats import FORMATS
-
             weights = (x.weight for x in model.modules() if isinstance(x, nn.Linear))
             for rows in (x for weight in weights for x in weight.split(CHUNK)):
                 rows.copy_(FORMATS[quantize].round_trip(rows))
         self.texts = {position: text(position + CHECKED_STEPS) for position in positions}
-        self.eager = {position: last_logits(model, ids) for position, ids in self.texts.items()}
+        rounds = quantize and model.device.type == "cpu"
+        with rounding_inputs(model, FORMATS[quantize]) if rounds else nullcontext():
+            self.eager = {n: last_logits(model, ids) for n, ids in self.texts.items()}
         with widened(model, self.dtype):
             self.exact = {n: last_logits(model, ids) for n, ids in self.texts.items()}
 

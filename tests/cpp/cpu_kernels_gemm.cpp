@@ -58,10 +58,10 @@ struct Convolution {
   }
 };
 
-// Its scales are the first of the plain weights.
+// MXFP4. Its scales are the first of the plain weights.
 template <class T, int Bits>
 struct Quantized : Convolution<T> {
-  using Code = std::conditional_t<Bits == 8, int8_t, uint8_t>;
+  using Code = uint8_t;
   static constexpr int bits = Bits;
   std::vector<Code> codes;
 
@@ -78,9 +78,9 @@ struct Quantized : Convolution<T> {
 
   double weight(int64_t batch, int64_t n, int64_t k) const {
     const int code = b(batch, n / this->width)[k * bits / 8 * this->width + n % this->width];
-    const auto scale = [&](int64_t row) { return Convolution<T>::weight(batch, n, row); };
-    if (bits == 8) return code * scale(k / 64);
-    return (k % 2 ? code / 16 : code % 16) * scale(k / 32 * 2) + scale(k / 32 * 2 + 1);
+    constexpr double sizes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+    const int own = k % 2 ? code / 16 : code % 16;
+    return (own < 8 ? 1 : -1) * sizes[own % 8] * Convolution<T>::weight(batch, n, k / 32);
   }
 };
 
@@ -105,7 +105,7 @@ void check(Shape shape) {
   using Op = std::conditional_t<Bits == 0, Convolution<T>, Quantized<T, Bits>>;
   const Op op(
       Convolution<T>{shape, width, input.data(), packed.data(), output.data(), stores.data()});
-  constexpr int largest_weight = Bits == 8 ? 128 : 1 << Bits;
+  constexpr int largest_weight = Bits == 0 ? 1 : 6;
   constexpr int64_t dequantized = Bits != 0 && Tiles > 2 ? width * Panels * Chunk : 0;
   const int64_t tasks =
       batches * fl::ceil_div(rows, int64_t{Tiles} * MR) * fl::ceil_div(columns, Panels * width);
@@ -140,9 +140,6 @@ int main() {
     }
     for (const Shape shape :
          {Shape{1, rows, 1, 1, 64}, Shape{2, rows, 67, 1, 320}, Shape{1, rows, 200, 1, 128}}) {
-      check<float, 6, 4, 3, 2, 128, 8>(shape);
-      check<half, 5, 1, 2, 2, 192, 8>(shape);
-      check<bfloat, 1, 3, 1, 1, 128, 8>(shape);
       check<bfloat, 8, 3, 4, 2, 192, 4>(shape);
       check<half, 3, 2, 2, 3, 64, 4>(shape);
       check<float, 1, 4, 1, 1, 128, 4>(shape);

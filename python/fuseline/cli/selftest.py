@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 import fuseline
 from fuseline.cli import samples
 from fuseline.compiler.accuracy import Mismatch, relative_error
+from fuseline.compiler.backends.cpu.rounding import rounding_inputs
 from fuseline.compiler.ops.weight_formats import FORMATS
 from fuseline.errors import FuselineError
 from fuseline.native.device import metal_build, resolve_device
@@ -47,6 +48,9 @@ def _check_sample(sample: samples.Sample, device: str, dtype: torch.dtype) -> st
         if sample.bits and isinstance(part, nn.Linear):
             part.weight.copy_(FORMATS[f"int{sample.bits}"].round_trip(part.weight.detach()))
     exact = copy.deepcopy(eager).double()
+    if sample.bits and resolve_device(device).target == "cpu":
+        for model in (eager, exact):
+            rounding_inputs(model, FORMATS[f"int{sample.bits}"])
 
     errors = []
     for call, args in enumerate(calls):

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from fuseline.compiler.backends.arguments import Arguments
 from fuseline.compiler.backends.cpu import streaming, templates
+from fuseline.compiler.backends.cpu.integer_gemm import IntegerGemm, RoundRows
 from fuseline.compiler.backends.cpu.loops import write_loops
 from fuseline.compiler.backends.cpu.selectors import CpuAttention, CpuConv, CpuMatmul
 from fuseline.compiler.backends.cpu.tiling import float_lanes
@@ -27,6 +28,8 @@ from fuseline.format.steps import Kernel, LaunchSizes, Step
 
 OwnTemplate = (
     templates.PackedGemm
+    | IntegerGemm
+    | RoundRows
     | templates.BlockedAttention
     | Winograd
     | streaming.RowSort

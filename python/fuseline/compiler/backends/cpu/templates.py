@@ -1,10 +1,13 @@
 """The CPU's templates: when each is chosen, and the hooks that it is given."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from fuseline.compiler.backends.cpu import tiling
+from fuseline.compiler.backends.cpu.epilogues import SUMS, by_width, write_results
+from fuseline.compiler.backends.cpu.integer_gemm import select_integer_gemm
 from fuseline.compiler.backends.cpu.launch import Launch
+from fuseline.compiler.backends.cpu.panels import in_panels, scales_in_panels
+from fuseline.compiler.backends.cpu.rounding import INTEGER_FORMATS
 from fuseline.compiler.backends.cpu.winograd import (
     WINOGRAD,
     has_winograd,
@@ -30,7 +33,6 @@ from fuseline.compiler.backends.target import (
 )
 from fuseline.compiler.fusion.group import RESULT
 from fuseline.compiler.ir import index as ix
-from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Binary, FewRows, Index, Var
@@ -39,23 +41,10 @@ from fuseline.compiler.ops.attention import Attention
 from fuseline.compiler.ops.constants import is_known
 from fuseline.compiler.ops.convolution import Conv
 from fuseline.compiler.ops.experts import GatheredMatmul
-from fuseline.compiler.ops.joining import pad_axis
 from fuseline.compiler.ops.quantized import format_of
-from fuseline.compiler.ops.views import narrow, permute, reshape
-from fuseline.compiler.ops.weight_formats import MXFP4, PLAIN
+from fuseline.compiler.ops.weight_formats import PLAIN
 
 _SHORT_RUN = 16  # elements; the inner loop of a shorter run is mostly overhead
-_SUMS = f"{lanes_type(DType.FLOAT32, 'N')} {RESULT}"
-
-
-def _by_width(hooks: Hooks, size: Index, lanes: int, body: Callable[[int], None]) -> None:
-    """A hook is called with a whole vector or with one element."""
-    if ix.upper(size) >= lanes:
-        with hooks.out.block(f"if constexpr (N == {lanes})"):
-            body(lanes)
-    if size % lanes != 0 or all(x.op != "swap" for x in sc.walk(hooks.writes)):
-        with hooks.out.block("if constexpr (N == 1)"):
-            body(1)
 
 
 @dataclass(frozen=True)
@@ -77,20 +66,9 @@ class PackedGemm(SelectedMatmul):
         hooks.presence("has", "a", "batch m k", self.run)
         hooks.address("b", "b", "batch panel")
         if self.format is not PLAIN:
-            hooks.constants(
-                bits=self.format.bits, **{"floating": 1} if self.format is MXFP4 else {}
-            )
+            hooks.constants(bits=self.format.bits)
             hooks.address("scales", "scales", "batch panel")
-        if self.gathered:
-            with hooks.method("int64_t filled", {"batch": batches}) as (b,):
-                hooks.give(hooks.chosen(b, 1))
-        sizes = {"batch": batches, "m": rows, "n": columns}
-        with hooks.method("void store", sizes, _SUMS, "int N") as (b, m, n):
-
-            def store(width: int) -> None:
-                hooks.out.emit(hooks.epilogue((b, m, hooks.across(n, width, RESULT, RESULT))))
-
-            _by_width(hooks, columns, lanes, store)
+        write_results(hooks, lanes, gathered=self.gathered)
         tasks = self.tiles.tasks(batches, rows, columns)
         return Launch("gemm", self.tiles.arguments, tasks, self.tiles.scratch)
 
@@ -108,16 +86,16 @@ class BlockedAttention(SelectedAttention):
                 point = (b, h, i, hooks.across(j, width, "dot", "dot"))
                 hooks.give_lanes("dot", hooks.of_scores(hooks.expressions[0], point))
 
-            _by_width(hooks, sizes["key"], lanes, score)
+            by_width(hooks, sizes["key"], lanes, score)
             out.line("return dot;")
         del sizes["key"]
         sizes["column"] = hooks.group.root.shape[3]
-        with hooks.method("void store", sizes, _SUMS, "int N") as (b, h, i, d):
+        with hooks.method("void store", sizes, SUMS, "int N") as (b, h, i, d):
 
             def store(width: int) -> None:
                 out.emit(hooks.epilogue((b, i, h, hooks.across(d, width, RESULT, RESULT))))
 
-            _by_width(hooks, sizes["column"], lanes, store)
+            by_width(hooks, sizes["column"], lanes, store)
         tasks = self.tiles.tasks(sizes["batch"], sizes["head"], sizes["query"])
         return Launch("attention", self.tiles.arguments, tasks, self.tiles.scratch)
 
@@ -133,20 +111,6 @@ def _longest_run(operand: Operand) -> tuple[Index, Index]:
     return max(filter(operand.has_runs, divisors), key=ix.upper, default=1), 1
 
 
-def _in_panels(b: Value, width: int, layouts: Layouts) -> Value:
-    batches, columns, depth = b.shape
-    panels = ix.ceil_div(columns, width)
-
-    def arrange(x: Value) -> Value:
-        return permute(reshape(pad_axis(x, 1, width), [batches, panels, width, depth]), 0, 1, 3, 2)
-
-    def restore(x: Value) -> Value:
-        whole = reshape(permute(x, 0, 1, 3, 2), [batches, panels * width, depth])
-        return narrow(whole, 1, 0, columns)
-
-    return layouts.packed(b, width, arrange, restore)
-
-
 def product_configs(value: Value) -> list[KernelConfig]:
     """For a product, or a convolution that will be one."""
     return [*tiling.TASKS] if is_tiled(value) else []
@@ -157,19 +121,22 @@ def select_matmul(value: Value, arch: str, layouts: Layouts, config: KernelConfi
     (batches, rows, columns), depth = value.shape, a.shape[2]
     format = format_of(value)
     # Packing a thin product would cost as much as computing it.
-    if loops := matmul_as_loops(
-        value, thin=1 in (columns, depth) or (rows == 1 and not is_known(others[0]))
-    ):
+    thin = 1 in (columns, depth) or (rows == 1 and not is_known(others[0]))
+    if loops := matmul_as_loops(value, thin=thin and format not in INTEGER_FORMATS):
         return loops
     a = layouts.ensure(
         a, lambda x: _longest_run(x)[0] != 1 if format is PLAIN else _longest_run(x) == (depth, 1)
     )
+    if format in INTEGER_FORMATS:
+        return select_integer_gemm(value, a, arch, layouts)
     run, step = _longest_run(locate(a))
     sizes = tiling.typical(batches, rows, columns, depth, run)
     task = config if isinstance(config, tiling.Task) else None
     task = tiling.STREAMING if isinstance(rows, FewRows) else task
     tiles = tiling.gemm_tiling(arch, value.dtype.itemsize, *sizes, bits=format.bits, task=task)
-    packed = [_in_panels(x, tiles.panel, layouts) for x in others[: len(format.parts)]]
+    packed = [in_panels(others[0], tiles.panel, layouts)]
+    if format is not PLAIN:
+        packed.append(scales_in_panels(others[1], tiles.panel, layouts))
     inputs = (a, *packed, *others[len(packed) :])
     op = PackedGemm(format, run, step, tiles, gathered=isinstance(value.op, GatheredMatmul))
     return replace(value, op=op, inputs=inputs)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fuseline.compiler.ir.index import Index, ceil_div
+from fuseline.compiler.ops.weight_formats import DEPTH_MULTIPLE
 
 # A program does not know its machine, so a tiling has to suit all of these.
 _THREADS = (2, 4, 8, 16)
@@ -21,6 +22,8 @@ _DEQUANTIZE_CYCLES = 2  # for a vector of weights
 _TYPICAL = 128
 _TRANSFORMED_BYTES = 384 << 10  # of a task's patches, which every panel reads again from L2
 _SHARED_COLUMNS = 64  # the fewest that repay transforming a task's patches
+_INTEGER_ROWS, _INTEGER_COLUMNS = 128, 64  # of a task, whose rounded rows then stay in L2
+_UNPACKED_BYTES = 16 << 10  # of 16-bit weights, which stay in L1 while a task's rows pass
 
 
 def typical(*sizes: Index) -> list[int]:
@@ -137,6 +140,33 @@ def gemm_tiling(
     ]
     tiles, panels = min(shapes, key=cycles)
     return GemmTiling(lanes, height, vectors, tiles, panels, _CHUNK, bits)
+
+
+@dataclass(frozen=True)
+class IntegerTiling(_Panels):
+    chunk: int  # depth that is unpacked at a time, or 0 if the codes are read where they lie
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        return (self.height, self.vectors, self.tiles, self.panels, self.chunk)
+
+    @property
+    def scratch(self) -> int:
+        sums = self.tiles * self.panels * self.height
+        return _FLOAT_BYTES * self.panel * (sums + self.chunk // 2)
+
+
+def integer_tiling(arch: str, rows: int, columns: int, *, few_rows: bool) -> IntegerTiling:
+    """The tiling of `fl::integer_gemm`. Its panel depends on `arch` and `columns` alone."""
+    lanes, vectors = float_lanes(arch), _panel_vectors(arch, columns)
+    height = ceil_div(rows, ceil_div(rows, _tile_heights(arch)[vectors]))
+    all_tiles, all_panels = ceil_div(rows, height), ceil_div(columns, lanes * vectors)
+    if few_rows or all_tiles <= 2:
+        return IntegerTiling(lanes, height, vectors, all_tiles, 1, 0)
+    tiles = min(all_tiles, ceil_div(_INTEGER_ROWS, height))
+    panels = min(all_panels, ceil_div(_INTEGER_COLUMNS, lanes * vectors))
+    chunk = _UNPACKED_BYTES // (2 * lanes * vectors) // DEPTH_MULTIPLE * DEPTH_MULTIPLE
+    return IntegerTiling(lanes, height, vectors, tiles, panels, chunk)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,38 @@
+"""What the CPU's int8 and int4 products do to activations."""
+
+import pytest
+import torch
+from torch.export import Dim
+
+import fuseline
+from fuseline.compiler.ops.weight_formats import FORMATS
+from tests.harness import assert_same_bits, compiled
+
+BITS = {"int8": 8.25, "int4": 5}
+
+
+@pytest.mark.parametrize("quantize", BITS)
+@torch.no_grad()
+def test_rows_of_every_kind(quantize):
+    layer, x = torch.nn.Linear(256, 64, bias=False), torch.randn(40, 256)
+    rows = ({0: Dim("rows", max=64)},)
+    program, check = compiled(layer, (x,), "cpu", quantize=quantize, dynamic_shapes=rows)
+    assert program.report.weight_bytes * 8 == BITS[quantize] * layer.weight.numel()
+    for size in (1e-30, 1, 1e30):
+        check(x * size)
+    for count in (1, 2, 7):
+        assert_same_bits(program(x[:count]), program(x)[:count])
+
+    x[3, 200], x[9, 0], x[10] = torch.inf, torch.nan, 0
+    assert check(x)["returned"].isnan().all(1).nonzero().flatten().tolist() == [3, 9]
+
+
+@pytest.mark.parametrize("quantize", BITS)
+@torch.no_grad()
+def test_an_outlier_spares_its_neighbours(quantize):
+    """They are left a hundredth off, where eight bits would round them all to zero."""
+    layer, x = torch.nn.Linear(128, 32, bias=False), torch.randn(8, 128)
+    weight, outlier = FORMATS[quantize].round_trip(layer.weight), torch.zeros(128)
+    outlier[5], x[:, 5] = 1000, 0
+    result = fuseline.compile(layer, (x,), device="cpu", quantize=quantize)(x + outlier)
+    assert (result - (x + outlier) @ weight.T).norm() < 0.01 * (x @ weight.T).norm()
