@@ -69,7 +69,7 @@ struct PairDot {
 #elif defined(__aarch64__) && FL_LANES == 4
     asm("smlal %0.4s, %1.4h, %2.h[0]\n\tsmlal2 %0.4s, %1.8h, %2.h[1]"
         : "+&w"(sums)
-        : "w"(part), "x"(read_vector<int16_t, 2>(a)));
+        : "w"(part), "x"(Integers{*a}));
 #else
     sums += (part << 16 >> 16) * static_cast<int16_t>(*a) + (part >> 16) * (*a >> 16);
 #endif
@@ -141,7 +141,7 @@ struct FastDot {
   static FL_INLINE Integers add(Integers sums, Integers part, const int32_t* a) {
     asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.4b[0]"
         : "+w"(sums)
-        : "w"(part), "w"(read_vector<int16_t, 2>(a)));
+        : "w"(part), "w"(Integers{*a}));
     return sums;
   }
 
