@@ -86,11 +86,11 @@ struct PackedWords {
     const RoundedGroup<Bits>* rows[Height];
     FL_UNROLL for (int m = 0; m < Height; ++m) rows[m] = a[m];
     for (PackedWords b = *this; groups > 0; --groups, b = b.after(1), parts += steps * NV) {
-      b.add(
-          rows,
-          [&](int step, int v) { return read_vector<int32_t, float_lanes>(parts + step * NV + v); },
-          totals);
-      FL_UNROLL for (int m = 0; m < Height; ++m)++ rows[m];
+      const auto part_of = [&](int step, int v) {
+        return read_vector<int32_t, float_lanes>(parts + step * NV + v);
+      };
+      b.add(rows, part_of, totals);
+      FL_UNROLL for (int m = 0; m < Height; ++m) rows[m] += 1;
       asm("" ::: "memory");  // or GCC keeps a second copy of the totals on the stack
     }
   }
@@ -104,7 +104,7 @@ struct PackedWords {
     for (PackedWords b = *this; groups > 0; --groups, b = b.after(1)) {
       b.fetch_ahead();
       b.add(rows, [&](int step, int v) { return b.part(step, v); }, totals);
-      FL_UNROLL for (int m = 0; m < Height; ++m)++ rows[m];
+      FL_UNROLL for (int m = 0; m < Height; ++m) rows[m] += 1;
     }
   }
 };
@@ -125,10 +125,11 @@ __attribute__((noinline)) void multiply_block(const RoundedGroup<Bits>* const (*
                                               const int32_t* words, const S* scales, int64_t panels,
                                               int64_t groups, float* totals, Integers* parts) {
   const PackedWords<Dot, Bits, NV, S> b{words, scales};
-  constexpr int size = MR * b.width, chunk = Chunk / group_size<Bits>,
-                shortest = FewRows ? 1 : MR - 1;
-  for (int64_t i = 0; i < tiles * Panels * size; i += float_lanes)
+  constexpr int size = MR * b.width, chunk = Chunk / group_size<Bits>;
+  constexpr int shortest = FewRows ? 1 : MR - 1;
+  for (int64_t i = 0; i < tiles * Panels * size; i += float_lanes) {
     store_floats(totals + i, Floats{});
+  }
   for (int64_t p = 0; p < panels; ++p) {
     const auto panel = b.after(p * groups);
     if constexpr (chunk == 0) {

@@ -6,6 +6,7 @@ from torch.export import Dim
 
 import fuseline
 from fuseline.compiler.ops.weight_formats import FORMATS
+from tests.cases.case import net
 from tests.harness import assert_same_bits, compiled
 
 BITS = {"int8": 8.25, "int4": 5}
@@ -36,3 +37,12 @@ def test_an_outlier_spares_its_neighbours(quantize):
     outlier[5], x[:, 5] = 1000, 0
     result = fuseline.compile(layer, (x,), device="cpu", quantize=quantize)(x + outlier)
     assert (result - (x + outlier) @ weight.T).norm() < 0.01 * (x @ weight.T).norm()
+
+
+def test_rows_that_are_padded_shifted_or_transposed():
+    def forward(m, x):
+        padded = torch.nn.functional.pad(x[:, :64], (0, 0, 2, 3))
+        return m.linear(padded), m.linear(x[::2, 3:67]), m.linear(x.T)
+
+    model, x = net(forward, linear=torch.nn.Linear(64, 9)), torch.randn(64, 70)
+    compiled(model, (x,), "cpu", quantize="int4")[1](x)

@@ -41,13 +41,10 @@ def write_mxfp4(folder):
     return matrices
 
 
-@pytest.mark.parametrize(
-    ("dtype", "bits", "tolerance"),
-    [(torch.float32, 5, 1e-5), (None, 4.5, 0.03)],
-)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (None, 0.03)])
 @torch.no_grad()
-def test_experts_in_mxfp4(dtype, bits, tolerance, tmp_path):
-    """A scale has the type of the model."""
+def test_experts_in_mxfp4(dtype, tolerance, tmp_path):
+    """A scale has 16 bits, whatever the type of the model."""
     import transformers
 
     matrices = write_mxfp4(tmp_path)
@@ -61,4 +58,4 @@ def test_experts_in_mxfp4(dtype, bits, tolerance, tmp_path):
     experts = sum(x.numel() for x in matrices.values())
     others = (model.num_parameters() - experts) * (dtype or torch.bfloat16).itemsize
     assert lm.report.weight_formats["mxfp4"] == len(matrices)
-    assert 8 * (lm.report.weight_bytes - others) / experts == pytest.approx(bits, abs=0.1)
+    assert 8 * (lm.report.weight_bytes - others) / experts == pytest.approx(4.5, abs=0.1)

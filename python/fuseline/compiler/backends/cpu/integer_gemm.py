@@ -69,11 +69,11 @@ class IntegerGemm(SelectedMatmul):
         return Launch("integer_gemm", self.tiles.arguments, tasks, self.tiles.scratch)
 
 
-def select_integer_gemm(value: Value, a: Value, arch: str, layouts: Layouts) -> Value:
-    """`a` is the product's first operand, in contiguous rows."""
-    _, codes, scales, *others = value.inputs
+def select_integer_gemm(value: Value, arch: str, layouts: Layouts) -> Value:
+    a, codes, scales, *others = value.inputs
     (_, rows, columns), depth, format = value.shape, a.shape[2], format_of(value)
     assert isinstance(format, BlockFormat)
+    a = layouts.ensure(a, lambda x: not x.is_padded and x.has_runs(depth))
     words = depth // format.group * (format.group // 2 + 2)
     rounded = Value(RoundRows(format.bits), (a,), (*a.shape[:2], words), DType.INT32)
     sizes = tiling.typical(rows, columns)

@@ -124,11 +124,11 @@ def select_matmul(value: Value, arch: str, layouts: Layouts, config: KernelConfi
     thin = 1 in (columns, depth) or (rows == 1 and not is_known(others[0]))
     if loops := matmul_as_loops(value, thin=thin and format not in INTEGER_FORMATS):
         return loops
+    if format in INTEGER_FORMATS:
+        return select_integer_gemm(value, arch, layouts)
     a = layouts.ensure(
         a, lambda x: _longest_run(x)[0] != 1 if format is PLAIN else _longest_run(x) == (depth, 1)
     )
-    if format in INTEGER_FORMATS:
-        return select_integer_gemm(value, a, arch, layouts)
     run, step = _longest_run(locate(a))
     sizes = tiling.typical(batches, rows, columns, depth, run)
     task = config if isinstance(config, tiling.Task) else None
