@@ -4,7 +4,7 @@ set(kernel_flags -O2 -ftree-vectorize -ffp-contract=off -fno-math-errno -fno-tra
                  -fno-strict-aliasing -Wno-psabi)
 set(kernel_flags_native -march=native -mprefer-vector-width=512)
 set(kernel_flags_avx2 -march=native -mno-avx512f)
-foreach(part math gemm attention)
+foreach(part math gemm integer_gemm attention)
   set(name cpu_kernels_${part})
   target_compile_options(${name} PRIVATE ${kernel_flags})
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
