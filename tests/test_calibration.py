@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fuseline
@@ -87,31 +88,28 @@ def test_the_users_calls_take_the_place_of_the_example():
 )
 def test_too_little_is_no_worse_than_none(rows):
     weight, fresh = torch.randn(1, 512, WIDTH), related(1000, seed=1)
-    codes = feedback.calibrated_codes(weight, feedback.Activations.of([rows]), INT4)
-    own, plain = (INT4.round_trip(x[0]) for x in (feedback.nudged(weight, codes, INT4), weight))
+    codes = feedback.fit(weight, feedback.Activations.of([rows]), INT4)
+    own, plain = feedback.dequantised(codes, INT4, weight)[0], INT4.round_trip(weight[0])
     exact = fresh @ weight[0].T
     assert error(fresh @ own.T, exact) <= error(fresh @ plain.T, exact)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_plain_rounding_takes_nudged_weights_to_their_codes(dtype):
+def test_the_compiler_finds_the_codes_again(dtype):
     weight = torch.randn(1, 64, 128).to(dtype)
-    codes = feedback.calibrated_codes(weight, feedback.Activations.of([related(400, 0, 128)]), INT4)
-    (plain, scales), (own, own_scales) = (
-        INT4.quantize(x[0]) for x in (weight, feedback.nudged(weight, codes, INT4))
-    )
-    assert own.equal(codes[0].flatten(1)) and own_scales.equal(scales) and not own.equal(plain)
+    codes = feedback.fit(weight, feedback.Activations.of([related(400, 0, 128)]), INT4)
+    found = INT4.quantize(weight[0], feedback.dequantised(codes, INT4, weight)[0])
+    for own, fitted, plain in zip(found, codes, INT4.quantize(weight[0]), strict=True):
+        assert own.equal(fitted[0].flatten(1).to(own.dtype)) and not own.equal(plain)
 
 
 @torch.no_grad()
 def test_an_expert_that_no_token_reached_is_rounded_plainly():
     weight = torch.randn(2, 40, WIDTH)
     seen = feedback.Activations.of([related(300), related(0)])
-    codes = feedback.calibrated_codes(weight, seen, INT4).flatten(2)
-    assert [x.equal(INT4.quantize(y)[0]) for x, y in zip(codes, weight, strict=True)] == [
-        False,
-        True,
-    ]
+    codes = feedback.fit(weight, seen, INT4)[0].flatten(2)
+    reached, other = (x.equal(INT4.quantize(y)[0]) for x, y in zip(codes, weight, strict=True))
+    assert other and not reached
 
 
 @torch.no_grad()
@@ -139,8 +137,8 @@ def test_state_and_the_random_stream_are_left_alone():
 def test_it_is_cached_by_the_weights_and_the_inputs(monkeypatch, tmp_path):
     monkeypatch.delenv("FUSELINE_COMPILE_CACHE")
     monkeypatch.setenv("FUSELINE_CACHE_DIR", str(tmp_path))
-    fits, fit = [], feedback.calibrated_codes
-    monkeypatch.setattr(feedback, "calibrated_codes", lambda *x: fits.append(1) or fit(*x))
+    fits, fit = [], feedback.fit
+    monkeypatch.setattr(feedback, "fit", lambda *x: fits.append(1) or fit(*x))
     model, x = nn.Linear(WIDTH, 40).eval(), related(256)
     first, again = int4(model, x), int4(model, x)
     assert len(fits) == 1 and again.report == first.report
@@ -153,12 +151,79 @@ def test_it_is_cached_by_the_weights_and_the_inputs(monkeypatch, tmp_path):
 
 
 def test_codes_that_harm_the_whole_are_dropped(monkeypatch):
-    fit = feedback.calibrated_codes
-    monkeypatch.setattr(feedback, "calibrated_codes", lambda *x: fit(*x) ^ 1)
+    fit = feedback.fit
+    monkeypatch.setattr(feedback, "fit", lambda *x: (fit(*x)[0] ^ 1, fit(*x)[1]))
     model, x = nn.Linear(WIDTH, 40).eval(), related(256)
     own, plain = int4(model, x), int4(model, x, calibrate=False)
     assert own.report == plain.report
     assert_same_bits(own(x), plain(x))
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.a, self.b = (nn.Parameter(torch.randn(WIDTH, WIDTH) / 10) for _ in range(2))
+        self.column = nn.Parameter(torch.randn(WIDTH, 1))
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_measured"),
+    [
+        (lambda m, x: F.linear(x, m.a) + x @ m.a, True),
+        (lambda m, x: x @ m.column.expand(WIDTH, WIDTH) + x @ m.a, True),
+        (lambda m, x: x @ (m.a @ m.b), False),
+        (lambda m, x: F.linear(x, m.a + m.b @ m.b), False),
+        (lambda m, x: F.linear(x, m.a) + F.linear(x, m.b.triu()), False),
+    ],
+)
+def test_matrices_that_are_shared_or_computed(function, is_measured):
+    model, x = Function(function).eval(), related(256)
+    own, plain = int4(model, x), int4(model, x, calibrate=False)
+    found = error(own(x), model(x))
+    assert found <= error(plain(x), model(x))
+    assert own.report.relative_error == (pytest.approx(found, rel=0.1) if is_measured else None)
+
+
+def test_an_exported_program_brings_its_examples():
+    exported = torch.export.export(nn.Linear(WIDTH, 40).eval(), (related(256),))
+    assert fuseline.compile(exported, device="cpu", quantize="int4").report.calibrated == 1
+
+
+def test_accelerate_takes_calls_as_the_module_does():
+    model, x = nn.Linear(WIDTH, 40).eval(), related(256)
+    own, plain = (
+        fuseline.accelerate(model, max_batch=256, device="cpu", quantize="int4", calibrate=y)
+        for y in ([x], False)
+    )
+    with torch.no_grad():
+        assert error(own(torch.zeros_like(x)), model.bias.expand(256, -1)) < 1e-6
+        assert error(own(x), model(x)) < 0.6 * error(plain(x), model(x))
+
+
+def doubling(m, x):
+    return torch.while_loop(lambda y: y.norm() < 10, lambda y: (y * 2,), (x @ m.a,))
+
+
+@pytest.mark.parametrize(
+    ("make", "x"),
+    [
+        (lambda: Function(doubling), torch.zeros(2, WIDTH)),
+        (lambda: nn.Sequential(nn.Embedding(4, 64), nn.Linear(64, 8)), torch.tensor([9, 9])),
+    ],
+)
+def test_a_placeholder_that_cannot_be_run(device, make, x):
+    model, x = (y.to("cuda" if device == "cuda" else "cpu") for y in (make().eval(), x))
+    with pytest.warns(fuseline.FuselineWarning, match="rounded plainly"):
+        assert "not measured" in str(int4(model, x, device).report)
+
+
+def test_other_devices_keep_their_seeds(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", pytest.fail)
+    assert int4(nn.Linear(WIDTH, 40).eval(), related(256)).report.calibrated
 
 
 def test_new_weights_are_refused():

@@ -42,6 +42,7 @@ def with_related_activations(family, **options):
 @torch.no_grad()
 def test_its_own_text_is_the_default(device, family, options, share):
     model = with_related_activations(family, **options)
+    model.generation_config.update(return_dict_in_generate=True, prompt_lookup_num_tokens=3)
     own, plain = int4(model, device), int4(model, device, calibrate=False)
     assert own.report.calibrated and not plain.report.calibrated
     ours, theirs = (divergence(x, model, text(64)) for x in (own, plain))
@@ -60,6 +61,8 @@ def test_the_users_tokens():
 
 def test_an_encoder_decoder_takes_the_users_sources():
     model = t5(num_layers=1)
+    for x in model.parameters():
+        x.detach().div_(3)  # or its results would be chaos under any rounding
     assert not int4(model).report.calibrated
     assert int4(model, calibrate=[{"input_ids": text(30, batch=4)}]).report.calibrated
     with pytest.raises(FuselineError, match="takes its sources"):

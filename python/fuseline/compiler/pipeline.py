@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from fuseline.compiler import cache
 from fuseline.compiler.assemble import assemble, lower
@@ -90,8 +91,9 @@ def compile_model(
     with compile_turn(), compiling(weights):
         result = cache.recall_or(key, compiled)
     if calibration is not None:
+        findings = calibration.findings_for(result.recipes.values())
         for variant in result.header["variants"]:
-            variant["quantization"] = calibration.findings
+            variant["quantization"] = findings
     result.records = model.records()
     return result.build_kernels()
 
@@ -101,6 +103,9 @@ def compile_with_examples(
 ) -> tuple[ExportedModel, Compiled]:
     exported = export_model(model, examples, settings.dtype, settings.keep_float32)
     calibration = None
+    if isinstance(model, ExportedProgram) and model.example_inputs:
+        own = Example(*model.example_inputs)
+        examples = {name: x if x.args or x.kwargs else own for name, x in examples.items()}
     if format := FORMATS.get(settings.quantize or ""):
         with compile_turn():
             given = format, settings.calibrate, targets[0].gpu

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fuseline import api
+from fuseline.compiler.calibration.examples import as_example
+from fuseline.compiler.frontend.example import Example
 from fuseline.compiler.frontend.export import with_signature_of
 from fuseline.compiler.frontend.pytree_nodes import registering
 from fuseline.compiler.pipeline import Settings
 from fuseline.dropin.axes import Bounds, DynamicAxis, dynamic_axes, dynamic_shapes
-from fuseline.dropin.calls import Call
+from fuseline.dropin.calls import Binder, Call
 from fuseline.errors import FuselineError, FuselineWarning, suggestion
 from fuseline.format.sizes import evaluate
 from fuseline.native.device import resolve_device
@@ -74,6 +76,14 @@ def _bare_forward(model: nn.Module, call: Call) -> nn.Module:
     return model
 
 
+def _calls_like(call: Call, model: nn.Module, given: Sequence[Any]) -> list[Example]:
+    """Those that suit its program. The rest are for another, or for `generate`."""
+    binder = Binder(inspect.signature(model.forward))
+    examples = (as_example(x) for x in given if not isinstance(x, str | list))
+    calls = (binder.bind(tuple(x.args), dict(x.kwargs or {})) for x in examples)
+    return [Example(x.args, x.kwargs) for x in calls if x.signature == call.signature]
+
+
 class Programs:
     """Any thread may `find`. The rest is for one at a time."""
 
@@ -112,7 +122,10 @@ class Programs:
             examples = tree_map_only(Tensor, lambda x: x.detach().to(home, copy=True), given)
             tensors = [x for x in tree_leaves(examples) if isinstance(x, Tensor)]
         options = {**options, "dynamic_shapes": dynamic_shapes(tensors, axes)}
-        program = api.compile(_bare_forward(model(), call), *examples, **options)
+        plain = _bare_forward(model(), call)
+        if isinstance(options.get("calibrate"), list | tuple):
+            options["calibrate"] = _calls_like(call, plain, options["calibrate"]) or True
+        program = api.compile(plain, *examples, **options)
         program._reloader = None  # which keeps some of the weights
         _check_bounds(call, axes, [program])
         if state := [*program.get_state()]:

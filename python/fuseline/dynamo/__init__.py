@@ -23,7 +23,7 @@ from fuseline.compiler.frontend.torch_patches import causal_masks_in_dynamo
 from fuseline.dynamo.results import Results
 from fuseline.errors import FuselineError, FuselineWarning
 
-_OPTIONS = ("freeze", "fallback", "quantize", "calibrate", "tune")
+_OPTIONS = ("freeze", "fallback", "quantize", "tune")
 _MOST_PROGRAMS = 32  # of one graph: its bounds, Python numbers and frozen weights may differ
 _LEAST_BOUND = 16
 
@@ -155,6 +155,7 @@ class _Compiled:
             ([args[n].detach() for n in inputs],),
             device="metal" if device.startswith("mps") else device,
             dynamic_shapes=([dims[n] for n in inputs],) if self._dynamic else None,
+            calibrate=False,  # Frozen weights are constants, and not the model's own.
             **self._options,
         )
         shapes = {n: port.shape for n, port in zip(inputs, program.inputs, strict=True)}

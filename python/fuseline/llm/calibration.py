@@ -1,8 +1,10 @@
 """The text that a language model is calibrated on, and the text that measures its divergence."""
 
+import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -12,7 +14,7 @@ from fuseline.compiler.calibration import Calibration, Samples, calibrated
 from fuseline.compiler.frontend import experts
 from fuseline.compiler.frontend.parameters import Parameters
 from fuseline.compiler.ops.weight_formats import BlockFormat
-from fuseline.errors import FuselineError
+from fuseline.errors import FuselineError, FuselineWarning
 from fuseline.format.flat import Json
 from fuseline.llm import encoders
 from fuseline.llm.limits import text_config
@@ -21,20 +23,21 @@ from fuseline.progress import stage
 _TEXTS, _LENGTH = 32, 128  # that the model samples
 _TRIALS, _SHORT = 4, 48  # further texts, and their length if they are the only ones
 _MOST_TOKENS, _LONGEST = 16_384, 512  # of a user's texts, and of the pieces that they are cut into
-_PLAIN = {"do_sample": True, "num_beams": 1, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
+_KEPT = "bos_token_id", "eos_token_id", "decoder_start_token_id"  # of the checkpoint's settings
 
 
 def _sampled(model: Any, count: int, length: int, **inputs: Any) -> Tensor:
     """From the model's own distribution, with no end."""
-    settings = _PLAIN | {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "pad_token_id": 0}
+    settings = {name: getattr(model.generation_config, name) for name in _KEPT}
+    settings |= {"min_new_tokens": length - 1, "max_new_tokens": length - 1, "pad_token_id": 0}
+    model, config = copy.copy(model), cast(Any, transformers.GenerationConfig)
+    model.generation_config = config(do_sample=True, top_k=0, **settings)
     if not inputs:
         starts = encoders.some_tokens(model, text_config(model).vocab_size, count).mT
         inputs = {"input_ids": starts, "attention_mask": torch.ones_like(starts)}
     generate: Any = transformers.GenerationMixin.generate  # not Whisper's own
     with stage("Sampling text"):
-        text: Tensor = generate(
-            model, **inputs, **settings, min_new_tokens=length - 1, max_new_tokens=length - 1
-        )
+        text: Tensor = generate(model, **inputs)
     return text
 
 
@@ -126,8 +129,16 @@ def calibrate(
     recipe = described, min(max_length, _LONGEST), model.config.to_json_string(), model.dtype
     sample = partial(_samples, model, given, max_length)
     try:
-        return calibrated(parameters, format, gpu, sample, recipe if given else None)
-    except (RuntimeError, IndexError, TypeError, ValueError) as error:
-        raise FuselineError(
-            f"PyTorch cannot run it to calibrate it. {type(error).__name__}: {error}"
-        ) from error
+        found = calibrated(parameters, format, gpu, sample, recipe if given else None)
+    except FuselineError:
+        raise
+    except Exception as error:  # of transformers, or of any operator
+        cause = f"PyTorch cannot run it to calibrate it. {type(error).__name__}: {error}"
+        if not isinstance(given, bool):
+            raise FuselineError(cause) from error
+        if given:
+            warnings.warn(f"{cause}\nIts weights are rounded plainly.", FuselineWarning, 4)
+        return None
+    places = map(parameters.place_of, model.get_decoder().parameters())
+    found.matter = {x.source for x in places if x}  # A text passes no vision tower and no draft.
+    return found

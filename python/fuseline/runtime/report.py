@@ -61,6 +61,8 @@ class Report:
         if self.weight_formats:
             rows["products"] = ", ".join(f"{n} {name}" for name, n in self.weight_formats.items())
         how = f"{self.calibrated} matrices calibrated" if self.calibrated else "rounded plainly"
+        if self.weight_formats.keys() & {"int8", "int4"}:
+            rows["quantisation"] = f"{how}; its cost is not measured"
         if self.kl_divergence is not None:
             rows["quantisation"] = f"{how}; KL divergence {self.kl_divergence:.2g}"
         if self.relative_error is not None:

@@ -1,14 +1,15 @@
 """Calibration: codes that suit what a matrix is multiplied by, and what quantising has cost.
 
 PyTorch runs the model on samples. Each matrix is rounded at its last product, and what follows sees
-the rounded one. The compiler gets weights that are nudged so that plain rounding gives those codes,
-so none of its recipes changes.
+the rounded one. The compiler takes the numbers that the codes stand for through the same recipe as
+the weights, and finds the codes again at its end, so no pass knows of calibration.
 """
 
 import hashlib
 import io
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -25,7 +26,7 @@ from fuseline.compiler.calibration import feedback
 from fuseline.compiler.calibration.feedback import Activations
 from fuseline.compiler.calibration.products import Product, Replacing
 from fuseline.compiler.frontend.parameters import Binding, Parameters
-from fuseline.compiler.ir.weight import Source, digest
+from fuseline.compiler.ir.weight import Source, Weight, digest
 from fuseline.compiler.ops import weight_formats
 from fuseline.compiler.ops.weight_formats import BlockFormat
 from fuseline.format.flat import Json
@@ -44,28 +45,25 @@ class Samples(NamedTuple):
 
 @dataclass
 class Calibration(Mapping[Source, Tensor]):
-    """As a mapping, it has the nudged values of the sources."""
+    """As a mapping, it has the sources as their codes have them."""
 
     parameters: Parameters
     format: BlockFormat
     device: torch.device
-    codes: dict[Binding, Tensor]
+    codes: dict[Binding, feedback.Fitted]
     findings: Json
+    seen: set[Source] = field(default_factory=set)  # as the matrix of a product
+    matter: set[Source] | None = None  # to the findings, if not all do
     _tables: Mapping[Binding, Callable[[], Tensor]] = field(default_factory=dict)
 
     def __getitem__(self, source: Source) -> Tensor:
         whole = self.parameters.values[source]
         if own := [x for x in self.codes if x.source == source]:
-            original = whole.to(self.device).contiguous()
-            whole = original.clone()
+            whole = whole.to(self.device, copy=True)
             for place in own:
                 assert place.view
-                view = original.as_strided(
-                    *place.view[:2], place.view[2] + original.storage_offset()
-                )
-                whole.as_strided(*place.view).copy_(
-                    feedback.nudged(view, self.codes[place], self.format)
-                )
+                view = whole.as_strided(*place.view)
+                view.copy_(feedback.dequantised(self.codes[place], self.format, view))
         return whole
 
     def __iter__(self) -> Iterator[Source]:
@@ -74,10 +72,20 @@ class Calibration(Mapping[Source, Tensor]):
     def __len__(self) -> int:
         return len(self.parameters.values)
 
+    def findings_for(self, recipes: Iterable[Weight]) -> Json:
+        """Without the distance, if a program rounds matrices that PyTorch did not."""
+        matrices = weight_formats.quantised_in(recipes)
+        unseen = {x for each in matrices for x in each.sources if len(x.shape) > 1} - self.seen
+        if self.matter is None:
+            is_whole = not unseen and all(x.sources & self.seen for x in matrices)
+        else:
+            is_whole = not unseen & self.matter
+        return self.findings if is_whole else {"calibrated": len(self.codes)}
+
     def _rounded(self, place: Binding, weight: Tensor) -> Tensor:
         weight = weight.to(self.device)
         if place in self.codes:
-            weight = feedback.nudged(weight, self.codes[place], self.format)
+            return feedback.dequantised(self.codes[place], self.format, weight)
         return torch.stack([self.format.round_trip(x).to(x.dtype) for x in weight])
 
     def _with(self, replace: Callable[[Product], Tensor | None]) -> Replacing:
@@ -102,7 +110,7 @@ class Calibration(Mapping[Source, Tensor]):
             return nullcontext()
         return Replacing(self.parameters, self.device, replace, {})
 
-    def _calibrate(self, samples: Samples) -> None:
+    def _calibrate(self, samples: Samples, shared: set[Source]) -> None:
         left, seen = Counter[Binding](), dict[Binding, Activations]()
         last: tuple[Tensor, Activations] | None = None  # which Q, K and V share
         if not samples.multiplies_once:
@@ -113,15 +121,14 @@ class Calibration(Mapping[Source, Tensor]):
         def replace(product: Product) -> Tensor | None:
             nonlocal last
             place = product.place
-            if place not in self.codes:
+            if place not in self.codes and place.source not in shared:
                 if not (last and last[0] is product.x and product.chosen is None):
                     last = product.x, Activations.of(product.rows(self.device))
                 seen[place] = seen[place].joined(last[1]) if place in seen else last[1]
                 left[place] -= 1
                 if left[place] > 0:
                     return None
-                found = feedback.calibrated_codes(product.weight, seen.pop(place), self.format)
-                self.codes[place] = found.cpu()
+                self.codes[place] = feedback.fit(product.weight, seen.pop(place), self.format)
                 advance(product.weight.numel())
             return self._rounded(place, product.weight)
 
@@ -145,7 +152,12 @@ class Calibration(Mapping[Source, Tensor]):
             original = samples.trial()
         self._tables = {x: partial(self._rounded, x, y) for x, y in weights.items()}
         plain = distance()
-        self._calibrate(samples)
+        sizes = Counter[Source]()
+        for place, x in weights.items():
+            sizes[place.source] += x.numel()
+        self.seen = set(sizes)
+        # A source has one set of values, which cannot serve two views of the same weights.
+        self._calibrate(samples, {x for x, size in sizes.items() if size > math.prod(x.shape)})
         own = distance() if self.codes else plain
         if any(x > plain.get(name, x) for name, x in own.items()):
             own, self.codes = plain, {}
@@ -178,11 +190,12 @@ def _recall(key: str) -> Any:
 def _remember(key: str, found: Calibration) -> None:
     for n, codes in enumerate(found.codes.values()):
         _store(f"{key} {n}", codes)
-    _store(key, (found.findings, [(x.source.name, x.view) for x in found.codes]))
+    places = [(x.source.name, x.view) for x in found.codes]
+    _store(key, (found.findings, places, [x.name for x in found.seen]))
 
 
 def _recalled(key: str, found: Calibration) -> bool:
-    findings, places = _recall(key) or ({}, [])
+    findings, places, seen = _recall(key) or ({}, [], [])
     codes = [_recall(f"{key} {n}") for n in range(len(places))]
     if not findings or any(x is None for x in codes):
         return False
@@ -190,7 +203,7 @@ def _recalled(key: str, found: Calibration) -> bool:
     found.codes = {
         Binding(sources[name], view): x for (name, view), x in zip(places, codes, strict=True)
     }
-    found.findings = findings
+    found.findings, found.seen = findings, {sources[name] for name in seen}
     return True
 
 
@@ -209,7 +222,10 @@ def calibrated(
         return found
     gpus = [found.device] if found.device.type == "cuda" else []
     with torch.no_grad(), torch.random.fork_rng(gpus):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
+        for x in gpus:
+            with torch.cuda.device(x):
+                torch.cuda.manual_seed(0)
         with found.on_device():
             samples = sample()
         found.fit(samples)

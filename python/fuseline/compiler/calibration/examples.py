@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from fuseline.compiler.calibration import Calibration, Samples, calibrated
@@ -24,16 +25,21 @@ Call = tuple[ExportedProgram, list[Any]]
 _TRIALS = 4  # of a user's calls, on which the error is measured
 
 
+def as_example(call: Any) -> Example:
+    if isinstance(call, Example):
+        return call
+    if isinstance(call, Mapping):
+        return Example((), {**call})
+    return Example(call if isinstance(call, tuple) else (call,))
+
+
 def _examples(given: Any, methods: Sequence[str]) -> list[tuple[str, Example]]:
     by_method = given if isinstance(given, Mapping) else {methods[0]: given}
     found = []
     for name, calls in by_method.items():
         if name not in methods:
             raise FuselineError(f"calibrate names '{name}', and the methods are {[*methods]}.")
-        for x in calls:
-            is_example = isinstance(x, Example)
-            parts = ((), x) if isinstance(x, Mapping) else (x if isinstance(x, tuple) else (x,),)
-            found.append((name, x if is_example else Example(*parts)))
+        found += [(name, as_example(x)) for x in calls]
     return found
 
 
@@ -49,8 +55,25 @@ def _run(program: ExportedProgram, arguments: list[Any]) -> Any:
         x.to(node.meta["val"].device) if isinstance(x, Tensor) else x
         for node, x in zip(nodes, given, strict=True)
     )
-    with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
+    gpus = {
+        x.device
+        for x in tree_leaves([y.meta.get("val") for y in program.graph.nodes])
+        if isinstance(x, Tensor) and x.is_cuda
+    }
+    with torch.random.fork_rng(gpus):
         return program.graph_module(*placed)
+
+
+def _refuse_loops(calls: Sequence[Call]) -> None:
+    for program, _ in calls:
+        graphs = (x.graph for x in program.graph_module.modules() if isinstance(x, GraphModule))
+        if any(
+            "while_loop" in str(x.target)
+            for graph in graphs
+            for x in graph.nodes
+            if x.op == "call_function"
+        ):
+            raise FuselineError("its while_loop may not end on an example. Give calibrate calls.")
 
 
 def _relative_error(original: Any, rounded: Any) -> Json:
@@ -77,12 +100,14 @@ def calibrate_on_examples(
         chosen = _examples(given, [*examples]) if is_own else [*examples.items()]
         calls = [_call(model, *x) for x in chosen]
         trials = calls[-_TRIALS:] if is_own else calls
+        if not is_own:
+            _refuse_loops(calls)
         runs = [partial(_run, *x) for x in calls] if given else []
         samples = Samples(runs, lambda: [_run(*x) for x in trials], _relative_error)
         described = [(str(x.graph), y) for x, y in calls]
         recipe = (described, model.narrow_to, model.keep_float32) if given else None
         return calibrated(model.parameters, format, gpu, lambda: samples, recipe)
-    except (RuntimeError, IndexError, TypeError, FuselineError) as error:
+    except Exception as error:  # of any operator, on what may be a placeholder
         cause = f"PyTorch cannot run the model to calibrate it: {error}"
         if is_own:
             raise FuselineError(

@@ -1,7 +1,7 @@
 """Rounding with error feedback (GPTQ): later columns make up for what earlier ones lost.
 
 Frantar et al., "GPTQ", 2022. Columns go in order of their activations' size, on scales that are
-fixed beforehand. Everything has a first axis of matrices, for the experts of a layer.
+searched beforehand. Everything has a first axis of matrices, for the experts of a layer.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fuseline.compiler.ops.weight_formats import BlockFormat
+from fuseline.compiler.ops.weight_formats import BlockFormat, in_16_bits
+
+Fitted = tuple[Tensor, Tensor]  # packed codes and scales, in groups, on the host
 
 _BLOCK = 128  # columns whose errors reach the later ones in one product
 _PIECE = 1 << 27  # weights at a time
@@ -18,12 +20,6 @@ _HELD_OUT = 8  # One row of so many judges the result, and has no part in it.
 _MOST_HELD = 512
 _DAMPING = 0.01  # of the mean variance
 _PRIOR = 0.125  # Columns count as unrelated in so many imaginary rows for each.
-
-
-def extremes(groups: Tensor) -> Tensor:
-    """Where the weights are that decide a group's scales."""
-    ends = torch.cat([groups.argmin(-1, keepdim=True), groups.argmax(-1, keepdim=True)], -1)
-    return torch.zeros_like(groups, dtype=torch.bool).scatter_(-1, ends, True)
 
 
 @dataclass
@@ -36,8 +32,12 @@ class Activations:
 
     @staticmethod
     def of(batches: list[Tensor]) -> "Activations":
-        """From each matrix's rows. The last are held out, as they are the least like the rest."""
-        finite = [x[x.isfinite().all(1)].float() for x in batches]
+        """From each matrix's rows. The last are held out, as they are the least like the rest.
+
+        Rows count alike, whatever their length: an attention sink's would drown all others.
+        """
+        units = (x.float() / x.float().norm(dim=1, keepdim=True) for x in batches)
+        finite = [x[x.isfinite().all(1)] for x in units]
         ends = [len(x) - min(-(-len(x) // _HELD_OUT), _MOST_HELD) for x in finite]
         used, held = zip(*((x[:n], x[n:]) for x, n in zip(finite, ends, strict=True)), strict=True)
         moments = torch.stack([x.mT @ x for x in used])
@@ -54,16 +54,18 @@ class Activations:
         return self.moments.diagonal(0, 1, 2).argsort(descending=True, stable=True)
 
     @cached_property
-    def spread(self) -> Tensor:
-        """`[matrix, i, j]`: how much of an error in the column at place `i` comes off that at `j`.
+    def variances(self) -> Tensor:
+        """With few rows they come to be equal, and to outweigh what columns have in common."""
+        found = self.moments.diagonal(0, 1, 2)
+        prior = _PRIOR * found.shape[1] / self.rows.clamp(min=1)[:, None]
+        return found + prior * found + (_DAMPING + prior) * found.mean(1, keepdim=True)
 
-        With few rows, or none, it comes to plain rounding.
-        """
+    @cached_property
+    def spread(self) -> Tensor:
+        """`[matrix, i, j]`: how much of an error in the `i`th column comes off the `j`th."""
         depth, backward = self.moments.shape[1], self.order.flip(1)
         moments = torch.stack([x[n][:, n] for x, n in zip(self.moments, backward, strict=True)])
-        variances = moments.diagonal(0, 1, 2)
-        prior = _PRIOR * depth / self.rows.clamp(min=1)[:, None]
-        variances += prior * variances + (_DAMPING + prior) * variances.mean(1, keepdim=True)
+        moments.diagonal(0, 1, 2).copy_(self.variances.gather(1, backward))
         factor, failed = torch.linalg.cholesky_ex(moments)
         unit = torch.eye(depth, device=moments.device)
         factor = factor.flip(1, 2).where((failed == 0)[:, None, None], unit)
@@ -72,56 +74,52 @@ class Activations:
         return spread
 
 
-def _fed_back(weight: Tensor, seen: Activations, format: BlockFormat) -> Tensor:
-    """The codes of `weight[matrix, N, K]`, in groups."""
-    groups, scales = format.grouped(weight)
-    plain, depth = format.nearest(groups, scales), weight.shape[2]
+def _fed_back(weight: Tensor, seen: Activations, format: BlockFormat) -> Fitted:
+    groups, reaching = format.grouped(weight)
+    plain, depth = format.nearest(groups, reaching), weight.shape[2]
+    worth = format.in_groups(seen.variances)[:, None]
+    scales = format.best_scales(groups, weight.dtype, groups, worth)
     each, order = torch.arange(len(weight), device=weight.device)[:, None], seen.order
 
     def by_place(x: Tensor) -> Tensor:
         """`[place, matrix, N, 1]`"""
         return x.flatten(2).mT[each, order].transpose(0, 1)[..., None].contiguous()
 
-    left, codes, is_fixed = by_place(groups), by_place(plain), by_place(extremes(groups))
-    spread = seen.spread.permute(1, 2, 0)[..., None, None]
+    left = by_place(groups - format.number(torch.zeros_like(plain), scales))
+    codes, spread = torch.empty_like(left), seen.spread.permute(1, 2, 0)[..., None, None]
     for start in range(0, depth, _BLOCK):
         end = min(start + _BLOCK, depth)
-        own = scales.transpose(1, 2)[each, order[:, start:end] // format.group].transpose(0, 1)
-        for n, scale in enumerate(own, start):
-            torch.where(is_fixed[n], codes[n], format.nearest(left[n], scale), out=codes[n])
-            left[n] -= format.number(codes[n], scale)
-            left[n + 1 : end].addcmul_(spread[n, n + 1 : end], left[n], value=-1)
+        steps = scales[..., :1].transpose(1, 2)[each, order[:, start:end] // format.group]
+        columns = zip(left[start:end], codes[start:end], steps.transpose(0, 1), strict=True)
+        for n, (x, code, step) in enumerate(columns, start):
+            torch.div(x, step, out=code).round_().clamp_(*format.code_range)
+            x.addcmul_(code, step, value=-1)
+            left[n + 1 : end].addcmul_(spread[n, n + 1 : end], x, value=-1)
         errors, later = (x[..., 0].transpose(0, 1) for x in (left[start:end], left[end:]))
         later.baddbmm_(seen.spread[:, start:end, end:].mT, errors, alpha=-1)
 
     fed = plain.flatten(2).mT.clone()
     fed[each, order] = codes[..., 0].transpose(0, 1)
-    both = fed.mT.reshape(plain.shape), plain
-    ours, theirs = (
-        ((format.number(x, scales) - groups).flatten(2)[..., :depth] @ seen.held.mT).norm(
-            dim=(1, 2)
-        )
-        for x in both
-    )
-    return torch.where((ours < theirs)[:, None, None, None], *both)
+    both = (fed.mT.reshape(plain.shape), scales), (plain, reaching)
+    losses = ((format.number(*x) - groups).flatten(2)[..., :depth] for x in both)
+    ours, theirs = ((x @ seen.held.mT).norm(dim=(1, 2))[:, None, None, None] for x in losses)
+    codes, scales = (torch.where(ours < theirs, *x) for x in zip(*both, strict=True))
+    return format.packed(codes).cpu(), scales.to(in_16_bits(weight.dtype)).cpu()
 
 
-def calibrated_codes(weight: Tensor, seen: Activations, format: BlockFormat) -> Tensor:
-    """Packed. A matrix gets plain rounding's unless the others are better on the held rows."""
+def fit(weight: Tensor, seen: Activations, format: BlockFormat) -> Fitted:
+    """Each of `weight[matrix, N, K]` is rounded plainly unless that is worse on the held rows."""
     pieces = weight.split(max(_PIECE // (len(weight) * weight.shape[2]), 1), 1)
-    device = seen.moments.device
-    return torch.cat([format.packed(_fed_back(x.to(device), seen, format)) for x in pieces], 1)
+    found = (_fed_back(x.to(seen.moments.device), seen, format) for x in pieces)
+    codes, scales = (torch.cat(x, 1) for x in zip(*found, strict=True))
+    return codes, scales
 
 
-def nudged(weight: Tensor, codes: Tensor, format: BlockFormat) -> Tensor:
-    """The weight that plain rounding takes to these codes. The extremes stay, and so the scales."""
-
-    def piece(rows: Tensor, own: Tensor) -> Tensor:
-        groups, scales = format.grouped(rows)
-        moved = format.number(format.unpacked(own.to(rows.device)), scales)
-        moved = moved.clamp(groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True))
-        whole = groups.where(extremes(groups), moved).flatten(2)
-        return whole[..., : rows.shape[2]].to(rows.dtype)
-
-    step = max(_PIECE // 8 // (len(weight) * weight.shape[2]), 1)
-    return torch.cat([*map(piece, weight.split(step, 1), codes.split(step, 1))], 1)
+def dequantised(fitted: Fitted, format: BlockFormat, like: Tensor) -> Tensor:
+    result, step = torch.empty_like(like), max(_PIECE // 8 // (len(like) * like.shape[2]), 1)
+    for rows, codes, scales in zip(*(x.split(step, 1) for x in (result, *fitted)), strict=True):
+        numbers = format.number(
+            format.unpacked(codes.to(like.device)), scales.to(like.device).float()
+        )
+        rows.copy_(numbers.flatten(2)[..., : like.shape[2]])
+    return result

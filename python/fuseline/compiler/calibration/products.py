@@ -34,6 +34,13 @@ class Product(NamedTuple):
         return [x[self.chosen.to(device) == n] for n in range(len(self.weight))]
 
 
+def _check_rows(*operands: Tensor) -> None:
+    """An example may be a placeholder, and a bad index would leave a GPU unusable."""
+    ids, table = sorted(operands, key=torch.is_floating_point)
+    if ids.numel() and not 0 <= ids.min() <= ids.max() < len(table):
+        raise IndexError("an input is not a row of its embedding.")
+
+
 class Replacing(TorchFunctionMode):
     """Each product runs on `device`, with the weight that `replace` gives it, if it gives one.
 
@@ -60,7 +67,8 @@ class Replacing(TorchFunctionMode):
             weight = self._replace(product)
             if weight is not None:
                 return self._multiplied(func, name, [*args], kwargs, weight)
-        if name == "embedding":
+        if name == "embedding" and len(args) > 1:
+            _check_rows(*args[:2])
             args = [self._table(x) for x in args]
         result = func(*args, **kwargs)
         if name in ("to", "_to_copy") and self._parameters.place_of(args[0]):

@@ -35,7 +35,7 @@ def on_any_device(function: Function) -> Function:
 
 
 def on_calibrated_weights(function: Function) -> Function:
-    """Marks a transform that rounds. It gets the values that calibration has nudged, if any."""
+    """Marks a transform that rounds. After its arguments it gets the calibrated weight, if any."""
     _rounding.add(function)
     return function
 
@@ -188,8 +188,9 @@ class Weights:
     def apply(self, transform: Transform) -> Any:
         if transform in self._recent:
             return self._recent[transform]
-        given = self.calibrated if self.calibrated and transform.function in _rounding else self
-        args = tree_map_only(Weight, given.evaluate, transform.args)
+        args = tree_map_only(Weight, self.evaluate, transform.args)
+        if self.calibrated and transform.function in _rounding:
+            args = *args, self.calibrated.evaluate(transform.args[0])
         tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
         is_heavy = transform.function in _exact and sum(map(Tensor.numel, tensors)) >= _WORTH_A_GPU
         spare = self.gpu if self.gpu and is_heavy else "cpu"

@@ -1,6 +1,8 @@
 """How the matrix of a product is stored: as it is, or as codes in groups that share a scale."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -11,10 +13,17 @@ from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Index, upper
 from fuseline.compiler.ir.scalar import Scalar
-from fuseline.compiler.ir.weight import Transform, Weight, on_any_device, on_calibrated_weights
+from fuseline.compiler.ir.weight import (
+    Derived,
+    Transform,
+    Weight,
+    on_any_device,
+    on_calibrated_weights,
+)
 from fuseline.errors import FuselineError
 
 DEPTH_MULTIPLE = 64  # to which a quantised matrix is padded with zeros
+_CLIPS = 0, 0.04, 0.08  # of a group's span, that calibration may cut from each end
 _PIECE = 1 << 22  # weights quantised at a time, which keeps their float32 copies small
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _GLANCE = 16  # rows, which rule nearly any other matrix out
@@ -58,24 +67,58 @@ class BlockFormat(WeightFormat):
     def bits(self) -> int:
         return 8 // self.codes_per_byte
 
+    @property
+    def code_range(self) -> tuple[int, int]:
+        return (-127, 127) if self.code_type.is_signed else (0, 2**self.bits - 1)
+
     def column(self, part: str, k: Index) -> Index:
         if part == "scales":
             return k // self.group * self.scales_per_group
         return k // self.codes_per_byte
 
-    def quantize(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """The codes and the scales."""
-        parts = []
-        for rows in weight.detach().split(max(_PIECE // weight.shape[1], 1)):
-            groups, scales = self.grouped(rows)
-            parts.append((self.packed(self.nearest(groups, scales)), scales.to(weight.dtype)))
+    def quantize(self, weight: Tensor, fitted: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The codes and the scales. A row takes the codes of its `fitted` one, if that has any."""
+        parts, step = [], max(_PIECE // weight.shape[1], 1)
+        for start in range(0, max(len(weight), 1), step):
+            groups, scales = self.grouped(weight.detach()[start : start + step])
+            codes = self.nearest(groups, scales)
+            if fitted is not None:
+                codes, scales = self._preferring(
+                    fitted[start : start + step], groups, codes, scales
+                )
+            parts.append((self.packed(codes), scales.to(weight.dtype)))
         codes, scales = (torch.cat(each).flatten(1) for each in zip(*parts, strict=True))
         return codes, scales
 
+    def _preferring(self, fitted: Tensor, groups: Tensor, *plain: Tensor) -> list[Tensor]:
+        """A row that was transposed or mixed with others since it was fitted lies between codes."""
+        moved, counts = self.in_groups(fitted), self.in_groups(torch.ones_like(fitted[0]))
+        scales = self.best_scales(groups, fitted.dtype, moved, counts)
+        own = self.nearest(moved, scales), scales
+        gaps = self.number(*own) - moved, self.number(*plain) - groups
+        ours, theirs = ((x * counts).norm(dim=(1, 2), keepdim=True) for x in gaps)
+        return [x.where(ours < theirs / 3, y) for x, y in zip(own, plain, strict=True)]
+
+    def best_scales(self, groups: Tensor, dtype: torch.dtype, x: Tensor, worth: Tensor) -> Tensor:
+        """Of a few that clip each group a little, those that lose the least of `x`."""
+        least, greatest = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+        span, tried, losses = greatest - least, [], []
+        for low, high in product(_CLIPS, repeat=2):
+            scales = self._scales(least + low * span, greatest - high * span, in_16_bits(dtype))
+            gaps = self.number(self.nearest(x, scales), scales).sub_(x)
+            losses.append(gaps.square_().mul_(worth).sum(-1, keepdim=True))
+            tried.append(scales)
+        best = torch.stack(losses).min(0, keepdim=True).indices
+        return torch.stack(tried).take_along_dim(best, 0)[0]
+
+    def in_groups(self, x: Tensor) -> Tensor:
+        """Along the last axis, padded with zeros, in float32."""
+        padded = torch.nn.functional.pad(x, (0, -x.shape[-1] % DEPTH_MULTIPLE))
+        return torch.unflatten(padded.float(), -1, (-1, self.group))
+
     def grouped(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """The groups along the last axis and their scales, in float32. Those go by the extremes."""
-        padded = torch.nn.functional.pad(weight, (0, -weight.shape[-1] % DEPTH_MULTIPLE))
-        groups = padded.float().unflatten(-1, (-1, self.group))
+        """The groups, and the scales that reach their extremes."""
+        groups = self.in_groups(weight)
         least, greatest = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
         if not (greatest - least).isfinite().all():
             raise FuselineError("a weight that holds an infinity or a NaN cannot be quantised.")
@@ -121,9 +164,21 @@ class BlockFormat(WeightFormat):
 
 @on_any_device
 @on_calibrated_weights
-def _quantize(weight: Tensor, name: str) -> list[Tensor]:
-    parts = (FORMATS.get(name) or MXFP4).quantize(weight.flatten(0, 1))
+def _quantize(weight: Tensor, name: str, *fitted: Tensor) -> list[Tensor]:
+    parts = (FORMATS.get(name) or MXFP4).quantize(*(x.flatten(0, 1) for x in (weight, *fitted)))
     return [part.unflatten(0, weight.shape[:2]) for part in parts]
+
+
+def quantised_in(recipes: Iterable[Weight]) -> set[Weight]:
+    """The matrices that these round to one of `FORMATS`."""
+    found, seen, left = set[Weight](), set[Weight](), [*recipes]
+    while left:
+        if isinstance(x := left.pop(), Derived) and x not in seen:
+            seen.add(x)
+            left += x.transform.operands
+            if x.transform.function is _quantize and x.transform.args[1] in FORMATS:
+                found.add(x.transform.args[0])
+    return found
 
 
 def in_16_bits(dtype: torch.dtype) -> torch.dtype:
@@ -145,7 +200,7 @@ class _Symmetric(BlockFormat):
         return code * at(scales, 0, n, self.column("scales", k))
 
     def nearest(self, x: Tensor, scales: Tensor) -> Tensor:
-        return (x / scales).round_().clamp_(-127, 127)
+        return (x / scales).round_().clamp_(*self.code_range)
 
     def number(self, codes: Tensor, scales: Tensor) -> Tensor:
         return codes * scales
@@ -163,7 +218,7 @@ class _Nibbles(BlockFormat):
         return code * at(scales, 0, n, group) + at(scales, 0, n, group + 1)
 
     def nearest(self, x: Tensor, scales: Tensor) -> Tensor:
-        return (x - scales[..., 1:]).div_(scales[..., :1]).round_().clamp_(0, 15)
+        return (x - scales[..., 1:]).div_(scales[..., :1]).round_().clamp_(*self.code_range)
 
     def number(self, codes: Tensor, scales: Tensor) -> Tensor:
         return codes * scales[..., :1] + scales[..., 1:]
