@@ -32,7 +32,7 @@ def case(request):
             exports[key] = export_model(model, examples, *options)
         return exports[key]
 
-    with mock.patch("fuseline.compiler.frontend.capture.export_model", export_once):
+    with mock.patch("fuseline.compiler.pipeline.export_model", export_once):
         yield request.param
 
 

@@ -19,7 +19,7 @@ ids = numpy.load("ids.npy")
 numpy.savez("replies.npz", lm.generate(ids, 60), lm.generate(ids, 60, temperature=0.8, seed=3))
 assert "torch" not in sys.modules and "transformers" not in sys.modules
 """
-# A weight and its share of its group's float32 scale, and for int4 of its offset.
+# A weight and its share of its group's scale in at most float32, and for int4 of its offset.
 QUANTIZED_BYTES = {"int8": 1 + 4 / 64, "int4": 0.5 + 8 / 32}
 
 
