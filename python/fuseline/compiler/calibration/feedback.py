@@ -1,7 +1,7 @@
 """Rounding with error feedback (GPTQ): later columns make up for what earlier ones lost.
 
-Frantar et al., "GPTQ", 2022. Columns go in order of their activations' size, on scales that are
-searched beforehand. Everything has a first axis of matrices, for the experts of a layer.
+Columns go in order of their activations' size, on scales that are searched beforehand. Everything
+has a first axis of matrices, for the experts of a layer.
 """
 
 from dataclasses import dataclass
