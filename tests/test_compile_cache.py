@@ -21,8 +21,8 @@ def compiles(monkeypatch):
     """It gets an entry for each compile that the cache did not serve."""
     stored, made, plain = {}, [], pipeline.compile_module
     monkeypatch.delenv("FUSELINE_COMPILE_CACHE")
-    monkeypatch.setattr("fuseline._native.find_in_cache", stored.get)
-    monkeypatch.setattr("fuseline._native.store_in_cache", stored.__setitem__)
+    monkeypatch.setattr("fuseline._native.find_in_cache", lambda key, **_: stored.get(key))
+    monkeypatch.setattr("fuseline._native.store_in_cache", lambda *x, **_: stored.update([x]))
     monkeypatch.setattr(pipeline, "compile_module", lambda *x: made.append(x) or plain(*x))
     with torch.no_grad():
         yield made

@@ -185,6 +185,10 @@ class Target:
             self.chosen[template_under(selected)] = config
         return selected
 
+    def select_together(self, graphs: Sequence[Graph]) -> None:
+        for graph in graphs:
+            self.select_all(graph)
+
     def select_all(self, graph: Graph) -> None:
         while any(_awaits_kernel(value) for value in graph.nodes()):
             graph.transform(lambda value: self.select(value) if _awaits_kernel(value) else None)
@@ -222,8 +226,7 @@ class Target:
             graph.transform(self._settled)
         everything = [x for graph in graphs for x in graph.with_bodies()]
         self.find_shared_weights(everything)
-        for graph in everything:
-            self.select_all(graph)
+        self.select_together(everything)
         for graph in everything:
             self.layouts.share(graph)
         return [self.steps(graph, {}) for graph in graphs]

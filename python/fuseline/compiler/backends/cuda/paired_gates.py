@@ -3,6 +3,7 @@
 Its two operands are half a row apart, in different tiles. So the weight's rows are interleaved.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -49,7 +50,9 @@ def _interleaved(x: Tensor, axis: int) -> Tensor:
     return torch.stack(x.chunk(2, axis), axis + 1).flatten(axis, axis + 1)
 
 
-def pair_gates(graph: Graph, products: Products, chosen: Chosen) -> None:
+def pair_gates(graphs: Sequence[Graph], products: Products, chosen: Chosen) -> None:
+    """In all the graphs of a module at once, as they must agree on a weight that they share."""
+
     def suits(x: Value) -> bool:
         if not isinstance(x.op, Matmul) or not all(map(is_known, x.inputs[1:])):
             return False
@@ -68,7 +71,11 @@ def pair_gates(graph: Graph, products: Products, chosen: Chosen) -> None:
         x.inputs = x.inputs[0], *map(interleaved, x.inputs[1:])
         return loop(x.shape, x.dtype, lambda i, m, n: at(x, i, m, n % half * 2 + n // half))
 
-    users = graph.users()
+    users: dict[Value, list[Value | None]] = {}
+    for graph in graphs:
+        for x, own in replace(graph, shared=frozenset()).users().items():
+            users.setdefault(x, []).extend(own)
     gated = {*filter(suits, users)}
     gated -= at_odds(dict.fromkeys(gated), users)
-    graph.transform(paired)
+    for graph in graphs:
+        graph.transform(paired)

@@ -138,9 +138,12 @@ class CudaTarget(Target):
     def find_shared_weights(self, graphs: Sequence[Graph]) -> None:
         self._products.find_shared_weights(graphs)
 
+    def select_together(self, graphs: Sequence[Graph]) -> None:
+        pair_gates(graphs, self._products, self.chosen)
+        super().select_together(graphs)
+
     def select_all(self, graph: Graph) -> None:
         join_summed_products(graph, self._in_tiles)
-        pair_gates(graph, self._products, self.chosen)
         fold_norms(graph, self._products, self.chosen)
         super().select_all(graph)
         graph.transform(self._products.realign_rows)
