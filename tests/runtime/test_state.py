@@ -1,6 +1,7 @@
 """State that is read, replaced and copied, and what a failed or interrupted call leaves of it."""
 
 import copy
+import itertools
 import pickle
 import signal
 from collections import namedtuple
@@ -221,13 +222,11 @@ def signals(handler):
 
 def test_a_handler_runs_during_a_long_call_and_stops_it_only_by_raising():
     program, x, (begun, ended) = long_call(20_000)
-    during = []
+    calls = itertools.count(1)  # in one step, as a handler may interrupt another
 
     def handler(*_):
-        if begun[0]:
-            during.append(True)
-            if len(during) == 3:
-                raise KeyboardInterrupt
+        if begun[0] and next(calls) == 3:
+            raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt), signals(handler):
         program.run([x], [begun, ended])
