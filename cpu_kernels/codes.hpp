@@ -1,25 +1,25 @@
 // Weights under the float GEMM whose codes are small floats. A panel is
-// codes[depth * Bits / 8][width], with a row of scales for each group of k. Where two codes share a
-// byte, the even k is in the low nibble. `Code` says how a format's codes become numbers.
+// codes[depth * bits / 8][width]. Where two codes share a byte, the even k is in the low nibble.
 //
-// A few rows of A are multiplied by the codes themselves, and each group's sums are scaled once.
+// A few rows of A are multiplied by the codes themselves, and each run's sums are scaled once.
 // Many rows repay turning the codes into floats first.
 #pragma once
 
-#include "tile.hpp"
+#include "formats.hpp"
 
 namespace fl {
 
+// `number(at, i)` is code i of each byte of a vector, in `unit`s.
 template <int Bits>
 struct Code;
 
-// MXFP4
+// e2m1
 template <>
 struct Code<4> {
-  static constexpr int group = 32;
+  static constexpr float unit = 1;
 
-  // The low nibbles as e2m1 numbers.
-  static FL_INLINE Floats number(Integers bytes) {
+  static FL_INLINE Floats number(const uint8_t* at, int i) {
+    const Integers bytes = to_vector(load_lanes<float_lanes>(at)) >> 4 * i;
 #if defined(__AVX512F__) && FL_LANES == 16
     // A permutation reads only four bits of each index, so it masks and converts at once.
     const Floats table = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
@@ -34,45 +34,48 @@ struct Code<4> {
   }
 };
 
-// A position in a panel of NV vectors, at the start of a group.
-template <int Bits, int NV, class S>
+// e4m3. At the low end of a half's exponent, its bits are its value over 256.
+template <>
+struct Code<8> {
+  static constexpr float unit = 256;
+
+  static FL_INLINE Floats number(const uint8_t* at, int /*i*/) {
+    Vector<int16_t, float_lanes> wide;
+#if defined(__AVX2__) && FL_LANES >= 8 && FL_LANES <= FL_REGISTER_LANES
+    Floats x;
+    asm("vpmovsxbw %1, %0" : "=v"(wide) : "m"(*reinterpret_cast<const char (*)[float_lanes]>(at)));
+    asm("vcvtph2ps %1, %0" : "=v"(x) : "v"(wide << 7 & ~0x4000));
+    return x;
+#else
+    wide = __builtin_convertvector(read_vector<int8_t, float_lanes>(at), decltype(wide));
+    return finite_halves(__builtin_convertvector(wide, Integers) * (1 << 23) & ~0x40000000);
+#endif
+  }
+};
+
+// A position in a panel of NV vectors, at the start of a run.
+template <class F, int NV, class S>
 struct Codes {
-  static constexpr int width = NV * float_lanes, group = Code<Bits>::group;
-  static constexpr int per_byte = 8 / Bits, code_rows = group / per_byte;
+  static constexpr int width = NV * float_lanes, run = least(F::group, 64), per_byte = 8 / F::bits;
+  static_assert(!F::has_offsets);
 
   const uint8_t* codes;
-  const S* scales;
-
-  FL_INLINE Codes after(int64_t k) const {
-    return {codes + k / group * code_rows * width, scales + k / group * width};
-  }
-
-  // The bytes in `row` from column n. Reading a row also asks for one further on.
-  FL_INLINE Integers bytes(int row, int n) const {
-    const uint8_t* at = codes + row * width + n;
-    if (n % cache_line == 0) __builtin_prefetch(at + lookahead);
-    return to_vector(load_lanes<float_lanes>(at));
-  }
-
-  FL_INLINE Floats scale(int n) const { return load_floats(scales + n); }
-
-  FL_INLINE void prefetch_scales() const {
-    prefetch<width>(after(round_up(lookahead / width * per_byte, group)).scales);
-  }
+  Scales<F, width, S> scales;
+  int64_t start;
 
   // Writes the next `length` k as floats[length][width].
   __attribute__((noinline)) void dequantize(int64_t length, float* floats) const {
-    for (int64_t k = 0; k < length; k += group) {
-      const Codes b = after(k);
-      b.prefetch_scales();
-      Floats scale[NV];
-      FL_UNROLL for (int v = 0; v < NV; ++v) scale[v] = b.scale(v * float_lanes);
-      for (int row = 0; row < code_rows; ++row, floats += per_byte * width) {
+    for (int64_t k = start; k < start + length; k += run) {
+      prefetch_scales(k);
+      Floats own[NV];
+      FL_UNROLL for (int v = 0; v < NV; ++v) own[v] = scale(k, v * float_lanes);
+      const uint8_t* row = row_of(k);
+      for (int j = 0; j < run; j += per_byte, row += width, floats += per_byte * width) {
+        prefetch<width>(row + lookahead);
         FL_UNROLL for (int v = 0; v < NV; ++v) {
-          const Integers bytes = b.bytes(row, v * float_lanes);
           FL_UNROLL for (int i = 0; i < per_byte; ++i) {
-            const Floats number = Code<Bits>::number(bytes >> i * Bits);
-            store_floats(floats + i * width + v * float_lanes, number * scale[v]);
+            const Floats number = Code<F::bits>::number(row + v * float_lanes, i);
+            store_floats(floats + i * width + v * float_lanes, number * own[v]);
           }
         }
       }
@@ -85,35 +88,48 @@ struct Codes {
   __attribute__((noinline)) void multiply(const float* const* a, int64_t length, float* sums,
                                           bool first) const {
     for (int i = 0; first && i < Height * width; i += float_lanes) store_floats(sums + i, Floats{});
-    for (int64_t k = 0; k < length; k += group) {
+    for (int64_t k = 0; k < length; k += run) {
       const float* rows[Height];
       FL_UNROLL for (int m = 0; m < Height; ++m) rows[m] = a[m] + k;
-      after(k).prefetch_scales();
-      after(k).add_scaled(rows, sums);
+      prefetch_scales(start + k);
+      add_scaled(start + k, rows, sums);
     }
   }
 
  private:
+  FL_INLINE const uint8_t* row_of(uint64_t k) const { return codes + k / per_byte * width; }
+  FL_INLINE Floats scale(int64_t k, int n) const {
+    return scales.scale(k, n) * Code<F::bits>::unit;
+  }
+
+  FL_INLINE void prefetch_scales(int64_t k) const {
+    scales.prefetch(k + round_up(lookahead / width * per_byte, F::group));
+  }
+
   template <int Height>
-  FL_INLINE void add_scaled(const float* (&a)[Height], float* sums) const {
+  FL_INLINE void add_scaled(int64_t k, const float* (&a)[Height], float* sums) const {
     Tile<Height, NV> tile;
-    for (int k = 0; k < group; ++k) {
-      Floats row[NV];
-      FL_UNROLL for (int v = 0; v < NV; ++v) {
-        row[v] = Code<Bits>::number(bytes(k / per_byte, v * float_lanes) >> k % per_byte * Bits);
+    const uint8_t* row = row_of(k);
+    for (int j = 0; j < run; j += per_byte, row += width) {
+      prefetch<width>(row + lookahead);
+      FL_UNROLL for (int i = 0; i < per_byte; ++i) {
+        Floats numbers[NV];
+        FL_UNROLL for (int v = 0; v < NV; ++v) {
+          numbers[v] = Code<F::bits>::number(row + v * float_lanes, i);
+        }
+        tile.add([&](int m) { return a[m][j + i]; }, numbers);
       }
-      tile.add([&](int m) { return a[m][k]; }, row);
     }
     tile.each([&](Floats& sum, int m, int n) {
       float* const total = sums + m * width + n;
-      store_floats(total, multiply_add(sum, scale(n), load_floats(total)));
+      store_floats(total, multiply_add(sum, scale(k, n), load_floats(total)));
     });
   }
 };
 
-template <int Bits, int NV, class S>
-FL_INLINE Codes<Bits, NV, S> codes_at(const uint8_t* codes, const S* scales) {
-  return {codes, scales};
+template <class F, int NV, class S>
+FL_INLINE Codes<F, NV, S> codes_at(const uint8_t* codes, const S* scales, int64_t k) {
+  return {codes, {scales}, k};
 }
 
 }  // namespace fl

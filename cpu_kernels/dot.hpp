@@ -1,14 +1,15 @@
 // Each instruction set's way to multiply integer codes by 16-bit activations. The sums are exact,
 // so all ways give the same bits.
 //
-// A lane of a vector of weights is a word of one column: four consecutive int8 codes, or eight of
-// int4. A group is multiplied in steps. Each takes a `part` of such a vector and one word of
+// A lane of a vector of weights is a word of one column: four consecutive int8 codes, or eight
+// nibbles. A run is multiplied in steps. Each takes a `part` of such a vector and one word of
 // activations, which stands for two of them:
-//   part<Bits>(words, step)   what to multiply by, from the group's vector number row<Bits>(step)
+//   part<Bits>(row, step)     what to multiply by, where row(n) is the run's vector number n
 //   add(sums, part, a)        adds the products with the activations in the word at `a`
 //   first(part, a)            the same, to sums of zero
 //   arrange<Bits>(x)          eight consecutive activations, in the order of their steps
-//   in_bytes                  whether a group has all high bytes first, and then the low ones
+//   in_bytes                  whether a run has all high bytes first, and then the low ones, for
+//                             which the steps start again
 #pragma once
 
 #include "tile.hpp"
@@ -22,28 +23,25 @@ namespace fl {
 using Shorts = Vector<int16_t, 2 * float_lanes>;
 using EightShorts = Vector<int16_t, 8>;
 
-// Activations that share a step, and weights that share a scale.
-template <int Bits>
-inline constexpr int group_size = Bits == 8 ? 64 : 32;
-
 // A step has a code from each half of a word, widened to 16 bits.
 struct PairDot {
   static constexpr bool in_bytes = false;
 
-  template <int Bits>
-  static constexpr int row(int step) {
-    return step / (16 / Bits);
-  }
-
-  template <int Bits>
-  static FL_INLINE Integers part(Integers words, int step) {
+  template <int Bits, class Row>
+  static FL_INLINE Integers part(Row row, int step) {
     using Unsigned = Vector<uint16_t, 2 * float_lanes>;
-    const auto halves = reinterpret_cast<Unsigned>(words);
+    const int first = Bits == 6 ? step / 8 * 3 + step / 4 % 2 : step / (16 / Bits);
+    const auto halves = reinterpret_cast<Unsigned>(row(first));
     Shorts x;
     if constexpr (Bits == 8) {
       x = reinterpret_cast<Shorts>(step % 2 == 0 ? halves << 8 : halves) >> 8;
     } else {
       x = reinterpret_cast<Shorts>(step % 4 == 3 ? halves >> 12 : halves >> step % 4 * 4 & 15);
+    }
+    if constexpr (Bits == 6) {
+      const auto high = reinterpret_cast<Unsigned>(row(step / 8 * 3 + 2));
+      const int place = step / 2 % 2 * 8 + step / 4 % 2 * 4 + step % 2 * 2;
+      x |= reinterpret_cast<Shorts>((place < 4 ? high << (4 - place) : high >> (place - 4)) & 48);
     }
 #if defined(__aarch64__) && FL_LANES == 4
     x = __builtin_shufflevector(x, x, 0, 2, 4, 6, 1, 3, 5, 7);
@@ -121,16 +119,16 @@ struct FastDot : PairDot {
 struct FastDot {
   static constexpr bool in_bytes = true;
 
-  template <int Bits>
-  static constexpr int row(int step) {
-    return step % (group_size<Bits> / 4) / (8 / Bits);
-  }
-
-  template <int Bits>
-  static FL_INLINE Integers part(Integers words, int step) {
-    if constexpr (Bits == 8) return words;
-    const auto bytes = reinterpret_cast<Vector<uint8_t, 16> >(words);
-    return reinterpret_cast<Integers>(step % 2 == 0 ? bytes & 15 : bytes >> 4);
+  template <int Bits, class Row>
+  static FL_INLINE Integers part(Row row, int step) {
+    using Bytes = Vector<uint8_t, 16>;
+    if constexpr (Bits == 8) return row(step);
+    const auto bytes = reinterpret_cast<Bytes>(row(step / 2 + (Bits == 6 ? step / 4 : 0)));
+    Bytes x = step % 2 == 0 ? bytes & 15 : bytes >> 4;
+    if constexpr (Bits == 6) {
+      x |= (reinterpret_cast<Bytes>(row(step / 4 * 3 + 2)) >> step % 4 * 2 & 3) << 4;
+    }
+    return reinterpret_cast<Integers>(x);
   }
 
   template <int Bits>

@@ -19,7 +19,7 @@
 //   few_rows                       whether each height of a tile has code of its own
 //   filled(batch)                  optional: the rows from here on need no results
 // With weights in codes, depth() is a multiple of 64 and one run, b() gives codes, and Op has:
-//   bits, scales(batch, panel)     of a code, and the panel's scales, as codes.hpp has them
+//   Format, scales(batch, panel)   as formats.hpp has them
 #pragma once
 
 #include "codes.hpp"
@@ -107,7 +107,7 @@ FL_INLINE void find_rows(const Op& op, int64_t batch, int64_t row, int64_t heigh
 template <class Op, int MR, int NV, int Tiles, int Chunk>
 struct Weights {
   using T = typename Op::T;
-  static constexpr bool quantized = requires { Op::bits; };
+  static constexpr bool quantized = requires { typename Op::Format; };
   static constexpr bool dequantizes = quantized && Tiles > 2 && !Op::few_rows;
   static constexpr int width = NV * float_lanes, unit = quantized ? 64 : 1;
 
@@ -115,7 +115,7 @@ struct Weights {
   float* floats;
 
   static constexpr int64_t row_bytes() {
-    if constexpr (quantized) return width * Op::bits / 8;
+    if constexpr (quantized) return width * Op::Format::bits / 8;
     return width * sizeof(T);
   }
 
@@ -124,8 +124,7 @@ struct Weights {
   }
 
   FL_INLINE auto codes(int64_t batch, int64_t panel, int64_t k) const {
-    const auto* bytes = reinterpret_cast<const uint8_t*>(op.b(batch, panel));
-    return codes_at<Op::bits, NV>(bytes, op.scales(batch, panel)).after(k);
+    return codes_at<typename Op::Format, NV>(op.b(batch, panel), op.scales(batch, panel), k);
   }
 
   FL_INLINE void prepare(const Block& block, int64_t k, Stretch chunk) const {

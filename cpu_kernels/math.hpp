@@ -74,6 +74,10 @@ FL_INLINE int32_t ordinal(float x) { return ordinal_as<int32_t>(x); }
 FL_INLINE int64_t ordinal(double x) { return ordinal_as<int64_t>(x); }
 
 FL_INLINE float float_of_bits(int32_t bits) { return __builtin_bit_cast(float, bits); }
+FL_INLINE float half_of_bits(int32_t bits) {
+  const half x{static_cast<uint16_t>(bits)};
+  return load(&x);
+}
 
 // a * b + c, fused where the machine can.
 template <class T>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "prelude.cuh"
-#include "strips.cuh"
+#include "scaled_codes.cuh"
 
 namespace fl {
 
@@ -54,21 +54,26 @@ struct FewRowsSums {
   }
 
   // Scaling each weight would take longer than memory does to bring it, so the sums are scaled.
-  FL_INLINE void add_part(const Lanes<Int4Codes<T>, 2>& pair, int part,
-                          const Fragment (&right)[octets]) {
-    const Fragment above = pair[0].biased(part), below = pair[1].biased(part);
+  template <class Codes>
+    requires Codes::scales_sums
+  FL_INLINE void add_part(const Lanes<Codes, 2>& pair, int part, const Fragment (&right)[octets]) {
+    constexpr int runs = 32 / Codes::run;
+    const Fragment above = pair[0].unscaled(part), below = pair[1].unscaled(part);
 #pragma unroll
-    for (int octet = 0; octet < octets; ++octet) {
+    for (int n = 0; n < octets * runs; ++n) {
+      const int octet = n / runs, first = n % runs;
       Accumulator totals = {}, sums = {};
 #pragma unroll
-      for (int h = 0; h < 2; ++h) {
+      for (int h = first; h < first + 2 / runs; ++h) {
         const uint32_t *x = &right[octet][2 * h], one = ones<T>;
         mma<T>(totals, stacked(above, below, h), x[0], x[1]);
-        mma<T>(sums, {one, one, one, one}, x[0], x[1]);
+        if constexpr (Codes::needs_sum) mma<T>(sums, {one, one, one, one}, x[0], x[1]);
       }
       Accumulator& own = c[octet][0];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) own[i] = pair[i / 2].scaled(part, totals[i], sums[i], own[i]);
+      for (int i = 0; i < 4; ++i) {
+        own[i] = pair[i / 2].scaled(32 * part + 16 * first, totals[i], sums[i], own[i]);
+      }
     }
   }
 

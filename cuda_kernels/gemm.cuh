@@ -16,12 +16,14 @@
 //   fetch(batch, m, n)            optional: loads what the epilogue needs, early enough to hide
 //                                 the latency; store takes the result as a fifth argument
 //   filled(batch)                 optional: nothing reads the result from that row on
-// For weights in strips, it has what `Strips` asks of it in place of b().
+// For weights in strips, it has what `Strips` asks of it in place of b(). If they are e4m3, a() may
+// give e4m3 too, as bytes.
 #pragma once
 
 #include "gemm_weights.cuh"
 #include "prelude.cuh"
 #include "tiles.cuh"
+#include "warp_sums.cuh"
 
 namespace fl {
 
@@ -109,95 +111,17 @@ struct GemmEpilogue {
   }
 };
 
-// A warp's M x N accumulators. `add` takes 64 bytes of the depth from `k`, where `b(n, k)` gives
-// the weights' fragments.
-template <class T, int M, int N>
-struct WarpSums {
-  Accumulator c[M][N] = {};
+template <class T>
+FL_INLINE T element_of(const T* address);
 
-  template <class A, class B>
-  FL_INLINE void add(A& a, int row, B b, int k) {
-    const uint32_t lane = threadIdx.x % 32;
-    Fragment right[N];
-#pragma unroll
-    for (int n = 0; n < N; ++n) right[n] = b(n, k);
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-#pragma unroll
-      for (int m = 0; m < M; ++m) {
-        const Fragment left =
-            load_fragment(a.at(row + lane % 16, k + 16 * h + lane / 16 * 8) + 16 * m * a.pitch);
-#pragma unroll
-        for (int n = 0; n < N; ++n) mma<T>(c[m][n], left, right[n][2 * h], right[n][2 * h + 1]);
-      }
-    }
-  }
-
-  FL_INLINE Accumulator total(int m, int n) const { return c[m][n]; }
-};
-
-// A float is the 11 bits that the matrix units read, plus a rest. Of the four products of these,
-// that of the rests is below float's precision. The units round toward zero, so the leading
-// products are added up outside them, and apart from the small corrections.
-template <int M, int N>
-struct WarpSums<float, M, N> {
-  // Lifts the last bit of a subnormal into those that the units read. See `sums_by_definition`.
-  static constexpr float scale = 0x1p13f;
-
-  Accumulator leading[M][N] = {}, corrections[M][N] = {};
-
-  // Leaves the leading parts in `x`. The factor makes cutting them off round to about the nearest,
-  // so that the errors have no bias.
-  static FL_INLINE Fragment split(Fragment& x) {
-    Fragment rest;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float whole = __uint_as_float(x[i]);
-      x[i] = __float_as_uint(whole * (scale * (1 + 0x1.6p-12f))) & 0xffffe000;
-      rest[i] = __float_as_uint(fmaf(whole, scale, -__uint_as_float(x[i])));
-    }
-    return rest;
-  }
-
-  template <class A, class B>
-  FL_INLINE void add(A& a, int row, B b, int k) {
-    const uint32_t lane = threadIdx.x % 32;
-    Fragment right[N], right_rest[N];
-#pragma unroll
-    for (int n = 0; n < N; ++n) right_rest[n] = split(right[n] = b(n, k));
-#pragma unroll
-    for (int m = 0; m < M; ++m) {
-      Accumulator part[N] = {};
-#pragma unroll
-      for (int h = 0; h < 4; h += 2) {
-        Fragment left =
-            load_fragment(a.at(row + lane % 16, k + 4 * h + lane / 16 * 4) + 16 * m * a.pitch);
-        const Fragment left_rest = split(left);
-#pragma unroll
-        for (int n = 0; n < N; ++n) {
-          mma_tf32(corrections[m][n], left_rest, right[n][h], right[n][h + 1]);
-          mma_tf32(part[n], left, right[n][h], right[n][h + 1]);
-          mma_tf32(corrections[m][n], left, right_rest[n][h], right_rest[n][h + 1]);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < 4 * N; ++i) leading[m][i / 4][i % 4] += part[i / 4][i % 4];
-    }
-  }
-
-  FL_INLINE Accumulator total(int m, int n) const {
-    Accumulator x = leading[m][n];
-#pragma unroll
-    for (int e = 0; e < 4; ++e) x[e] = (x[e] + corrections[m][n][e]) * (1 / scale / scale);
-    return x;
-  }
-};
+template <class Op>
+using RowElement = decltype(element_of(static_cast<const Op*>(nullptr)->a(0, 0, 0)));
 
 // The grid is one-dimensional: batches x row tiles x column tiles x Split, the last the fastest.
 template <class Op, int BM, int BN, int BK, int WarpsM, int WarpsN, int WarpsK, int Stages,
           int Split>
 FL_INLINE void gemm(const Op& op) {
-  using T = typename Op::T;
+  using T = RowElement<Op>;
   constexpr int threads = 32 * WarpsM * WarpsN * WarpsK, WM = BM / WarpsM, WN = BN / WarpsN;
   static_assert(BM % (16 * WarpsM) == 0 && BN % (8 * WarpsN) == 0, "a warp makes 16 x 8 products");
   constexpr int step = 64 / sizeof(T);
@@ -264,9 +188,13 @@ FL_INLINE void gemm(const Op& op) {
     wait_for_copies<Stages - 2>();
     __syncthreads();
     request(slice + Stages - 1, spare);
-    const auto b = [&](int n, int k) { return ring[slot].b.fragment(op, column, n, k); };
+    if constexpr (same<T, uint8_t>) {
+      sums.add(ring[slot].a, row, ring[slot].b.groups + column / 8);
+    } else {
+      const auto b = [&](int n, int k) { return ring[slot].b.fragment(op, column, n, k); };
 #pragma unroll
-    for (int k = 0; k < BK; k += step * WarpsK) sums.add(ring[slot].a, row, b, k + step * warp_k);
+      for (int k = 0; k < BK; k += step * WarpsK) sums.add(ring[slot].a, row, b, k + step * warp_k);
+    }
     spare = slot;
     slot = slot == Stages - 1 ? 0 : slot + 1;
   }

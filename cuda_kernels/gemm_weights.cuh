@@ -2,7 +2,7 @@
 // packed until a warp needs them, so that a ring holds as much of the depth as it can.
 #pragma once
 
-#include "strips.cuh"
+#include "scaled_codes.cuh"
 
 namespace fl {
 

@@ -94,6 +94,27 @@ FL_INLINE void mma_tf32(Accumulator& c, const Fragment& a, uint32_t b_left, uint
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_left), "r"(b_right));
 }
 
+// The same for a of 16 x 32 and b of 8 x 32, in e4m3. An older card takes each as two of halves.
+FL_INLINE void mma_e4m3(Accumulator& c, const Fragment& a, uint32_t b_left, uint32_t b_right) {
+#if __CUDA_ARCH__ >= 890
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_left), "r"(b_right));
+#else
+  Accumulator small = {};
+#pragma unroll
+  for (int shift = 0; shift < 16; shift += 8) {
+    const auto wide = [&](uint32_t x) {
+      return x << shift & 0x80008000 | x << shift >> 1 & 0x3f803f80;
+    };
+    mma<half>(small, {wide(a[0]), wide(a[1]), wide(a[2]), wide(a[3])}, wide(b_left), wide(b_right));
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) c[i] = fmaf(small[i], 0x1p16f, c[i]);
+#endif
+}
+
 // a b + c on two values of T in each word, rounded once.
 template <class T>
 FL_INLINE uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {

@@ -104,6 +104,20 @@ FL_INLINE float minimum(float a, float b) {
 FL_INLINE float float_of_bits(int32_t bits) { return __int_as_float(bits); }
 FL_INLINE float half_of_bits(int32_t bits) { return widen(half{uint16_t(bits)}); }
 
+// The nearest finite one.
+FL_INLINE uint8_t e4m3_of(float x) {
+#if __CUDA_ARCH__ >= 890
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+  return pair;
+#else
+  const float size = fminf(fabsf(x), 448);
+  const uint32_t bits = __float_as_uint(size), subnormal = __float_as_uint(size + 0x1p14f);
+  const uint32_t normal = (bits + 0x7ffff + (bits >> 20 & 1) >> 20) - (120 << 3);
+  return (size < 0x1p-6f ? subnormal : normal) | __float_as_uint(x) >> 24 & 128;
+#endif
+}
+
 // An integer that sorts as the number does. Zeros are equal, and so are NaNs, which are greatest.
 FL_INLINE int32_t ordinal(float x) {
   const int32_t size = __float_as_uint(x) & 0x7fffffff;

@@ -3,7 +3,8 @@
 // The weights are the left operand of the products, which may be held in registers, so they are
 // unpacked on their way there and never written back. A block makes one tile after another, of
 // `Height` rows of A by 64 columns for each of its `Groups` warpgroups. Another warpgroup loads:
-// one warp fills `Stages` slabs of A, each 64 deep, and three fill `WeightStages` groups of B.
+// one warp fills `Stages` slabs of A, each 128 bytes deep, and three fill `WeightStages` groups of
+// B. If A is e4m3 like B, a slab is a whole group, and they are multiplied as they are.
 //
 // Op provides what `Strips` asks of it, what gemm.cuh asks for its epilogue, and a_start(), where
 // A begins in its tensor map.
@@ -54,11 +55,71 @@ FL_INLINE void store_transposed(const Op& op, const Accumulator (&c)[Height / 8]
   }
 }
 
+// Adds a group of a warp's two strips. The second half is unpacked while the first multiplies, and
+// the other warpgroups multiply while this one reads.
+template <class T, int Stages, int N, class Pair, class Shared>
+FL_INLINE void multiply_unpacked(Accumulator (&c)[N], const Pair& pair, Shared& shared,
+                                 Barrier& read, uint32_t step) {
+  Fragment left[2][4];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int part = 2 * half + i / 2;
+      left[half][i] = stacked(pair[0].fragment(part), pair[1].fragment(part), i % 2);
+    }
+    pin(left[half]);
+    const uint32_t slab = 2 * step + half;
+    shared.a_full[slab % Stages].wait(slab / Stages);
+    __syncwarp();
+    const auto right = Descriptor::swizzled(&shared.a[slab % Stages]);
+    begin_products<true>();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) start_product<T, false>(c, left[half][i], right.at(0, 16 * i));
+    commit_products();
+  }
+  read.arrive();
+  wait_for_products<1>();
+  if (threadIdx.x % 32 == 0) shared.a_empty[2 * step % Stages].arrive();
+  wait_for_products<0>();
+  pin(left[0]), pin(left[1]), pin(c);
+  if (threadIdx.x % 32 == 0) shared.a_empty[(2 * step + 1) % Stages].arrive();
+}
+
+// The units keep few bits of a sum in FP8, so a group's is added in float32, with its scale.
+template <int Stages, int N, class Shared>
+FL_INLINE void multiply_e4m3(Accumulator (&c)[N], Fp8Group upper, Fp8Group lower, Shared& shared,
+                             Barrier& read, uint32_t step) {
+  const uint32_t lane = threadIdx.x % 32;
+  const float scales[] = {upper.scale(lane / 4), lower.scale(lane / 4)};
+  Fragment left[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    left[i] = stacked(upper.fragment(i / 2), lower.fragment(i / 2), i % 2);
+  Accumulator part[N];
+  pin(left), pin(part);
+  shared.a_full[step % Stages].wait(step / Stages);
+  __syncwarp();
+  const auto right = Descriptor::swizzled(&shared.a[step % Stages]);
+  begin_products<true>();
+#pragma unroll
+  for (int i = 0; i < 4; ++i) start_e4m3_product(part, left[i], right.at(0, 16 * i), i > 0);
+  commit_products();
+  read.arrive();
+  wait_for_products<0>();
+  pin(left), pin(part);
+  if (lane == 0) shared.a_empty[step % Stages].arrive();
+#pragma unroll
+  for (int i = 0; i < 4 * N; ++i) {
+    c[i / 4][i % 4] = fmaf(part[i / 4][i % 4], scales[i % 4 / 2], c[i / 4][i % 4]);
+  }
+}
+
 // Unless it is 0, threads that multiply get `Many` registers.
 template <class Op, int Height, int Groups, int Stages, int WeightStages, int Many, int Ahead>
 FL_INLINE void strip_gemm(const Op& op, const TensorMap& map) {
   using T = typename Op::T;
-  constexpr int words = Op::Codes::words, weight_loaders = 3;
+  constexpr int words = Op::Codes::words, weight_loaders = 3, slabs = sizeof(RowElement<Op>);
 
   // backends/cuda/strip_tiling.py adds up the same sizes.
   struct Shared {
@@ -93,12 +154,12 @@ FL_INLINE void strip_gemm(const Op& op, const TensorMap& map) {
       for (uint32_t group = 0; group < Op::groups; ++group, ++step) {
         if (warp == 0) {
 #pragma unroll
-          for (int half = 0; half < 2; ++half) {
-            const uint32_t slab = 2 * step + half, slot = slab % Stages;
+          for (int i = 0; i < slabs; ++i) {
+            const uint32_t slab = slabs * step + i, slot = slab % Stages;
             if (slab >= Stages) shared.a_empty[slot].wait(slab / Stages - 1);
             shared.a_full[slot].arrive_expecting(sizeof(shared.a[0]));
             shared.a_full[slot].copy_box(&shared.a[slot], map, op.a_start(), row,
-                                         group * group_columns + 64 * half);
+                                         64 * (slabs * group + i));
           }
           continue;
         }
@@ -128,33 +189,13 @@ FL_INLINE void strip_gemm(const Op& op, const TensorMap& map) {
     for (uint32_t group = 0; group < Op::groups; ++group, ++step) {
       const uint32_t slot = step % WeightStages;
       shared.b_full[slot].wait(step / WeightStages);
-      const auto pair = strips.read_pair(shared.b[slot][2 * own], shared.b[slot][2 * own + 1]);
-      // The second half is unpacked while the first multiplies, and the other warpgroups multiply
-      // while this one reads.
-      Fragment left[2][4];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int part = 2 * half + i / 2;
-          left[half][i] = stacked(pair[0].fragment(part), pair[1].fragment(part), i % 2);
-        }
-        pin(left[half]);
-        const uint32_t slab = 2 * step + half;
-        shared.a_full[slab % Stages].wait(slab / Stages);
-        __syncwarp();
-        const auto right = Descriptor::swizzled(&shared.a[slab % Stages]);
-        begin_products<true>();
-#pragma unroll
-        for (int i = 0; i < 4; ++i) start_product<T, false>(c, left[half][i], right.at(0, 16 * i));
-        commit_products();
+      const uint32_t *upper = shared.b[slot][2 * own], *lower = shared.b[slot][2 * own + 1];
+      if constexpr (slabs == 1) {
+        multiply_e4m3<Stages>(c, {upper}, {lower}, shared, shared.b_empty[slot], step);
+      } else {
+        multiply_unpacked<T, Stages>(c, strips.read_pair(upper, lower), shared,
+                                     shared.b_empty[slot], step);
       }
-      shared.b_empty[slot].arrive();
-      wait_for_products<1>();
-      if (lane == 0) shared.a_empty[2 * step % Stages].arrive();
-      wait_for_products<0>();
-      pin(left[0]), pin(left[1]), pin(c);
-      if (lane == 0) shared.a_empty[(2 * step + 1) % Stages].arrive();
     }
     store_transposed<Height, Ahead>(op, c, shared.squares[own], tile % row_tiles * Height,
                                     tile / row_tiles * 64 * Groups + 16 * own);

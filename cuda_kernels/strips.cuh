@@ -2,7 +2,8 @@
 //
 // A matrix is strips of 8 rows, and a strip is groups of 128 columns, one after another. Lane
 // 4 r + c has 32 weights of a group's row r: those in word c of every 16 bytes of that row as T. A
-// group has its lanes' codes, four words of each at a time, and then a header for each row.
+// group has its lanes' codes, four words of each at a time or else the last two, and then a header
+// for each row.
 // backends/cuda/strips.py packs them.
 //
 // Each format is one lane's part of a group. After `mend`, `fragment(part)` gives its four words of
@@ -26,12 +27,22 @@ struct GroupWords {
 
   FL_INLINE GroupWords(const uint32_t* group, uint32_t lane) {
 #pragma unroll
-    for (int first = 0; first < Codes; first += 4) {
+    for (int first = 0; first + 4 <= Codes; first += 4) {
       const auto four = load_lanes<4>(group + 32 * first + 4 * lane);
 #pragma unroll
       for (int i = 0; i < 4; ++i) codes[first + i] = four[i];
     }
-    if constexpr (Header > 0) header = load_lanes<Header>(group + 32 * Codes + lane / 4 * Header);
+    if constexpr (Codes % 4 == 2) {
+      const auto two = load_lanes<2>(group + 32 * (Codes - 2) + 2 * lane);
+      codes[Codes - 2] = two[0], codes[Codes - 1] = two[1];
+    }
+    const uint32_t* own = group + 32 * Codes + lane / 4 * Header;
+    if constexpr (Header & (Header - 1)) {
+#pragma unroll
+      for (int i = 0; i < Header; ++i) header[i] = own[i];
+    } else if constexpr (Header > 0) {
+      header = load_lanes<Header>(own);
+    }
   }
 
   FL_INLINE void mend(uint32_t, const uint32_t*) {}
@@ -83,96 +94,6 @@ struct LosslessCodes : GroupWords<12, 1> {
     return pairs;
   }
 };
-
-// A word has the codes of its even weights in its low half, and the odd ones in its high half. A
-// header is `Scales` as T: one for every 64 of int8, one for every 32 of MXFP4, and one with its
-// offset for every 32 of int4.
-template <class T, int Bits, int Scales>
-struct ScaledCodes : GroupWords<Bits, Scales * sizeof(T) / 4> {
-  static constexpr int per_word = 32 / Bits;
-
-  using ScaledCodes::GroupWords::GroupWords;
-
-  FL_INLINE Fragment fragment(int part) const {
-    Fragment words;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      words[i] = same<T, float> ? __float_as_uint(single(4 * part + i)) : pair(8 * part + 2 * i);
-    }
-    return words;
-  }
-
-  // For int4 in 16 bits, where the scale can wait until a part has been summed. Each code is on top
-  // of `bias`, at which the mantissa counts in ones, so that it is only masked in.
-  static constexpr float bias = same<T, half> ? 1024 : 128;
-  static constexpr uint32_t biases = same<T, half> ? 0x64006400 : 0x43004300;
-
-  FL_INLINE Fragment biased(int part) const
-    requires(Scales == 8)
-  {
-    Fragment words;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) words[i] = mask_into(from(8 * part + 2 * i), 0x000f000f, biases);
-    return words;
-  }
-
-  // What `total` times the biased codes and `sum` times ones come to, added to `rest`.
-  FL_INLINE float scaled(int part, float total, float sum, float rest) const {
-    const uint32_t word = this->header[part];
-    const float scale = widen(T{uint16_t(word)}), offset = widen(T{uint16_t(word >> 16)});
-    return fmaf(fmaf(-bias, scale, offset), sum, fmaf(scale, total, rest));
-  }
-
- private:
-  // The bits of an e2m1, at the low end of a wider exponent, are its value over a power of two.
-  static constexpr bool is_float = Scales == 4;
-
-  FL_INLINE uint32_t from(int weight) const {
-    return this->codes[weight / per_word] >> (weight % per_word / 2 * Bits + weight % 2 * 16);
-  }
-
-  FL_INLINE float single(int weight) const {
-    const auto scale = [&](int i) { return __uint_as_float(this->header[i]); };
-    if constexpr (Bits == 8) return int8_t(from(weight)) * scale(weight / 16);
-    if constexpr (is_float) {
-      const uint32_t x = from(weight);
-      return __uint_as_float((x & 8) << 28 | (x & 7) << 22) * 0x1p126f * scale(weight / 8);
-    }
-    return fmaf(from(weight) & 15, scale(weight / 8 * 2), scale(weight / 8 * 2 + 1));
-  }
-
-  FL_INLINE uint32_t pair(int weight) const {
-    if constexpr (same<T, float>) {
-      return 0;
-    } else {
-      constexpr uint32_t sign = 0x80008000;
-      const auto scale = [&](int i) {
-        return __byte_perm(this->header[i / 2], 0, i % 2 ? 0x3232 : 0x1010);
-      };
-      const uint32_t x = from(weight);
-      if constexpr (Bits == 8) {  // A bfloat has room for seven bits. The eighth is worth -128.
-        const uint32_t top = mask_into(x, 0x00800080, biases | sign);
-        const uint32_t code = fma_pair<T>(mask_into(x, 0x007f007f, biases), ones<T>, top);
-        return fma_pair<T>(code, scale(weight / 16), sign);
-      }
-      if constexpr (is_float) {
-        constexpr int place = same<T, half> ? 9 : 6;
-        constexpr uint32_t power = same<T, half> ? 0x74007400 : 0x7e807e80;
-        const uint32_t small = mask_into(x << place, 0x00070007 << place, x << 12 & sign);
-        return fma_pair<T>(fma_pair<T>(small, power, sign), scale(weight / 8), sign);
-      }
-      const uint32_t code = fma_pair<T>(mask_into(x, 0x000f000f, biases), ones<T>, biases | sign);
-      return fma_pair<T>(code, scale(weight / 8 * 2), scale(weight / 8 * 2 + 1));
-    }
-  }
-};
-
-template <class T>
-using Int8Codes = ScaledCodes<T, 8, 2>;
-template <class T>
-using Int4Codes = ScaledCodes<T, 4, 8>;
-template <class T>
-using Mxfp4Codes = ScaledCodes<T, 4, 4>;
 
 // A gathered product has its matrices one below the other, and a batch chooses among them.
 template <class Op>

@@ -109,30 +109,36 @@ FL_INLINE void pin(Accumulator (&c)[M][N]) {
 
 #define FL_NAME(i) ", %" #i
 #define FL_REGISTER(i) , "+f"(c[i / 4][i % 4])
-#define FL_ISSUE(n, type, operands, adds, rest, ...)                                               \
+#define FL_ISSUE(n, k, type, operands, adds, rest, ...)                                            \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, " adds ", 0; "                                      \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                     \
-               " {%0" FL_##n(FL_NAME) "}, " operands ", p, 1, 1, " rest "; }"                      \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k" #k ".f32." type "." type                 \
+               " {%0" FL_##n(FL_NAME) "}, " operands ", p, 1, 1" rest "; }"                        \
                : "+f"(c[0][0]) FL_##n(FL_REGISTER) : __VA_ARGS__)
 #define FL_TYPED(n, ...)                                                                           \
-  if constexpr (same<T, half>) FL_ISSUE(n, "f16", __VA_ARGS__);                                    \
-  else FL_ISSUE(n, "bf16", __VA_ARGS__)
+  if constexpr (same<T, half>) FL_ISSUE(n, 16, "f16", __VA_ARGS__);                                \
+  else FL_ISSUE(n, 16, "bf16", __VA_ARGS__)
 #define FL_WIDTH(n, p0, p1, p2)                                                                    \
   template <class T>                                                                               \
   FL_INLINE void start_product(Accumulator (&c)[n / 8], uint64_t a, uint64_t b, int adds = 1) {    \
-    FL_TYPED(n, "%" #p0 ", %" #p1, "%" #p2, "0, 0", "l"(a), "l"(b), "r"(adds));                    \
+    FL_TYPED(n, "%" #p0 ", %" #p1, "%" #p2, ", 0, 0", "l"(a), "l"(b), "r"(adds));                  \
   }
 #define FL_HELD_WIDTH(n, p0, p1, p2, p3, p4, p5)                                                   \
   FL_WIDTH(n, p0, p1, p2)                                                                          \
   template <class T, bool Transposed = true>                                                       \
   FL_INLINE void start_product(Accumulator (&c)[n / 8], const Fragment& a, uint64_t b) {           \
-    FL_TYPED(n, "{%" #p0 ", %" #p1 ", %" #p2 ", %" #p3 "}, %" #p4, "1", "%" #p5, "r"(a[0]),        \
+    FL_TYPED(n, "{%" #p0 ", %" #p1 ", %" #p2 ", %" #p3 "}, %" #p4, "1", ", %" #p5, "r"(a[0]),      \
              "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(Transposed)));                       \
+  }                                                                                                \
+  FL_INLINE void start_e4m3_product(Accumulator (&c)[n / 8], const Fragment& a, uint64_t b,        \
+                                    int adds) {                                                    \
+    FL_ISSUE(n, 32, "e4m3", "{%" #p0 ", %" #p1 ", %" #p2 ", %" #p3 "}, %" #p4, "%" #p5, "",        \
+             "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds));                       \
   }
 
 // start_product: c = a b', plus c if it `adds`, for a of 64 x 16 and b of n x 16. Each warp has 16
 // of the rows. At some widths, a warp may hold its rows of `a`, and b may then be `Transposed`.
 // Such a fragment serves once: one that a loop kept from turn to turn has given wrong sums.
+// In e4m3 the same bytes are 32 deep.
 FL_WIDTH(16, 8, 9, 10)
 FL_WIDTH(24, 12, 13, 14)
 FL_HELD_WIDTH(32, 16, 17, 18, 19, 20, 21)

@@ -15,10 +15,11 @@
 //   a_transposed, b_transposed    whether that axis is m or n, and not k
 //   has(batch, m, k)              false where A is padding, and its address is not read
 //   store(batch, m, n, sums)      the epilogue, called once for every store_lanes columns
-//   bits                          0, or 8 or 4 if b() gives codes; depth() is then a multiple of 64
-//   scales(batch, n, k)           their scale, and after it the offset of int4
+//   Format                        void, unless b() gives codes; depth() is then a multiple of 64
+//   scales(batch, n, k)           where theirs begin
 #pragma once
 
+#include "formats.metal"
 #include "tiles.metal"
 
 namespace fl {
@@ -47,8 +48,7 @@ struct GemmLeft {
   Chunk chunk(int m, int k) const { return gather<Op::a_run, Op::a_transposed>(*this, m, k); }
 };
 
-// Codes, of either width.
-template <class Op, int Bits>
+template <class Op, class F>
 struct GemmRight {
   thread const Op& op;
   int batch;
@@ -56,18 +56,16 @@ struct GemmRight {
   Chunk chunk(int n, int k) const {
     Chunk weights = splat<8>(0.0f);
     if (n >= op.columns() || k >= op.depth()) return weights;
-    const auto codes = load_lanes<Bits>(op.b(batch, n, k));
-    const auto scales = load_lanes<8 / Bits>(op.scales(batch, n, k));
-    FL_UNROLL for (int l = 0; l < 8; ++l) {
-      const int code = Bits == 8 ? int(codes[l * Bits / 8]) : (codes[l / 2] >> (l % 2 * 4)) & 15;
-      weights[l] = metal::fma(float(code), scales[0], Bits == 8 ? 0.0f : scales[8 / Bits - 1]);
-    }
+    const Chunk numbers = F::template numbers<8>(op.b(batch, n, k), uint(k));
+    const Affine own = F::affine(op.scales(batch, n, k), uint(k));
+    FL_UNROLL for (int l = 0; l < 8; ++l) weights[l] =
+        metal::fma(numbers[l], own.scale, own.offset);
     return weights;
   }
 };
 
 template <class Op>
-struct GemmRight<Op, 0> {
+struct GemmRight<Op, void> {
   thread const Op& op;
   int batch;
 
@@ -105,7 +103,8 @@ struct Gemm {
     FL_UNROLL for (int i = 0; i < M * N; ++i) sums[i] = zero_matrix();
     for (int k = 0; k < op.depth(); k += BK) {
       a.template fill<threads>(GemmLeft<Op>{op, batch}, first_row, k, worker);
-      b.template fill<threads>(GemmRight<Op, Op::bits>{op, batch}, first_column, k, worker);
+      b.template fill<threads>(GemmRight<Op, typename Op::Format>{op, batch}, first_column, k,
+                               worker);
       sync_threadgroup();
       FL_UNROLL for (int step = 0; step < 16; step += 8) {
         Matrix left[M], right[N];

@@ -8,7 +8,7 @@
 // has and the more `Turns` they take.
 //
 // Op provides:
-//   T, bits                 the type of x and of scales; weights are T (0), or 8- or 4-bit codes
+//   T, Format               the type of x, and of the weights too if their format is void
 //   depth                   a multiple of 8, or of 64 for codes
 //   units, span             the epilogue needs the sums of a unit's 1 or 2 rows together
 //   column(unit, which)     that row of the weights
@@ -18,16 +18,42 @@
 //   store(row, unit, sums)
 #pragma once
 
-#include "prelude.metal"
+#include "formats.metal"
 
 namespace fl {
 
 // The product of x with `width` weights, from column `k` of a row.
-template <int Bits>
-struct Weights;
+template <class F>
+struct Weights {
+  FL_CONSTANT int width = 16;
+
+  template <class Op>
+  static float times(thread const Op& op, uint64_t row, uint k, Lanes<float, 16> x) {
+    const uint pitch = F::scale_column(Op::depth + F::span - 1);
+    const Affine own = F::affine(op.scales() + row * pitch + F::scale_column(k), k);
+    device const uint8_t* codes =
+        op.weights() + row * F::code_column(Op::depth) + F::code_column(k);
+    const float sum =
+        F::has_nibbles ? nibbles(codes, x) : dot(F::template numbers<16>(codes, 0), x);
+    if (!F::has_offsets) return sum * own.scale;
+    return metal::fma(sum, own.scale, across(x, Sum{}) * own.offset);
+  }
+
+  // Four bits come so fast that arithmetic counts. A code is masked but not shifted down: x is
+  // scaled to make up for that, which is exact. That and the sum of x are common to the four rows.
+  static float nibbles(device const uint8_t* codes, Lanes<float, 16> x) {
+    const auto words = load_lanes<4>(reinterpret_cast<device const uint16_t*>(codes));
+    float sum = 0.0f;
+    FL_UNROLL for (int l = 0; l < 16; ++l) {
+      const int one = 1 << (l % 4 * 4);
+      sum = metal::fma(float(words[l / 4] & (15 * one)), x[l] * (1.0f / float(one)), sum);
+    }
+    return sum;
+  }
+};
 
 template <>
-struct Weights<0> {
+struct Weights<void> {
   FL_CONSTANT int width = 8;
 
   template <class Op>
@@ -36,43 +62,12 @@ struct Weights<0> {
   }
 };
 
-template <>
-struct Weights<8> {
-  FL_CONSTANT int width = 16;
-
-  template <class Op>
-  static float times(thread const Op& op, uint64_t row, uint k, Lanes<float, 16> x) {
-    return dot(load_lanes<16>(op.weights() + row * Op::depth + k), x) *
-           load(op.scales() + row * (Op::depth / 64) + k / 64);
-  }
-};
-
-// Four bits come so fast that arithmetic counts. A code is masked but not shifted down: x is scaled
-// to make up for that, which is exact. That and the sum of x are common to the four rows.
-template <>
-struct Weights<4> {
-  FL_CONSTANT int width = 16;
-
-  template <class Op>
-  static float times(thread const Op& op, uint64_t row, uint k, Lanes<float, 16> x) {
-    device const uint16_t* codes = reinterpret_cast<device const uint16_t*>(op.weights());
-    const auto words = load_lanes<4>(codes + row * (Op::depth / 4) + k / 4);
-    const auto scales = load_lanes<2>(op.scales() + row * (Op::depth / 16) + k / 32 * 2);
-    float sum = 0.0f;
-    FL_UNROLL for (int l = 0; l < 16; ++l) {
-      const int one = 1 << (l % 4 * 4);
-      sum = metal::fma(float(words[l / 4] & (15 * one)), x[l] * (1.0f / float(one)), sum);
-    }
-    return metal::fma(sum, scales[0], across(x, Sum{}) * scales[1]);
-  }
-};
-
 template <class Op, int Groups, int Turns>
 struct Gemv {
   using compute_t = typename Op::T;
   FL_CONSTANT int rows = 4;
   FL_CONSTANT int units = rows / Op::span;
-  FL_CONSTANT int width = Weights<Op::bits>::width;
+  FL_CONSTANT int width = Weights<typename Op::Format>::width;
 
   using Word = int64_t;
   FL_CONSTANT int words =
@@ -98,7 +93,7 @@ struct Gemv {
       for (int k = member * width; k < Op::depth; k += 32 * width) {
         const Lanes<float, width> run = load_lanes<width>(x + k);
         FL_UNROLL for (int r = 0; r < rows; ++r) {
-          sums[r] += Weights<Op::bits>::times(op, chosen[r], uint(k), run);
+          sums[r] += Weights<typename Op::Format>::times(op, chosen[r], uint(k), run);
         }
       }
 

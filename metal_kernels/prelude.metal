@@ -118,6 +118,7 @@ inline int32_t ordinal(float x) {
 }
 
 inline float float_of_bits(int32_t bits) { return as_type<float>(bits); }
+inline float half_of_bits(int32_t bits) { return float(as_type<half>(uint16_t(bits))); }
 
 #define FL_UNARY(name) \
   inline float name(float x) { return metal::name(x); }

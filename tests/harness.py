@@ -20,7 +20,6 @@ from tests.cuda import toolchain as emulator
 
 CUDA_TARGET = "cuda:sm_90"
 EAGER_ON_CPU = False  # as compute-sanitizer's racecheck needs
-BITS = {"int8": 8, "int4": 4}
 
 
 def home(device):
@@ -137,7 +136,7 @@ class Oracle:
                 if hasattr(part, "config"):
                     part.config.use_cache = False  # a program returns no cache object
         if quantize:
-            self._round_weights(BITS[quantize])
+            self._round_weights(quantize)
         if quantize and device == "cpu":
             self._round_activations(quantize)
 
@@ -159,12 +158,13 @@ class Oracle:
                 layer.register_forward_pre_hook(round_if_given)
 
     @torch.no_grad()
-    def _round_weights(self, bits):
+    def _round_weights(self, quantize):
+        from fuseline.compiler.ops.quantizer import round_trip
         from fuseline.compiler.ops.weight_formats import FORMATS
 
         for eager, exact in zip(self.eager.modules(), self.exact.modules(), strict=True):
             if isinstance(eager, nn.Linear):
-                weight = FORMATS[f"int{bits}"].round_trip(eager.weight.detach().cpu())
+                weight = round_trip(eager.weight.detach().cpu(), FORMATS[quantize])
                 eager.weight.copy_(weight)  # in place, so that a tied embedding follows
                 exact.weight.copy_(weight)
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import fuseline
 from fuseline.compiler.calibration import feedback
+from fuseline.compiler.ops.quantizer import Quantizer, round_trip
 from fuseline.compiler.ops.weight_formats import FORMATS
 from tests.harness import assert_same_bits
 from tests.test_experts import mixture
@@ -89,7 +90,7 @@ def test_the_users_calls_take_the_place_of_the_example():
 def test_too_little_is_no_worse_than_none(rows):
     weight, fresh = torch.randn(1, 512, WIDTH), related(1000, seed=1)
     codes = feedback.fit(weight, feedback.Activations.of([rows]), INT4)
-    own, plain = feedback.dequantised(codes, INT4, weight)[0], INT4.round_trip(weight[0])
+    own, plain = feedback.dequantised(codes, INT4, weight)[0], round_trip(weight[0], INT4)
     exact = fresh @ weight[0].T
     assert error(fresh @ own.T, exact) <= error(fresh @ plain.T, exact)
 
@@ -98,8 +99,8 @@ def test_too_little_is_no_worse_than_none(rows):
 def test_the_compiler_finds_the_codes_again(dtype):
     weight = torch.randn(1, 64, 128).to(dtype)
     codes = feedback.fit(weight, feedback.Activations.of([related(400, 0, 128)]), INT4)
-    found = INT4.quantize(weight[0], feedback.dequantised(codes, INT4, weight)[0])
-    for own, fitted, plain in zip(found, codes, INT4.quantize(weight[0]), strict=True):
+    found = Quantizer(INT4).quantize(weight[0], feedback.dequantised(codes, INT4, weight)[0])
+    for own, fitted, plain in zip(found, codes, Quantizer(INT4).quantize(weight[0]), strict=True):
         assert own.equal(fitted[0].flatten(1).to(own.dtype)) and not own.equal(plain)
 
 
@@ -108,7 +109,9 @@ def test_an_expert_that_no_token_reached_is_rounded_plainly():
     weight = torch.randn(2, 40, WIDTH)
     seen = feedback.Activations.of([related(300), related(0)])
     codes = feedback.fit(weight, seen, INT4)[0].flatten(2)
-    reached, other = (x.equal(INT4.quantize(y)[0]) for x, y in zip(codes, weight, strict=True))
+    reached, other = (
+        x.equal(Quantizer(INT4).quantize(y)[0]) for x, y in zip(codes, weight, strict=True)
+    )
     assert other and not reached
 
 

@@ -5,6 +5,7 @@ import torch
 from torch.export import Dim
 
 import fuseline
+from fuseline.compiler.ops.quantizer import round_trip
 from fuseline.compiler.ops.weight_formats import FORMATS
 from tests.harness import built_variant, compiled
 from tests.llm.families import assert_close, decoder
@@ -34,14 +35,14 @@ def test_tokens_are_grouped_however_they_choose(device):
     assert model.experts.config._experts_implementation == "eager"
 
 
-@pytest.mark.parametrize(("quantize", "tokens"), [("int4", 2), ("int8", 40)])
+@pytest.mark.parametrize(("quantize", "tokens"), [("int4", 2), ("int8", 40), ("fp8", 9)])
 @torch.no_grad()
 def test_quantised(device, quantize, tokens):
     model, x = mixture(hidden_size=128, moe_intermediate_size=120), torch.randn(1, tokens, 128)
     program = fuseline.compile(model, (x,), device=device, quantize=quantize, calibrate=False)
     stored = sum(weight.nbytes for weight in model.parameters())
     for weight in model.parameters():
-        weight.copy_(FORMATS[quantize].round_trip(weight.flatten(0, -2)).view_as(weight))
+        weight.copy_(round_trip(weight.flatten(0, -2), FORMATS[quantize]).view_as(weight))
     assert_close(program(x), model(x))
     assert program.report.weight_bytes < stored / 2
 

@@ -5,6 +5,7 @@ import torch
 from torch.export import Dim
 
 import fuseline
+from fuseline.compiler.ops.quantizer import round_trip
 from fuseline.compiler.ops.weight_formats import FORMATS
 from tests.cases.case import net
 from tests.harness import assert_same_bits, compiled
@@ -24,8 +25,11 @@ def test_rows_of_every_kind(quantize):
     for count in (1, 2, 7):
         assert_same_bits(program(x[:count]), program(x)[:count])
 
-    x[3, 200], x[9, 0], x[10] = torch.inf, torch.nan, 0
-    assert check(x)["returned"].isnan().all(1).nonzero().flatten().tolist() == [3, 9]
+    x[3, 200], x[9, 0], x[10], x[11, 5:8], x[12, 3] = torch.inf, torch.nan, 0, -torch.inf, torch.inf
+    x[12, 100], x[13, 7], x[13, 200] = -torch.inf, torch.nan, torch.inf
+    result = check(x)["returned"]
+    assert result.isnan().all(1).nonzero().flatten().tolist() == [9, 13]
+    assert all(result[n].isinf().any() for n in (3, 11, 12))
 
 
 @pytest.mark.parametrize("quantize", BITS)
@@ -33,7 +37,7 @@ def test_rows_of_every_kind(quantize):
 def test_an_outlier_spares_its_neighbours(quantize):
     """They are left a hundredth off, where eight bits would round them all to zero."""
     layer, x = torch.nn.Linear(128, 32, bias=False), torch.randn(8, 128)
-    weight, outlier = FORMATS[quantize].round_trip(layer.weight), torch.zeros(128)
+    weight, outlier = round_trip(layer.weight, FORMATS[quantize]), torch.zeros(128)
     outlier[5], x[:, 5] = 1000, 0
     result = fuseline.compile(layer, (x,), device="cpu", quantize=quantize)(x + outlier)
     assert (result - (x + outlier) @ weight.T).norm() < 0.01 * (x @ weight.T).norm()

@@ -53,11 +53,12 @@ def shaped(shape: str, device: str, dtype: torch.dtype) -> Any:
         model = perturbed(transformers.AutoModelForCausalLM.from_config(config, **options)).eval()
     model.get_input_embeddings().weight.detach().mul_(EMBEDDING_GAINS.get(shape, 1))
     if shape == IN_MXFP4 and device != "meta":
+        from fuseline.compiler.ops.quantizer import round_trip
         from fuseline.compiler.ops.weight_formats import MXFP4
 
         experts = (x for name, x in model.named_parameters() if "experts" in name and x.ndim == 3)
         for matrix in (x.mT for each in experts for x in each.detach()):
-            matrix.copy_(MXFP4.round_trip(matrix))
+            matrix.copy_(round_trip(matrix, MXFP4))
     return model
 
 
@@ -123,13 +124,14 @@ class Reference:
     def __init__(self, model: Any, positions: list[int], quantize: str | None = None) -> None:
         """With `quantize`, it spoils the model."""
         from fuseline.compiler.backends.cpu.rounding import rounding_inputs
+        from fuseline.compiler.ops.quantizer import round_trip
         from fuseline.compiler.ops.weight_formats import FORMATS
 
         self.dtype = model.dtype
         if quantize:
             weights = (x.weight for x in model.modules() if isinstance(x, nn.Linear))
             for rows in (x for weight in weights for x in weight.split(CHUNK)):
-                rows.copy_(FORMATS[quantize].round_trip(rows))
+                rows.copy_(round_trip(rows, FORMATS[quantize]))
         self.texts = {position: text(position + CHECKED_STEPS) for position in positions}
         rounds = quantize and model.device.type == "cpu"
         with rounding_inputs(model, FORMATS[quantize]) if rounds else nullcontext():

@@ -1,4 +1,4 @@
-"""Linear layers with int8 and int4 weights. The oracle has the same weights, dequantised."""
+"""Linear layers with quantised weights. The oracle has the same weights, dequantised."""
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,7 @@ def uneven(layer):
 
 @case(quantize="int8")
 @case(quantize="int4")
+@case((torch.float32,), quantize="fp8")
 def linear():
     def forward(m, *inputs):
         return [layer(x) for layer, x in zip([*m.layers] * 3, inputs, strict=True)]
@@ -62,6 +63,7 @@ def readers_with_more_heads():
 
 @case((torch.float32,), quantize="int8")
 @case((torch.bfloat16,), quantize="int4")
+@case((torch.float16,), quantize="fp8")
 def tied_embedding():
     """The embedding reads the rows of the quantised head."""
 

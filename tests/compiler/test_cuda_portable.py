@@ -12,7 +12,7 @@ from fuseline.compiler.backends.cuda.strips import LosslessStrips, ScaledStrips,
 from fuseline.compiler.backends.cuda.warpgroup_tiling import warpgroup_candidates
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ops.attention import NO_WINDOW, Attention
-from fuseline.compiler.ops.weight_formats import FORMATS
+from fuseline.compiler.ops.weight_formats import FORMATS, BlockFormat
 
 SMALLEST = 99 * 1024
 
@@ -60,7 +60,8 @@ def formats_that_must_agree(*sizes):
     yield Strips("", DType.BFLOAT16, *sizes), LosslessStrips("", DType.BFLOAT16, *sizes)
     yield (Strips("", DType.FLOAT32, *sizes),)
     for dtype, source in product((DType.FLOAT16, DType.FLOAT32), FORMATS.values()):
-        yield (ScaledStrips("", dtype, *sizes, source),)
+        yield (ScaledStrips("", dtype, *sizes, source, DType.FLOAT32),)
+    yield (ScaledStrips("", DType.FLOAT16, *sizes, BlockFormat("int8", 16, "zero"), DType.FLOAT32),)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", tiling.PORTABLE, "sm_90"])

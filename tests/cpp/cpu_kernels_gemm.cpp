@@ -58,10 +58,11 @@ struct Convolution {
   }
 };
 
-// MXFP4. Its scales are the first of the plain weights.
+// MXFP4 or FP8. Its scales are the first of the plain weights.
 template <class T, int Bits>
 struct Quantized : Convolution<T> {
   using Code = uint8_t;
+  using Format = fl::Format<Bits, true, Bits == 4 ? 32 : 128, fl::Shift::none, 0, false>;
   static constexpr int bits = Bits;
   std::vector<Code> codes;
 
@@ -78,9 +79,11 @@ struct Quantized : Convolution<T> {
 
   double weight(int64_t batch, int64_t n, int64_t k) const {
     const int code = b(batch, n / this->width)[k * bits / 8 * this->width + n % this->width];
-    constexpr double sizes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
-    const int own = k % 2 ? code / 16 : code % 16;
-    return (own < 8 ? 1 : -1) * sizes[own % 8] * Convolution<T>::weight(batch, n, k / 32);
+    constexpr int top = 1 << (bits - 1), steps = bits == 4 ? 2 : 8, bias = bits == 4 ? 1 : 7;
+    const int own = bits == 4 && k % 2 ? code / 16 : code % (2 * top), exponent = own % top / steps;
+    const double mantissa = own % steps / double{steps} + (exponent > 0);
+    const double size = std::ldexp(mantissa, std::max(exponent, 1) - bias);
+    return (own < top ? size : -size) * Convolution<T>::weight(batch, n, k / Format::group);
   }
 };
 
@@ -105,7 +108,7 @@ void check(Shape shape) {
   using Op = std::conditional_t<Bits == 0, Convolution<T>, Quantized<T, Bits>>;
   const Op op(
       Convolution<T>{shape, width, input.data(), packed.data(), output.data(), stores.data()});
-  constexpr int largest_weight = Bits == 0 ? 1 : 6;
+  constexpr int largest_weight = Bits == 0 ? 1 : (Bits == 4 ? 6 : 480);
   constexpr int64_t dequantized = Bits != 0 && Tiles > 2 ? width * Panels * Chunk : 0;
   const int64_t tasks =
       batches * fl::ceil_div(rows, int64_t{Tiles} * MR) * fl::ceil_div(columns, Panels * width);
@@ -143,6 +146,8 @@ int main() {
       check<bfloat, 8, 3, 4, 2, 192, 4>(shape);
       check<half, 3, 2, 2, 3, 64, 4>(shape);
       check<float, 1, 4, 1, 1, 128, 4>(shape);
+      check<float, 3, 2, 4, 2, 192, 8>(shape);
+      check<bfloat, 2, 2, 1, 1, 64, 8>(shape);
     }
   }
 }

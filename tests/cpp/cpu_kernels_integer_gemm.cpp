@@ -8,16 +8,17 @@
 
 namespace {
 
-template <class T, int Bits, int NV>
+template <class T, class F, int Size, int NV>
 struct Product {
-  using Group = fl::RoundedGroup<Bits>;
-  static constexpr int bits = Bits, group = Group::size, width = NV * fl::float_lanes;
+  using Format = F;
+  using Run = fl::RoundedRun<Size>;
+  static constexpr int bits = F::bits, size = Size, width = NV * fl::float_lanes;
   static constexpr bool few_rows = false;
   int64_t m_size, n_size, k_size;
   std::vector<T> input = random_values<T>(m_size * k_size);
   std::vector<T> all_scales = random_values<T>(fl::round_up(n_size, width) * k_size);
   std::vector<uint8_t> codes = std::vector<uint8_t>(all_scales.size() * bits / 8);
-  mutable std::vector<Group> groups = std::vector<Group>(input.size() / group);
+  mutable std::vector<Run> runs = std::vector<Run>(input.size() / size);
   mutable std::vector<float> output = std::vector<float>(m_size * n_size);
   mutable std::vector<int> stores = std::vector<int>(output.size());
 
@@ -26,11 +27,11 @@ struct Product {
   int64_t columns() const { return n_size; }
   int64_t depth() const { return k_size; }
   int64_t run() const { return k_size; }
-  Group* rounded() const { return groups.data(); }
+  Run* rounded() const { return runs.data(); }
 
-  const Group* a(int64_t /*batch*/, int64_t m) const {
+  const Run* a(int64_t /*batch*/, int64_t m) const {
     REQUIRE(m < rows(), "a row outside the input");
-    return rounded() + m * depth() / group;
+    return rounded() + m * depth() / size;
   }
 
   const uint8_t* b(int64_t /*batch*/, int64_t panel) const {
@@ -39,7 +40,7 @@ struct Product {
   }
 
   const T* scales(int64_t /*batch*/, int64_t panel) const {
-    return all_scales.data() + panel * width * depth() / group * (bits == 4 ? 2 : 1);
+    return all_scales.data() + panel * width * fl::ceil_div(depth(), F::group) * F::per_group;
   }
 
   template <int N>
@@ -50,25 +51,31 @@ struct Product {
   }
 
   double weight(int64_t n, int64_t k) const {
-    const int64_t byte = k * bits / 8;
-    const uint8_t code = b(0, n / width)[(byte / 4 * width + n % width) * 4 + byte % 4];
-    const auto scale = [&](int64_t row) -> double {
-      return fl::load(scales(0, n / width) + row * width + n % width);
+    const auto byte = [&](int64_t i) {
+      return b(0, n / width)[(i / 4 * width + n % width) * 4 + i % 4];
     };
-    if (bits == 8) return static_cast<int8_t>(code) * scale(k / group);
-    return (k % 2 ? code / 16 : code % 16) * scale(k / group * 2) + scale(k / group * 2 + 1);
+    const auto scale = [&](int which) -> double {
+      return fl::load(scales(0, n / width) + (k / F::group * F::per_group + which) * width +
+                      n % width);
+    };
+    const int64_t first = k / 16 * 2 * bits, i = k % 16;
+    int code = byte(first + i / 2) >> i % 2 * 4 & 15;
+    if (bits == 6) code += (byte(first + 8 + i % 8 / 2) >> (i / 8 * 4 + i % 2 * 2) & 3) * 16;
+    if (bits == 8) code = (byte(k) ^ 128) - 128;
+    if (F::shift == fl::Shift::offset) return code * scale(0) + scale(1);
+    return (code - (F::shift == fl::Shift::zero ? scale(1) : F::zero)) * scale(0);
   }
 
   std::vector<double> activations(int64_t m) const {
     std::vector<double> row(depth());
     for (int64_t k = 0; k < depth(); ++k) row[k] = fl::load(&input[m * depth() + k]);
-    for (auto x = row.begin(); x != row.end(); x += group) {
+    for (auto x = row.begin(); x != row.end(); x += size) {
+      if (!std::all_of(x, x + size, [](double y) { return std::isfinite(y); })) continue;
       double step = 0x1p-126;
-      for (int i = 0; i < group; ++i) {
-        if (!std::isfinite(x[i])) step = NAN;
+      for (int i = 0; i < size; ++i) {
         while (std::abs(x[i]) >= 127 * 256 * step) step *= 2;
       }
-      for (int i = 0; i < group; ++i) x[i] = std::nearbyint(x[i] / step) * step;
+      for (int i = 0; i < size; ++i) x[i] = std::nearbyint(x[i] / step) * step;
     }
     return row;
   }
@@ -93,6 +100,8 @@ void spoil(Op& op) {
   fill(5, 63, 64, NAN);
   fill(6, 33, 34, -INFINITY);
   fill(7, 0, op.depth(), 1e-35f);
+  fill(8, 2, 5, INFINITY);
+  fill(8, op.depth() - 1, op.depth(), -INFINITY);
   std::mt19937 engine;
   for (size_t i = 0; i < op.codes.size(); ++i) {
     const size_t column = i / 4 % op.width;
@@ -118,9 +127,9 @@ bool same_bits(const std::vector<float>& a, const std::vector<float>& b) {
   });
 }
 
-template <class T, int Bits, int MR, int NV>
+template <class T, class F, int Size, int MR, int NV>
 void check(int64_t rows, int64_t columns, int64_t depth) {
-  using Op = Product<T, Bits, NV>;
+  using Op = Product<T, F, Size, NV>;
   Rows<Op> unrounded{{rows, columns, depth}};
   Op& op = unrounded;
   spoil(op);
@@ -143,19 +152,25 @@ void check(int64_t rows, int64_t columns, int64_t depth) {
       }
       const float actual = first[m * columns + n];
       const bool is_close = std::abs(actual - sum) <= 3e-7 * size;
-      REQUIRE(std::isnan(sum) ? std::isnan(actual) : is_close, "%g is not %g", actual, sum);
+      REQUIRE(std::isnan(sum) ? std::isnan(actual) : (std::isinf(sum) ? actual == sum : is_close),
+              "%g is not %g", actual, sum);
     }
   }
 }
 
+template <int Bits, int Group, fl::Shift How, int Zero = 0>
+using Integers = fl::Format<Bits, false, Group, How, Zero, false>;
+
 }  // namespace
 
 int main() {
+  using enum fl::Shift;
   for (const int64_t rows : {1, 2, 5, 8, 13, 49}) {
     for (const auto& [columns, depth] : {std::pair{1, 64}, {67, 320}, {128, 128}}) {
-      check<float, 4, 3, 2>(rows, columns, depth);
-      check<half, 8, 3, 1>(rows, columns, depth);
-      check<bfloat, 4, 2, 3>(rows, columns, depth);
+      check<float, Integers<4, 32, offset>, 32, 3, 2>(rows, columns, depth);
+      check<half, Integers<8, 64, none>, 64, 3, 1>(rows, columns, depth);
+      check<bfloat, Integers<4, 128, zero>, 32, 2, 3>(rows, columns, depth);
+      check<half, Integers<6, 16, none, 32>, 16, 2, 2>(rows, columns, depth);
     }
   }
   const bool ran = fl::uses_fast_dot && !std::is_same_v<fl::FastDot, fl::PairDot>;

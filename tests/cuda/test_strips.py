@@ -108,8 +108,8 @@ def test_a_row_has_the_bits_that_it_has_alone(monkeypatch, dtype, quantize, dept
     "shape", [(32, 1), (64, 3), (96, 2), (128, 3), (192, 1), (256, 2)], ids=str
 )
 def test_each_tiling_of_many_rows(monkeypatch, shape):
-    def forced(arch, _units, format, rows):
-        usual = strip_tiling.strip_tiling(arch, 2, format, rows)
+    def forced(arch, _units, format, in_fp8, rows):
+        usual = strip_tiling.strip_tiling(arch, 2, format, in_fp8, rows)
         return strip_tiling.StripTiling(*shape, format, 2) if hasattr(usual, "groups") else usual
 
     monkeypatch.setattr("fuseline.compiler.backends.cuda.strip_gemm.strip_tiling", forced)

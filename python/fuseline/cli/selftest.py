@@ -18,6 +18,7 @@ import fuseline
 from fuseline.cli import samples
 from fuseline.compiler.accuracy import Mismatch, relative_error
 from fuseline.compiler.backends.cpu.rounding import rounding_inputs
+from fuseline.compiler.ops.quantizer import round_trip
 from fuseline.compiler.ops.weight_formats import FORMATS
 from fuseline.errors import FuselineError
 from fuseline.native.device import metal_build, resolve_device
@@ -47,7 +48,7 @@ def _check_sample(sample: samples.Sample, device: str, dtype: torch.dtype) -> st
     eager = copy.deepcopy(eager)
     for part in eager.modules():
         if sample.bits and isinstance(part, nn.Linear):
-            part.weight.copy_(FORMATS[f"int{sample.bits}"].round_trip(part.weight.detach()))
+            part.weight.copy_(round_trip(part.weight.detach(), FORMATS[f"int{sample.bits}"]))
     exact = copy.deepcopy(eager).double()
     if sample.bits and resolve_device(device).target == "cpu":
         for model in (eager, exact):

@@ -49,7 +49,9 @@ class Settings:
                 f"dtype must be torch.float16, bfloat16 or float32, not {self.dtype!r}."
             )
         if self.quantize not in (None, *FORMATS):
-            raise FuselineError(f'quantize must be "int8", "int4" or None, not {self.quantize!r}.')
+            raise FuselineError(
+                f'quantize must be "int8", "int4", "fp8" or None, not {self.quantize!r}.'
+            )
         if not isinstance(self.calibrate, bool):
             if not (isinstance(self.calibrate, list | tuple | Mapping) and self.calibrate):
                 raise FuselineError(
@@ -57,7 +59,7 @@ class Settings:
                 )
             if self.quantize is None:
                 raise FuselineError('calibrate is for quantised weights: give quantize="int4" too.')
-        elif self.quantize == "int8":  # whose plain rounding loses next to nothing
+        elif self.quantize in ("int8", "fp8"):  # whose plain rounding loses little
             self.calibrate = False
         if self.fallback not in ("torch", "error"):
             raise FuselineError(f'fallback must be "torch" or "error", not {self.fallback!r}.')

@@ -24,7 +24,7 @@ from fuseline.native.device import Device
 from fuseline.runtime.program import Program
 
 _ANY_OF_EQUALS = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode")
-_QUANTISED = {"int8": 2.0**-5, "int4": 2.0**-1}  # a further relative error
+_QUANTISED = {"int8": 2.0**-5, "fp8": 2.0**-2, "int4": 2.0**-1}  # a further relative error
 _ENOUGH = 32  # elements, for their error not to be luck
 _SEVERAL = 8  # elements, for them not all to be near zero by luck
 _USELESS = 0.25  # a relative error that is too much even if eager has it too

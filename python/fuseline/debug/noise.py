@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch.fx import Node
 
+from fuseline.compiler.ops.quantizer import round_trip
 from fuseline.compiler.ops.weight_formats import BlockFormat
 
 _TRIALS = 8
@@ -36,7 +37,7 @@ class Noise:
         def disturb(node: Node, x: torch.Tensor) -> torch.Tensor:
             error = x.nan_to_num(0, 0, 0) * (self.rounding / 2)
             if self.format and node.name in self.weights and x.ndim == 2:
-                error = error.hypot(self.format.round_trip(x.float()) - x)
+                error = error.hypot(round_trip(x.float(), self.format) - x)
             return x + error * torch.randn(x.shape, generator=generator)
 
         return [self.run(disturb) for _ in range(_TRIALS)]

@@ -32,7 +32,8 @@ _TOKENS = 9  # With those that are added, a number that no model has for anythin
 _DECODE_STEPS = 3
 # Relative errors of a product: what the order of a float32 sum can do, and what quantisation does.
 _LEAST_NOISE = 1e-5
-_QUANTIZATION_NOISE = {None: 0, "int8": 0.007, "int4": 0.09}
+_QUANTIZATION_NOISE = {None: 0, "int8": 0.007, "fp8": 0.04, "int4": 0.09}
+_ROUNDED_ROWS = 1e-4  # of the CPU, which multiplies integer codes by 16-bit integers
 # How many times the effect of that noise is allowed. In PyTorch, both runs round nearly alike.
 _READING_MARGIN, _PROGRAM_MARGIN = 2, 4
 _MASKED = 1e4  # A logit this large is a mask, or has overflowed.
@@ -228,7 +229,9 @@ class Trial:
         logits = torch.cat([after(self.ids[:, :end]) for end in ends])
         lm.reset()
         rounding = torch.finfo(dtype).eps / 2 if dtype and dtype != self._model.dtype else 0
-        noise = max(self._own_noise, rounding) + _QUANTIZATION_NOISE[quantize]
+        has_integers = any(x.startswith("int") for x in lm.report.weight_formats)
+        noise = max(self._own_noise, rounding, _ROUNDED_ROWS if has_integers else 0)
+        noise += _QUANTIZATION_NOISE[quantize]
         if error := self._excess(logits, noise, _PROGRAM_MARGIN):
             raise FuselineError(
                 f"compiled for {lm.report.device}, {error}.\nIts values may overflow or be lost in "

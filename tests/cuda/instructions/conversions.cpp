@@ -59,6 +59,12 @@ void to_half(Decoder& d, Type to, Type from) {
 }
 
 void convert(Decoder& d) {
+  if (d.has("e4m3x2")) {
+    d.need({"rn", "satfinite", "f32"});
+    return lanewise(d, [](float high, float low) {
+      return uint16_t(E4m3::narrow(high) << 8 | E4m3::narrow(low));
+    });
+  }
   const Type to = d.type(), from = d.type();
   (!to.is_float() ? to_integer : to.kind == Type::Float ? to_float : to_half)(d, to, from);
 }

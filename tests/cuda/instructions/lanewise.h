@@ -81,6 +81,24 @@ struct Bfloat {
   }
 };
 
+struct E4m3 {
+  static float widen(uint8_t bits) {
+    if ((bits & 127) == 127) return NAN;
+    const int exponent = bits >> 3 & 15, mantissa = bits & 7;
+    const float size = exponent ? std::ldexp(8.0f + mantissa, exponent - 10) : mantissa / 512.0f;
+    return bits & 128 ? -size : size;
+  }
+
+  // It saturates, and a tie goes to the even code.
+  static uint8_t narrow(float x) {
+    if (x != x) return 127;
+    const float size = std::min(std::abs(x), 448.0f);
+    const int exponent = std::ilogb(std::max(size, 0x1p-6f));
+    const int steps = std::lrint(std::ldexp(size, 3 - exponent));
+    return (exponent + 6) * 8 + steps + (std::signbit(x) ? 128 : 0);
+  }
+};
+
 template <class F>
 void with_half(Decoder& d, Type type, F f) {
   if (type.kind < Type::Half) d.refuse();

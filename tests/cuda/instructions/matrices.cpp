@@ -58,10 +58,7 @@ void transfer(Decoder& d) {
 
 // The operands are D, the quarters of A in column-major order, the halves of B transposed, and C.
 template <class H>
-void run_product(Warp& w, const Instruction& i, Mask mask) {
-  if (!whole_warp(w, mask)) return;
-  Left a;
-  Right b;
+void read_operands(Warp& w, const Instruction& i, Left& a, Right& b) {
   read_left<H>(w, &i.operands[4], a);
   for (int n = 0; n < 2; ++n) {
     Matrix half;
@@ -69,7 +66,18 @@ void run_product(Warp& w, const Instruction& i, Mask mask) {
     transpose(half);
     for (int k = 0; k < 8; ++k) widen_eight<H>(half[k], b[8 * n + k]);
   }
-  multiply(w, a, b, &i.operands[10], &i.operands[0]);
+}
+
+// It has a type for each product of depth 16.
+template <class... H>
+void run_product(Warp& w, const Instruction& i, Mask mask) {
+  if (!whole_warp(w, mask)) return;
+  Left a[sizeof...(H)];
+  Right b[sizeof...(H)];
+  size_t n = 0;
+  ((read_operands<H>(w, i, a[n], b[n]), ++n), ...);
+  for (n = 0; n < sizeof...(H); ++n)
+    multiply(w, a[n], b[n], &i.operands[n ? 0 : 10], &i.operands[0]);
 }
 
 // The same with a depth of 8. A register has one number, whose last 13 bits are ignored. As on the
@@ -101,6 +109,11 @@ void product(Decoder& d) {
   if (d.has("m16n8k8")) {
     d.need({"tf32", "tf32"});
     d.instruction.run = run_tf32_product;
+    return;
+  }
+  if (d.has("m16n8k32")) {
+    d.need({"e4m3", "e4m3"});
+    d.instruction.run = run_product<E4m3Bytes<0>, E4m3Bytes<1>>;
     return;
   }
   d.need({"m16n8k16"});

@@ -31,8 +31,20 @@ inline void multiply(Warp& w, const Left& a, const Right& b, const Operand* from
   for (int n = 0; n < 4; ++n) w.write(to[n], results[n], kAllLanes);
 }
 
+// A product in e4m3 has the same bytes in the same places, and is twice as deep. It runs as two: on
+// the even bytes, and on the odd ones.
+template <int Which>
+struct E4m3Bytes {
+  static constexpr int which = Which;
+};
+
 template <class H>
 void widen_eight(const void* from, float* to) {
+  if constexpr (requires { H::which; }) {
+    const auto* bytes = static_cast<const uint8_t*>(from) + H::which;
+    for (int i = 0; i < 8; ++i) to[i] = E4m3::widen(bytes[2 * i]);
+    return;
+  }
   const __m128i bits = _mm_loadu_si128(static_cast<const __m128i*>(from));
   _mm256_storeu_ps(to, std::is_same_v<H, Half> ? _mm256_cvtph_ps(bits)
                                                : _mm256_castsi256_ps(_mm256_slli_epi32(

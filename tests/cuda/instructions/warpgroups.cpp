@@ -87,7 +87,7 @@ void run_product(Warp& w, const Instruction& i, Mask mask) {
   }
   const Operand* rest = &i.operands[i.count + (Held ? 4 : 1)];
   const Descriptor right(w, w.uniform(rest[0], mask));
-  const bool adds = w.uniform(rest[1], mask);
+  const bool adds = std::is_same_v<H, E4m3Bytes<1>> || w.uniform(rest[1], mask);
   Left a;
   if constexpr (Held) {
     read_left<H>(w, &i.operands[i.count], a);
@@ -104,6 +104,7 @@ void run_product(Warp& w, const Instruction& i, Mask mask) {
     const Operand* sums = &i.operands[4 * tile];
     multiply(w, a, b, adds ? sums : nullptr, sums);
   }
+  if constexpr (std::is_same_v<H, E4m3Bytes<0>>) run_product<E4m3Bytes<1>, Held, false>(w, i, mask);
 }
 
 void product(Decoder& d) {
@@ -111,15 +112,20 @@ void product(Decoder& d) {
   i.is_product = true;
   i.count = d.list(4);
   if (i.count % 4 != 0) d.refuse();
-  d.need({concat("m64n", 2 * i.count, "k16"), "f32"});
-  const Type type = d.type();
-  if (d.type().kind != type.kind) d.refuse();
+  const bool is_e4m3 = d.has("e4m3") && d.has("e4m3");
+  d.need({concat("m64n", 2 * i.count, is_e4m3 ? "k32" : "k16"), "f32"});
+  const Type type = is_e4m3 ? Type{} : d.type();
+  if (!is_e4m3 && d.type().kind != type.kind) d.refuse();
   const bool held = d.peek().kind == Argument::List;
   if (!held) d.in(8);
   if (held && d.list(4) != 4) d.refuse();
   d.in(8);
   d.in(4);
   i.mode = d.immediate() != d.immediate();
+  if (is_e4m3) {
+    i.run = held ? run_product<E4m3Bytes<0>, true, false> : run_product<E4m3Bytes<0>, false, false>;
+    return;
+  }
   if (!held && d.immediate()) fail("the emulator does not know wgmma with A transposed");
   const bool transposed = d.immediate();
   if (transposed && !held) fail("the emulator transposes B only where A is in registers");

@@ -26,7 +26,7 @@ from fuseline.compiler.ops.joining import pad_axis
 from fuseline.compiler.ops.matmul import with_bias
 from fuseline.compiler.ops.quantized import format_of
 from fuseline.compiler.ops.views import narrow
-from fuseline.compiler.ops.weight_formats import PLAIN, WeightFormat
+from fuseline.compiler.ops.weight_formats import BlockFormat, WeightFormat
 from fuseline.format.steps import TensorMap
 
 CHUNK = 8  # the templates read runs of this many elements
@@ -56,7 +56,7 @@ def write_gemm_operands(hooks: Hooks, format: WeightFormat, a_run: int, b_run: i
     hooks.sizes(batches=batches, rows=rows, columns=columns, depth=depth)
     hooks.address("a", "a", "batch m k", a_run)
     hooks.presence("has", "a", "batch m k", a_run)
-    if format is PLAIN:
+    if not isinstance(format, BlockFormat):
         hooks.address("b", "b", "batch n k", b_run)
         return
     sizes = {"batch": batches, "n": columns, "k": depth}

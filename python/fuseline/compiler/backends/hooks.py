@@ -15,6 +15,7 @@ from fuseline.compiler.ir.index import Index, Shape, Var
 from fuseline.compiler.ir.operand import JOINED
 from fuseline.compiler.ir.scalar import Scalar
 from fuseline.compiler.ops.attention import Attention, score_axes
+from fuseline.compiler.ops.weight_formats import WeightFormat
 
 
 class Hooks:
@@ -32,6 +33,11 @@ class Hooks:
             result = sc.hook(RESULT, load.dtype, group.root.axes)
             known = {result: result + sc.where(valid, load, 0)}
             group = group.rewritten(lambda roots: sc.rewrite(roots, known=known))
+        if group.has_operand("row_scales"):  # and before that, these multiply each row
+            scales = group.operand("row_scales")
+            (scale,) = sc.rewrite([scales.load], ix.bind(scales.value.axes, group.root.axes[1:2]))
+            sums = sc.hook(RESULT, scale.dtype, group.root.axes)
+            group = group.rewritten(lambda roots: sc.rewrite(roots, known={sums: sums * scale}))
         self.writes = arguments.lower_stores(group.stores)
         self.expressions = arguments.lower(group.hooks)
         self.out = Renderer(dialect, arguments)
@@ -48,6 +54,9 @@ class Hooks:
         for name, value in constants.items():
             kind = "bool" if isinstance(value, bool) else "int"
             self.out.line(f"{self.out.dialect.static} {kind} {name} = {str(value).lower()};")
+
+    def format(self, format: WeightFormat) -> None:
+        self.out.line(f"using Format = {format.in_kernels};")
 
     @contextmanager
     def method(

@@ -27,7 +27,7 @@ from fuseline.compiler.calibration.feedback import Activations
 from fuseline.compiler.calibration.products import Product, Replacing
 from fuseline.compiler.frontend.parameters import Binding, Parameters
 from fuseline.compiler.ir.weight import Source, Weight, digest
-from fuseline.compiler.ops import weight_formats
+from fuseline.compiler.ops.quantizer import may_be_mxfp4, quantised_in, round_trip
 from fuseline.compiler.ops.weight_formats import BlockFormat
 from fuseline.format.flat import Json
 from fuseline.native import _native
@@ -74,7 +74,7 @@ class Calibration(Mapping[Source, Tensor]):
 
     def findings_for(self, recipes: Iterable[Weight]) -> Json:
         """Without the distance, if a program rounds matrices that PyTorch did not."""
-        matrices = weight_formats.quantised_in(recipes)
+        matrices = quantised_in(recipes)
         unseen = {x for each in matrices for x in each.sources if len(x.shape) > 1} - self.seen
         if self.matter is None:
             is_whole = not unseen and all(x.sources & self.seen for x in matrices)
@@ -86,11 +86,11 @@ class Calibration(Mapping[Source, Tensor]):
         weight = weight.to(self.device)
         if place in self.codes:
             return feedback.dequantised(self.codes[place], self.format, weight)
-        return torch.stack([self.format.round_trip(x).to(x.dtype) for x in weight])
+        return torch.stack([round_trip(x, self.format).to(x.dtype) for x in weight])
 
     def _with(self, replace: Callable[[Product], Tensor | None]) -> Replacing:
         def unless_exact(x: Product) -> Tensor | None:
-            is_exact = x.chosen is not None and weight_formats.may_be_mxfp4(x.weight)
+            is_exact = x.chosen is not None and may_be_mxfp4(x.weight)
             return None if is_exact else replace(x)
 
         return Replacing(self.parameters, self.device, unless_exact, self._tables)

@@ -10,9 +10,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fuseline.compiler.ops.weight_formats import BlockFormat, in_16_bits
+from fuseline.compiler.ops.quantizer import Quantizer
+from fuseline.compiler.ops.weight_formats import BlockFormat
 
-Fitted = tuple[Tensor, Tensor]  # packed codes and scales, in groups, on the host
+Fitted = tuple[Tensor, Tensor]  # the parts of a format, on the host
 
 _BLOCK = 128  # columns whose errors reach the later ones in one product
 _PIECE = 1 << 27  # weights at a time
@@ -75,24 +76,25 @@ class Activations:
 
 
 def _fed_back(weight: Tensor, seen: Activations, format: BlockFormat) -> Fitted:
-    groups, reaching = format.grouped(weight)
-    plain, depth = format.nearest(groups, reaching), weight.shape[2]
-    worth = format.in_groups(seen.variances)[:, None]
-    scales = format.best_scales(groups, weight.dtype, groups, worth)
+    quantizer = Quantizer(format)
+    groups, reaching = quantizer.grouped(weight)
+    plain, depth = quantizer.nearest(groups, reaching), weight.shape[2]
+    worth = quantizer.in_groups(seen.variances)[:, None]
+    scales = quantizer.best_scales(groups, weight.dtype, groups, worth)
     each, order = torch.arange(len(weight), device=weight.device)[:, None], seen.order
 
     def by_place(x: Tensor) -> Tensor:
         """`[place, matrix, N, 1]`"""
         return x.flatten(2).mT[each, order].transpose(0, 1)[..., None].contiguous()
 
-    left = by_place(groups - format.number(torch.zeros_like(plain), scales))
+    left = by_place(groups - format.weights(torch.zeros_like(plain), scales))
     codes, spread = torch.empty_like(left), seen.spread.permute(1, 2, 0)[..., None, None]
     for start in range(0, depth, _BLOCK):
         end = min(start + _BLOCK, depth)
         steps = scales[..., :1].transpose(1, 2)[each, order[:, start:end] // format.group]
         columns = zip(left[start:end], codes[start:end], steps.transpose(0, 1), strict=True)
         for n, (x, code, step) in enumerate(columns, start):
-            torch.div(x, step, out=code).round_().clamp_(*format.code_range)
+            format.codes.round(torch.div(x, step, out=code))
             x.addcmul_(code, step, value=-1)
             left[n + 1 : end].addcmul_(spread[n, n + 1 : end], x, value=-1)
         errors, later = (x[..., 0].transpose(0, 1) for x in (left[start:end], left[end:]))
@@ -101,10 +103,11 @@ def _fed_back(weight: Tensor, seen: Activations, format: BlockFormat) -> Fitted:
     fed = plain.flatten(2).mT.clone()
     fed[each, order] = codes[..., 0].transpose(0, 1)
     both = (fed.mT.reshape(plain.shape), scales), (plain, reaching)
-    losses = ((format.number(*x) - groups).flatten(2)[..., :depth] for x in both)
+    losses = ((format.weights(*x) - groups).flatten(2)[..., :depth] for x in both)
     ours, theirs = ((x @ seen.held.mT).norm(dim=(1, 2))[:, None, None, None] for x in losses)
     codes, scales = (torch.where(ours < theirs, *x) for x in zip(*both, strict=True))
-    return format.packed(codes).cpu(), scales.to(in_16_bits(weight.dtype)).cpu()
+    codes, scales = quantizer.parts(codes, scales, weight)
+    return codes.cpu(), scales.cpu()
 
 
 def fit(weight: Tensor, seen: Activations, format: BlockFormat) -> Fitted:
@@ -118,8 +121,5 @@ def fit(weight: Tensor, seen: Activations, format: BlockFormat) -> Fitted:
 def dequantised(fitted: Fitted, format: BlockFormat, like: Tensor) -> Tensor:
     result, step = torch.empty_like(like), max(_PIECE // 8 // (len(like) * like.shape[2]), 1)
     for rows, codes, scales in zip(*(x.split(step, 1) for x in (result, *fitted)), strict=True):
-        numbers = format.number(
-            format.unpacked(codes.to(like.device)), scales.to(like.device).float()
-        )
-        rows.copy_(numbers.flatten(2)[..., : like.shape[2]])
+        rows.copy_(format.dequantize(codes.to(like.device), scales.to(like.device), like.shape[2]))
     return result

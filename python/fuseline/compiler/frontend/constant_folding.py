@@ -49,7 +49,7 @@ def may_write_statistics(call: Call) -> bool:
 
 def can_fold(call: Call, *, has_lowering: bool) -> bool:
     leaves = tree_leaves((call.args, call.kwargs))
-    if may_write_statistics(call):
+    if may_write_statistics(call) or call.target.name() == "fuseline::dequantize":
         return False
     if any(map(_is_open, leaves)) or torch.Tag.nondeterministic_seeded in call.target.tags:
         return False

@@ -1,6 +1,7 @@
 """Products in which each row chooses its matrix, as the experts of a mixture have them."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -60,13 +61,7 @@ class GatheredMatmul(Template):
         a, b, *scales, _ = value.inputs
         if not isinstance(format := self.format, BlockFormat):
             return b
-        experts, columns = b.shape[:2]
-        parts = [reshape(x, (1, experts * columns, x.shape[2])) for x in (b, *scales)]
-
-        def body(e: Index, n: Index, k: Index) -> Scalar:
-            return format.element(parts[0], parts[1], e * columns + n, k)
-
-        return loop((experts, columns, a.shape[2]), value.dtype, body)
+        return loop((*b.shape[:2], a.shape[2]), value.dtype, partial(format.element, b, scales[0]))
 
     def unpacked(self, value: Value) -> Value:
         """For a kernel that lacks the format. All the matrices then pass through the arena."""

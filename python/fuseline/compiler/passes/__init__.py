@@ -14,6 +14,7 @@ from fuseline.compiler.ops.weight_formats import BlockFormat
 from fuseline.compiler.passes.attention_scales import fold_scales_into_attention
 from fuseline.compiler.passes.common_subexpressions import merge_common_subexpressions
 from fuseline.compiler.passes.fold_affine import fold_affine_into_weights
+from fuseline.compiler.passes.given_codes import keep_given_codes
 from fuseline.compiler.passes.patches import settle_patches
 from fuseline.compiler.passes.quantize import quantize_weights
 from fuseline.compiler.passes.rotary_embeddings import fold_rotary_embeddings
@@ -39,6 +40,7 @@ def built_in_passes(quantize: BlockFormat | None) -> dict[str, Pass]:
 
 def run_passes(graph: Graph, passes: Mapping[str, Pass]) -> None:
     settle_patches(graph)
+    keep_given_codes(graph)
     _checkpoint(graph, "capture")
     for name, run in passes.items():
         run(graph)

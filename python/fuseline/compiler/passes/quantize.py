@@ -15,13 +15,8 @@ from fuseline.compiler.ops.experts import GatheredMatmul
 from fuseline.compiler.ops.joining import pad_axis
 from fuseline.compiler.ops.matmul import Matmul
 from fuseline.compiler.ops.quantized import QuantizedMatmul
-from fuseline.compiler.ops.weight_formats import (
-    DEPTH_MULTIPLE,
-    MXFP4,
-    BlockFormat,
-    is_mxfp4,
-    may_be_mxfp4,
-)
+from fuseline.compiler.ops.quantizer import Quantizer, is_mxfp4, may_be_mxfp4
+from fuseline.compiler.ops.weight_formats import DEPTH_MULTIPLE, FORMATS, MXFP4, PLAIN, BlockFormat
 
 Table = Callable[[], Value]
 
@@ -30,14 +25,14 @@ def _quantized_experts(value: Value, asked: BlockFormat | None) -> Value | None:
     """Matrices that came from MXFP4 go back to it, whatever is asked, since that loses nothing."""
     if not isinstance(value.op, GatheredMatmul) or value.dtype.compute is not DType.FLOAT32:
         return None
-    a, weight, chosen = value.inputs
-    if not is_known(weight):
+    a, weight, *_, chosen = value.inputs
+    if value.op.format is not PLAIN or not is_known(weight):
         return None
     subject = "to be exactly what MXFP4 can hold"
     is_exact = all(assume(subject, x, weight_of(weight)) for x in (may_be_mxfp4, is_mxfp4))
     if not (format := MXFP4 if is_exact else asked):
         return None
-    parts = map(constant, format.stored(weight_of(weight)))
+    parts = map(constant, Quantizer(format).stored(weight_of(weight)))
     inputs = (pad_axis(a, 2, DEPTH_MULTIPLE), *parts, chosen)
     return replace(value, op=GatheredMatmul(format), inputs=inputs)
 
@@ -50,7 +45,7 @@ def quantize_weights(graph: Graph, format: BlockFormat | None, tied: dict[Weight
 
     @cache
     def stored(weight: Value) -> tuple[Value, ...]:
-        operand, parts = locate(weight), format.stored(weight_of(weight))
+        operand, parts = locate(weight), Quantizer(format).stored(weight_of(weight))
         base, point = operand.base, operand.point_of_base()
 
         def table(point: Shape) -> Value:
@@ -58,17 +53,22 @@ def quantize_weights(graph: Graph, format: BlockFormat | None, tied: dict[Weight
             return loop(base.shape, base.dtype, lambda *_: format.element(codes, scales, *point))
 
         if point is not None:
-            tied[weight_of(base)] = partial(table, point[1:])
+            tied[weight_of(base)] = partial(table, point)
         return tuple(map(constant, parts))
 
+    def product(own: BlockFormat) -> QuantizedMatmul:
+        return QuantizedMatmul(own, may_round=own == format == FORMATS["fp8"])
+
     def change(value: Value) -> Value | None:
+        if isinstance(value.op, QuantizedMatmul):
+            value.op = product(value.op.format)
         if not isinstance(value.op, Matmul) or value.op.exact or value.shape[0] != 1:
             return None
         a, weight, *bias = value.inputs
         if not is_known(weight) or value.dtype.compute is not DType.FLOAT32:
             return None
         inputs = (pad_axis(a, 2, DEPTH_MULTIPLE), *stored(weight), *bias)
-        return replace(value, op=QuantizedMatmul(format), inputs=inputs)
+        return replace(value, op=product(format), inputs=inputs)
 
     graph.transform(change)
     # An embedding that shares its table with a quantised layer reads the codes too.

@@ -10,8 +10,9 @@ import torch
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir.graph import Graph, Origin, Users, Value, originating
 from fuseline.compiler.ops.constants import concatenated, derived, dtype_of, is_known, torch_dtype
-from fuseline.compiler.ops.matmul import Matmul, at_odds, batched_matmul
-from fuseline.compiler.ops.views import narrow
+from fuseline.compiler.ops.matmul import Matmul, at_odds
+from fuseline.compiler.ops.quantized import QuantizedMatmul, format_of
+from fuseline.compiler.ops.views import narrow, replaced
 
 # Each part must start where a 16-byte access can.
 _COLUMN_ALIGNMENT = 8
@@ -30,17 +31,25 @@ def _joined_biases(parts: list[torch.Tensor | int]) -> torch.Tensor:
     return torch.cat([like.new_zeros(x) if isinstance(x, int) else x for x in parts])
 
 
-def _joined(family: Sequence[Value]) -> tuple[Value, Value | None]:
-    weights = [x.inputs[1] for x in family]
-    (batches, _, depth), columns = weights[0].shape, ix.total(x.shape[1] for x in weights)
-    weight = derived((batches, columns, depth), weights[0].dtype, concatenated, weights, 1)
-    biases = [x.inputs[2] if x.inputs[2:] else x.shape[2] for x in family]
-    types = [torch_dtype(x.dtype) for x in biases if isinstance(x, Value)]
-    if not types:
-        return weight, None
-    return weight, derived(
-        (columns,), dtype_of(reduce(torch.promote_types, types)), _joined_biases, biases
-    )
+def _joined(family: Sequence[Value]) -> Value:
+    first, count = family[0], len(format_of(family[0]).parts)
+    columns = ix.total(x.shape[2] for x in family)
+    inputs = [first.inputs[0]]
+    for n, like in enumerate(first.inputs[1 : 1 + count], 1):
+        shape, parts = replaced(like.shape, 1, columns), [x.inputs[n] for x in family]
+        inputs.append(derived(shape, like.dtype, concatenated, parts, 1))
+    biases = [x.inputs[-1] if x.inputs[1 + count :] else x.shape[2] for x in family]
+    if types := [torch_dtype(x.dtype) for x in biases if isinstance(x, Value)]:
+        dtype = dtype_of(reduce(torch.promote_types, types))
+        inputs.append(derived((columns,), dtype, _joined_biases, biases))
+    op = first.op if isinstance(first.op, QuantizedMatmul) else Matmul()
+    return Value(op, tuple(inputs), (*first.shape[:2], columns), first.dtype)
+
+
+def _kin(x: Value) -> object:
+    """What the products of a family have in common."""
+    format = format_of(x)
+    return x.inputs[0], format, *(y.dtype for y in x.inputs[2 : 1 + len(format.parts)])
 
 
 def _families(users: Users) -> dict[Value, list[Value]]:
@@ -48,17 +57,17 @@ def _families(users: Users) -> dict[Value, list[Value]]:
     left = [
         x
         for x in users
-        if isinstance(x.op, Matmul)
+        if isinstance(x.op, Matmul | QuantizedMatmul)
         and x.shape[2] % _COLUMN_ALIGNMENT == 0
         and all(map(is_known, x.inputs[1:]))
     ]
     while True:
-        families: dict[Value, list[Value]] = defaultdict(list)
+        families: dict[object, list[Value]] = defaultdict(list)
         for x in left:
-            families[x.inputs[0]].append(x)
-        odd = at_odds({x: [y.inputs[1:] for y in families[x.inputs[0]]] for x in left}, users)
+            families[_kin(x)].append(x)
+        odd = at_odds({x: [y.inputs[1:] for y in families[_kin(x)]] for x in left}, users)
         if not odd:
-            return {x: families[x.inputs[0]] for x in left}
+            return {x: families[_kin(x)] for x in left}
         left = [x for x in left if x not in odd]
 
 
@@ -70,7 +79,7 @@ def merge_sibling_projections(graph: Graph) -> None:
         family = family_of.get(value, [])
         if len(family) > 1 and value not in parts:
             with originating(_shared_origin([member.origin for member in family])):
-                whole = batched_matmul(value.inputs[0], *_joined(family))
+                whole = _joined(family)
             start: ix.Index = 0
             for member in family:
                 parts[member] = narrow(whole, 2, start, member.shape[2])

@@ -1,11 +1,12 @@
-"""Products with int8 and int4 weights: a dispatch rounds the rows, and the next multiplies."""
+"""Products with weights of integer codes: a dispatch rounds the rows, and the next multiplies."""
 
 from dataclasses import dataclass, replace
 
 from fuseline.compiler.backends.cpu import tiling
 from fuseline.compiler.backends.cpu.epilogues import write_results
 from fuseline.compiler.backends.cpu.launch import Launch
-from fuseline.compiler.backends.cpu.panels import in_panels, scales_in_panels
+from fuseline.compiler.backends.cpu.panels import in_panels
+from fuseline.compiler.backends.cpu.rounding import run_of
 from fuseline.compiler.backends.hooks import Hooks
 from fuseline.compiler.backends.operands import Layouts
 from fuseline.compiler.backends.target import Selected, SelectedMatmul
@@ -15,7 +16,6 @@ from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import FewRows, Index
 from fuseline.compiler.ops.experts import GatheredMatmul
 from fuseline.compiler.ops.quantized import format_of
-from fuseline.compiler.ops.weight_formats import BlockFormat
 
 _WORD = 4  # bytes of one column's codes, which a lane takes together
 _TASK_ELEMENTS = 1 << 14  # fewer are not worth handing to another thread
@@ -23,9 +23,10 @@ _TASK_ELEMENTS = 1 << 14  # fewer are not worth handing to another thread
 
 @dataclass(frozen=True)
 class RoundRows(Selected):
-    """A row of its result is the words of an `fl::RoundedGroup` for each group."""
+    """A row of its result is the words of an `fl::RoundedRun` for each run."""
 
     bits: int
+    size: int
 
     @property
     def operand_names(self) -> tuple[str, ...]:
@@ -37,7 +38,7 @@ class RoundRows(Selected):
     def write(self, hooks: Hooks, _lanes: int) -> Launch:
         batches, rows, depth = hooks.group.operand("a").value.shape
         hooks.sizes(batches=batches, rows=rows, depth=depth)
-        hooks.constants(bits=self.bits)
+        hooks.constants(bits=self.bits, size=self.size)
         hooks.address("a", "a", "batch m")
         with hooks.method("int32_t* rounded", {}):
             result = hooks.out.arguments.pointer(hooks.group.root, "w")
@@ -60,7 +61,8 @@ class IntegerGemm(SelectedMatmul):
     def write(self, hooks: Hooks, lanes: int) -> Launch:
         batches, rows, columns = hooks.group.root.shape
         hooks.sizes(batches=batches, rows=rows, columns=columns, depth=self.depth, run=self.depth)
-        hooks.constants(few_rows=isinstance(rows, FewRows), bits=self.format.bits)
+        hooks.constants(few_rows=isinstance(rows, FewRows), size=run_of(self.format))
+        hooks.format(self.format)
         hooks.address("a", "a", "batch m")
         hooks.address("b", "b", "batch panel")
         hooks.address("scales", "scales", "batch panel")
@@ -72,13 +74,13 @@ class IntegerGemm(SelectedMatmul):
 def select_integer_gemm(value: Value, arch: str, layouts: Layouts) -> Value:
     a, codes, scales, *others = value.inputs
     (_, rows, columns), depth, format = value.shape, a.shape[2], format_of(value)
-    assert isinstance(format, BlockFormat)
     a = layouts.ensure(a, lambda x: not x.is_padded and x.has_runs(depth))
-    words = depth // format.group * (format.group // 2 + 2)
-    rounded = Value(RoundRows(format.bits), (a,), (*a.shape[:2], words), DType.INT32)
+    size = run_of(format)
+    words = depth // size * (size // 2 + 2)
+    rounded = Value(RoundRows(format.bits, size), (a,), (*a.shape[:2], words), DType.INT32)
     sizes = tiling.typical(rows, columns)
     tiles = tiling.integer_tiling(arch, *sizes, few_rows=isinstance(rows, FewRows))
     codes = in_panels(codes, tiles.panel, layouts, _WORD)
-    inputs = rounded, codes, scales_in_panels(scales, tiles.panel, layouts), *others
+    inputs = rounded, codes, in_panels(scales, tiles.panel, layouts), *others
     op = IntegerGemm(format, depth, tiles, gathered=isinstance(value.op, GatheredMatmul))
     return replace(value, op=op, inputs=inputs)

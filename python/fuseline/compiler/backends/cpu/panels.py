@@ -5,11 +5,8 @@ from functools import partial
 from fuseline.compiler.backends.operands import Layouts
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir.graph import Value
-from fuseline.compiler.ops.constants import converted, derived, dtype_of, torch_dtype
 from fuseline.compiler.ops.joining import pad_axis
-from fuseline.compiler.ops.pointwise import convert
 from fuseline.compiler.ops.views import narrow, permute, reshape
-from fuseline.compiler.ops.weight_formats import in_16_bits
 
 
 def _arranged(x: Value, width: int, run: int) -> Value:
@@ -29,16 +26,3 @@ def in_panels(b: Value, width: int, layouts: Layouts, run: int = 1) -> Value:
     """`[batch, panel, depth, column]`, where a `run` along the depth counts as one element."""
     arrange = partial(_arranged, width=width, run=run)
     return layouts.packed(b, (width, run), arrange, lambda x: _restored(x, b, width, run))
-
-
-def scales_in_panels(scales: Value, width: int, layouts: Layouts) -> Value:
-    """In 16 bits, which hold them exactly."""
-    dtype = in_16_bits(torch_dtype(scales.dtype))
-
-    def arrange(x: Value) -> Value:
-        return _arranged(derived(x.shape, dtype_of(dtype), converted, x, dtype), width, 1)
-
-    def restore(x: Value) -> Value:
-        return convert(_restored(x, scales, width, 1), scales.dtype)
-
-    return layouts.packed(scales, width, arrange, restore)

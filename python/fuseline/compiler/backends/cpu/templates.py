@@ -6,8 +6,8 @@ from fuseline.compiler.backends.cpu import tiling
 from fuseline.compiler.backends.cpu.epilogues import SUMS, by_width, write_results
 from fuseline.compiler.backends.cpu.integer_gemm import select_integer_gemm
 from fuseline.compiler.backends.cpu.launch import Launch
-from fuseline.compiler.backends.cpu.panels import in_panels, scales_in_panels
-from fuseline.compiler.backends.cpu.rounding import INTEGER_FORMATS
+from fuseline.compiler.backends.cpu.panels import in_panels
+from fuseline.compiler.backends.cpu.rounding import run_of
 from fuseline.compiler.backends.cpu.winograd import (
     WINOGRAD,
     has_winograd,
@@ -66,7 +66,7 @@ class PackedGemm(SelectedMatmul):
         hooks.presence("has", "a", "batch m k", self.run)
         hooks.address("b", "b", "batch panel")
         if self.format is not PLAIN:
-            hooks.constants(bits=self.format.bits)
+            hooks.format(self.format)
             hooks.address("scales", "scales", "batch panel")
         write_results(hooks, lanes, gathered=self.gathered)
         tasks = self.tiles.tasks(batches, rows, columns)
@@ -122,9 +122,9 @@ def select_matmul(value: Value, arch: str, layouts: Layouts, config: KernelConfi
     format = format_of(value)
     # Packing a thin product would cost as much as computing it.
     thin = 1 in (columns, depth) or (rows == 1 and not is_known(others[0]))
-    if loops := matmul_as_loops(value, thin=thin and format not in INTEGER_FORMATS):
+    if loops := matmul_as_loops(value, thin=thin and not run_of(format)):
         return loops
-    if format in INTEGER_FORMATS:
+    if run_of(format):
         return select_integer_gemm(value, arch, layouts)
     a = layouts.ensure(
         a, lambda x: _longest_run(x)[0] != 1 if format is PLAIN else _longest_run(x) == (depth, 1)
@@ -134,9 +134,7 @@ def select_matmul(value: Value, arch: str, layouts: Layouts, config: KernelConfi
     task = config if isinstance(config, tiling.Task) else None
     task = tiling.STREAMING if isinstance(rows, FewRows) else task
     tiles = tiling.gemm_tiling(arch, value.dtype.itemsize, *sizes, bits=format.bits, task=task)
-    packed = [in_panels(others[0], tiles.panel, layouts)]
-    if format is not PLAIN:
-        packed.append(scales_in_panels(others[1], tiles.panel, layouts))
+    packed = [in_panels(x, tiles.panel, layouts) for x in others[: len(format.parts)]]
     inputs = (a, *packed, *others[len(packed) :])
     op = PackedGemm(format, run, step, tiles, gathered=isinstance(value.op, GatheredMatmul))
     return replace(value, op=op, inputs=inputs)

@@ -66,7 +66,7 @@ def by_size(group: Group, arch: str, units: int) -> list[tuple[Index, Group]]:
         return _guarded(group, rows, [(n, replace(op, rows=n)) for n in ends])
     choose: Choose
     if isinstance(op, StripGemm):
-        rows, choose = root.shape[1], partial(strip_tiling, arch, units, op.format)
+        rows, choose = root.shape[1], partial(strip_tiling, arch, units, op.format, op.in_fp8)
     elif isinstance(op, TiledGemm) and not folds:
         rows, choose = root.shape[1], _of_product(group, op, arch, units)
     elif isinstance(op, FlashAttention):

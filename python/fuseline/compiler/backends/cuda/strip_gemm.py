@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from fuseline.compiler.backends.cuda.few_rows import FewRowsGemm
 from fuseline.compiler.backends.cuda.few_rows_tiling import RANGES
+from fuseline.compiler.backends.cuda.fp8_rows import multiplies_in_fp8, rounded_rows
 from fuseline.compiler.backends.cuda.launch import Forms, write_fetch
 from fuseline.compiler.backends.cuda.strip_tiling import StripTiling, strip_tiling, warp_tiling
 from fuseline.compiler.backends.cuda.strips import STRIP, Strips, in_strips
@@ -38,19 +39,26 @@ class StripGemm(SelectedMatmul):
     format: Strips
     tiles: StripTiling | GemmTiling
     multiprocessors: int
+    in_fp8: bool = False  # whether its rows are e4m3
     swaps = halves = True
+
+    @property
+    def operand_names(self) -> tuple[str, ...]:
+        *matrices, last = super().operand_names
+        return *matrices, *(["row_scales"] if self.in_fp8 else []), last
 
     def write(self, hooks: Hooks) -> Forms:
         root, a = hooks.group.root, hooks.group.operand("a")
         (batches, rows, columns), run = root.shape, 16 // root.dtype.itemsize
+        itemsize = a.value.dtype.itemsize
         lanes = next(n for n in (run, 4, 2, 1) if columns % n == 0)
         self.format.write(hooks)
         hooks.constants(constant_b=not self.gathered, store_lanes=lanes)
         if self.gathered:
             hooks.filled()
         hooks.sizes(rows=rows, columns=columns, depth=a.value.shape[2])
-        hooks.address("a", "a", "batch m k", run)
-        hooks.presence("has", "a", "batch m k", run)
+        hooks.address("a", "a", "batch m k", 16 // itemsize)
+        hooks.presence("has", "a", "batch m k", 16 // itemsize)
 
         def epilogue(i: Index, m: Index, n: Index) -> list[Scalar]:
             return hooks.epilogue((i, m, hooks.across(n, lanes, RESULT, RESULT)))
@@ -68,10 +76,11 @@ class StripGemm(SelectedMatmul):
         )
         if isinstance(tiles, GemmTiling):
             return Forms(by_warps(tiles), portable)
-        hooks.sizes(a_start=a.start() // CHUNK)
+        hooks.sizes(a_start=a.start() // (16 // itemsize))
         buffer, strides = hooks.out.arguments.pointers.index(hooks.pointers["a"]), a.strides()
         assert strides
-        matrix = TensorMap(buffer, ix.upper(a.value.shape[2]), rows, 2 * strides[1], tiles.rows)
+        halves = ix.upper(a.value.shape[2]) * itemsize // 2  # which a tensor map counts in
+        matrix = TensorMap(buffer, halves, rows, itemsize * strides[1], tiles.rows)
         arguments = tiles.arguments(CHUNK // lanes * sum(n for _, n in reads))
         shape = tiles.grid(rows), tiles.threads, tiles.scratch
         return Forms(Launch("strip_gemm", arguments, *shape, None, 1, (matrix,)), portable)
@@ -84,9 +93,10 @@ def select_in_strips(value: Value, arch: str, units: int, layouts: Layouts) -> V
     if rows <= RANGES[-1]:
         op = FewRowsGemm(format, arch, units, next(n for n in RANGES if n >= rows))
         return with_bias(value, replace(value, op=op, inputs=(a, b)), *bias)
-    tiles = strip_tiling(arch, units, format, rows)
-    inputs = layouts.ensure(a, _is_matrix), b, *bias
-    return replace(value, op=StripGemm(format, tiles, units), inputs=inputs)
+    in_fp8 = multiplies_in_fp8(value, arch)
+    a, *row_scales = rounded_rows(a) if in_fp8 else [layouts.ensure(a, _is_matrix)]
+    tiles, inputs = strip_tiling(arch, units, format, in_fp8, rows), (a, b, *row_scales, *bias)
+    return replace(value, op=StripGemm(format, tiles, units, in_fp8), inputs=inputs)
 
 
 def select_gathered_in_strips(

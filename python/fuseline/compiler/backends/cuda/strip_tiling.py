@@ -15,6 +15,8 @@ from fuseline.compiler.backends.cuda.tiling import (
 from fuseline.compiler.ir.index import Index, ceil_div, minimum, upper
 
 HEIGHTS = 32, 64, 96, 128, 192, 256
+# By the warpgroups of a block, which share its registers. FP8 has two sums for each element.
+_TALLEST, _TALLEST_IN_FP8 = {1: 256, 2: 256, 3: 128}, {1: 192, 2: 192, 3: 96}
 _MOST_STAGES = 8
 # In cycles of an H100's multiprocessor.
 _BYTES_PER_CYCLE = 45  # from L2
@@ -30,6 +32,7 @@ class StripTiling:
     groups: int
     format: Strips
     blocks: int
+    slabs: int = 2  # of the rows, that a group of weights meets: one in FP8
 
     @property
     def threads(self) -> int:
@@ -49,11 +52,13 @@ class StripTiling:
 
     @property
     def stages(self) -> tuple[int, int]:
-        """Of each operand. A group of weights meets two slabs."""
+        """Of each operand."""
         room = shared_limit("sm_90") - self._other_bytes
-        weights = min(max(room // (self._weight_bytes + 2 * self._slab_bytes), 2), _MOST_STAGES)
+        weights = min(
+            max(room // (self._weight_bytes + self.slabs * self._slab_bytes), 2), _MOST_STAGES
+        )
         return min(
-            (room - weights * self._weight_bytes) // self._slab_bytes, 2 * weights + 1
+            (room - weights * self._weight_bytes) // self._slab_bytes, self.slabs * weights + 1
         ), weights
 
     @property
@@ -74,8 +79,8 @@ class StripTiling:
         return minimum(self._tiles(rows), self.blocks), 1, 1
 
     def cycles(self, rows: int) -> float:
-        products = 4 * self.rows
-        loads = (self._weight_bytes + 2 * self._slab_bytes) / _BYTES_PER_CYCLE
+        products = 2 * self.slabs * self.rows
+        loads = (self._weight_bytes + self.slabs * self._slab_bytes) / _BYTES_PER_CYCLE
         group = max(self.groups * products, products + _UNPACKING, loads) + loads / 8
         tile = self.format.groups * group + _EPILOGUE * self.rows
         return ceil_div(upper(self._tiles(rows)), self.blocks) * tile
@@ -100,10 +105,14 @@ def warp_tiling(arch: str, units: int, format: Strips, rows: int) -> GemmTiling:
 
 
 @cache
-def strip_tiling(arch: str, units: int, format: Strips, rows: int) -> StripTiling | GemmTiling:
+def strip_tiling(
+    arch: str, units: int, format: Strips, in_fp8: bool, rows: int
+) -> StripTiling | GemmTiling:
     if generation(arch) != 90 or not format.dtype.is_narrow_float:
         return warp_tiling(arch, units, format, rows)
-    shapes = ((m, n) for m, n in product(HEIGHTS, (1, 2, 3)) if m <= 128 or n < 3)
+    tallest, slabs = (_TALLEST_IN_FP8, 1) if in_fp8 else (_TALLEST, 2)
+    shapes = ((m, n) for m, n in product(HEIGHTS, tallest) if m <= tallest[n])
     return min(
-        (StripTiling(*shape, format, units) for shape in shapes), key=lambda x: x.cycles(rows)
+        (StripTiling(*shape, format, units, slabs) for shape in shapes),
+        key=lambda x: x.cycles(rows),
     )

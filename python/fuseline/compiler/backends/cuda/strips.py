@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
+from operator import add
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from fuseline.compiler.backends.hooks import Hooks
 from fuseline.compiler.backends.operands import Layouts
+from fuseline.compiler.backends.syntax import c_type
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.build import at, loop
@@ -19,9 +21,10 @@ from fuseline.compiler.ir.graph import Value
 from fuseline.compiler.ir.index import Index, ceil_div
 from fuseline.compiler.ir.scalar import Scalar, apply
 from fuseline.compiler.ir.weight import assume, on_any_device
+from fuseline.compiler.ops.codes import bits_of, float_of
 from fuseline.compiler.ops.constants import derived, weight_of
 from fuseline.compiler.ops.views import reshape
-from fuseline.compiler.ops.weight_formats import PLAIN, WeightFormat
+from fuseline.compiler.ops.weight_formats import BlockFormat, WeightFormat
 
 STRIP, GROUP = 8, 128  # rows and columns
 _PIECE = 1 << 24  # weights packed at a time
@@ -60,19 +63,8 @@ def _words(x: Tensor) -> Tensor:
 
 def _joined(codes: Tensor, headers: Tensor | None = None) -> Tensor:
     """Groups, from the words of their lanes and rows."""
-    fours = codes.flatten(2, 3).unflatten(3, (-1, 4)).transpose(2, 3).flatten(2)
-    return (fours if headers is None else torch.cat([fours, headers.flatten(2)], 2)).flatten()
-
-
-def _bits(word: Scalar, first: Index | Scalar, count: int) -> Scalar:
-    shift = first if isinstance(first, Scalar) else sc.of_index(first, DType.INT32)
-    return apply("shift_right", word, shift) & (1 << count) - 1
-
-
-def _number(bits: Scalar, dtype: DType) -> Scalar:
-    bits = apply("shift_left", bits, 16) if dtype is DType.BFLOAT16 else bits
-    name = "half_of_bits" if dtype is DType.FLOAT16 else "float_of_bits"
-    return sc.make(name, DType.FLOAT32, (bits,))
+    runs = [*codes.split(4, 4), *([] if headers is None else [headers])]
+    return torch.cat([x.flatten(2) for x in runs], 2).flatten()
 
 
 @dataclass(frozen=True)
@@ -87,7 +79,7 @@ class Strips(WeightFormat):
     @property
     def codes(self) -> str:
         """Its type in the kernels."""
-        return "PlainCodes"
+        return "PlainCodes<T>"
 
     @property
     def lane_words(self) -> int:
@@ -116,7 +108,7 @@ class Strips(WeightFormat):
 
     def write(self, hooks: Hooks) -> None:
         """What `fl::Strips` asks of an Op."""
-        hooks.out.line(f"using Codes = fl::{self.codes}<T>;")
+        hooks.out.line(f"using Codes = fl::{self.codes};")
         hooks.constants(strips=self.strips, groups=self.groups)
         name = hooks.pointers["b"].name
         hooks.out.line(f"FL_INLINE const int32_t* weights() const {{ return {name}; }}")
@@ -139,7 +131,9 @@ class Strips(WeightFormat):
         def body(_batch: Index, n: Index, k: Index) -> Scalar:
             place, run = self._place(n, k), 4 // self.dtype.itemsize
             word = self._code(packed, place, place.number // run)
-            return _number(_bits(word, place.number % 2 * 16, 16) if run > 1 else word, self.dtype)
+            return float_of(
+                bits_of(word, place.number % 2 * 16, 16) if run > 1 else word, self.dtype
+            )
 
         return loop(part.shape, part.dtype, body)
 
@@ -161,10 +155,10 @@ class Strips(WeightFormat):
         group = (n // STRIP * self.groups + k // GROUP) * self.words
         return Place(group, n % STRIP, column // run % 4, column // (4 * run) * run + column % run)
 
-    def _code(self, packed: Value, place: Place, word: Index) -> Scalar:
-        return at(
-            packed, place.group + word // 4 * 128 + (place.row * 4 + place.lane) * 4 + word % 4
-        )
+    def _code(self, packed: Value, place: Place, word: Index, first: int = 0) -> Scalar:
+        """The lane's word that is so far from its `first`, which begins a run."""
+        run, lane = min(self.lane_words - first, 4), place.row * 4 + place.lane
+        return at(packed, place.group + 32 * (first + word // run * run) + lane * run + word % run)
 
     def _header(self, packed: Value, place: Place, word: Index = 0) -> Scalar:
         return at(packed, place.group + 32 * self.lane_words + place.row * self.header_words + word)
@@ -172,11 +166,12 @@ class Strips(WeightFormat):
 
 @dataclass(frozen=True)
 class ScaledStrips(Strips):
-    source: WeightFormat
+    source: BlockFormat
+    scale_type: DType
 
     @property
     def codes(self) -> str:
-        return f"{self.source.name.title()}Codes"
+        return f"ScaledCodes<T, {c_type(self.scale_type)}, {self.source.in_kernels}>"
 
     @property
     def lane_words(self) -> int:
@@ -184,37 +179,44 @@ class ScaledStrips(Strips):
 
     @property
     def header_words(self) -> int:
-        return ix.upper(self.source.column("scales", GROUP)) * self.dtype.itemsize // 4
+        return self.source.width("scales", GROUP) * self.scale_type.itemsize // 4
+
+    @property
+    def _planes(self) -> list[tuple[int, int]]:
+        """The parts of a code that have words of their own: the bits below each, and its own."""
+        return [(0, 4), (4, 2)] if self.source.bits == 6 else [(0, self.source.bits)]
 
     def _encode(self, *parts: Tensor) -> Tensor:
-        codes, scales = parts[0].view(torch.uint8), parts[1]
-        if self.source.bits == 4:
-            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
-        lanes = _by_lane(_padded(codes, self.groups * GROUP), self.dtype.itemsize)
-        codes = lanes.unflatten(4, (self.lane_words, -1, 2)).transpose(5, 6).flatten(4)
-        if self.source.bits == 4:
-            codes = codes[..., ::2] | codes[..., 1::2] << 4
-        scales = _padded(scales, ix.upper(self.source.column("scales", self.groups * GROUP)))
-        return _joined(_words(codes), _words(_by_row(scales, self.groups)))
+        codes, scales = self.source.codes.unpack(parts[0]), parts[1]
+        lanes, planes = _by_lane(_padded(codes, self.groups * GROUP), self.dtype.itemsize), []
+        for below, bits in self._planes:
+            own = (lanes >> below & (1 << bits) - 1).unflatten(4, (bits, -1, 2)).transpose(5, 6)
+            first, *others = own.flatten(4).unflatten(4, (-1, 8 // bits)).unbind(5)
+            planes.append(sum((x << n * bits for n, x in enumerate(others, 1)), first))
+        scales = _padded(scales, self.source.width("scales", self.groups * GROUP))
+        return _joined(_words(torch.cat(planes, 4)), _words(_by_row(scales, self.groups)))
 
     def restore(self, packed: Value, part: Value) -> Value:
-        bits, per_group = self.source.bits, self.source.column("scales", GROUP)
+        per_group = self.source.width("scales", GROUP)
 
-        def code(n: Index, k: Index) -> Scalar:
-            place, count = self._place(n, k), 32 // bits
-            first = place.number % count // 2 * bits + place.number % 2 * 16
-            return _bits(self._code(packed, place, place.number // count), first, bits)
+        def plane(place: Place, below: int, bits: int) -> Scalar:
+            word = self._code(packed, place, place.number // (32 // bits), below)
+            first = place.number % (32 // bits) // 2 * bits + place.number % 2 * 16
+            return bits_of(word, first, bits) * (1 << below)
 
         def byte(_batch: Index, n: Index, i: Index) -> Scalar:
-            whole = code(n, i) if bits == 8 else code(n, 2 * i) + code(n, 2 * i + 1) * 16
-            return sc.cast(whole, part.dtype)
+            def code(k: Index) -> Scalar:
+                return reduce(add, (plane(self._place(n, k), *x) for x in self._planes))
+
+            return sc.cast(self.source.codes.byte(code, i), part.dtype)
 
         def scale(_batch: Index, n: Index, i: Index) -> Scalar:
-            place, run = self._place(n, i // per_group * GROUP), 4 // self.dtype.itemsize
+            place, run = self._place(n, i // per_group * GROUP), 4 // part.dtype.itemsize
             word = self._header(packed, place, i % per_group // run)
-            return _number(_bits(word, i % 2 * 16, 16) if run > 1 else word, self.dtype)
+            own = bits_of(word, i % 2 * 16, 16) if run > 1 else word
+            return float_of(own, part.dtype) if part.dtype.is_float else own
 
-        return loop(part.shape, part.dtype, scale if part.dtype.is_float else byte)
+        return loop(part.shape, part.dtype, byte if part.dtype is DType.UINT8 else scale)
 
 
 @dataclass(frozen=True)
@@ -223,7 +225,7 @@ class LosslessStrips(Strips):
 
     @property
     def codes(self) -> str:
-        return "LosslessCodes"
+        return "LosslessCodes<T>"
 
     @property
     def lane_words(self) -> int:
@@ -281,16 +283,20 @@ class LosslessStrips(Strips):
             place = self._place(n, k)
             word, byte = place.number // 4, place.number % 4 * 8
             header, nibbles = self._header(packed, place), self._code(packed, place, 8 + word // 2)
-            sign = _bits(nibbles, (byte + word % 2 * 4 + 7) % 32, 1) * 128
-            high = sign + _bits(nibbles, byte + word % 2 * 4, 3) + (header & 127)
+            sign = bits_of(nibbles, (byte + word % 2 * 4 + 7) % 32, 1) * 128
+            high = sign + bits_of(nibbles, byte + word % 2 * 4, 3) + (header & 127)
             own = apply(
-                "eq", _bits(header, 16, 7), sc.of_index(place.lane * 32 + place.number, DType.INT32)
+                "eq",
+                bits_of(header, 16, 7),
+                sc.of_index(place.lane * 32 + place.number, DType.INT32),
             )
-            high = apply("xor", high, sc.where(own, _bits(header, 8, 8), 0))
-            row = sc.clamped(_bits(header, 8, 23), self.capacity)
-            overflow = _bits(at(packed, table + row * 32 + place.lane * 8 + word), byte, 8)
+            high = apply("xor", high, sc.where(own, bits_of(header, 8, 8), 0))
+            row = sc.clamped(bits_of(header, 8, 23), self.capacity)
+            overflow = bits_of(at(packed, table + row * 32 + place.lane * 8 + word), byte, 8)
             high = sc.where((header & 128) > 0, overflow, high)
-            return _number(high * 256 + _bits(self._code(packed, place, word), byte, 8), self.dtype)
+            return float_of(
+                high * 256 + bits_of(self._code(packed, place, word), byte, 8), self.dtype
+            )
 
         return loop(part.shape, part.dtype, body)
 
@@ -327,8 +333,8 @@ def in_strips(product: Value, source: WeightFormat, layouts: Layouts) -> tuple[S
     parts = product.inputs[1 : 1 + len(source.parts)]
     sizes = product.dtype, matrices * columns, ix.upper(product.inputs[0].shape[2])
     format = Strips(str(product.dtype), *sizes, matrices=matrices)
-    if source is not PLAIN:
-        format = ScaledStrips(source.name, *sizes, source, matrices=matrices)
+    if isinstance(source, BlockFormat):
+        format = ScaledStrips(source.name, *sizes, source, parts[1].dtype, matrices=matrices)
     elif layouts.lossless and product.dtype is DType.BFLOAT16:
         twelve = LosslessStrips("lossless12", *sizes, matrices=matrices)
         pays = twelve.size < format.size

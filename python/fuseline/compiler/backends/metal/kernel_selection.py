@@ -26,9 +26,8 @@ from fuseline.compiler.ir.operand import Operand
 from fuseline.compiler.ir.scalar import Scalar
 from fuseline.compiler.ops.attention import Attention
 from fuseline.compiler.ops.convolution import Conv
-from fuseline.compiler.ops.experts import GatheredMatmul
 from fuseline.compiler.ops.quantized import format_of
-from fuseline.compiler.ops.weight_formats import MXFP4, PLAIN
+from fuseline.compiler.ops.weight_formats import PLAIN
 
 _IMAGE_RUN = 4  # channels, to which those of an image are padded
 
@@ -55,8 +54,6 @@ def select_matmul(value: Value, layouts: Layouts, config: KernelConfig | None) -
 
 
 def select_gathered(value: Value) -> Value:
-    assert isinstance(value.op, GatheredMatmul)
-    value = value.op.unpacked(value) if value.op.format is MXFP4 else value
     tiles = tiling.gemm_tiling(*bounds(*value.shape, value.inputs[0].shape[2]))
     return replace(value, op=Gemm(format_of(value), tiles, gathered=True))
 

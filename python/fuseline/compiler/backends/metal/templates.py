@@ -37,7 +37,8 @@ class Gemm(SelectedMatmul):
         a, b = map(hooks.group.operand, "ab")
         (a_transposed, a_run), (b_transposed, b_run) = _runs(a), _runs(b)
         lanes = next(n for n in _RUNS[1:] if columns % n == 0)
-        hooks.constants(a_transposed=a_transposed, a_run=a_run, bits=self.format.bits)
+        hooks.constants(a_transposed=a_transposed, a_run=a_run)
+        hooks.format(self.format)
         hooks.constants(b_transposed=b_transposed, b_run=b_run, store_lanes=lanes)
         gpu.write_gemm_operands(hooks, self.format, a_run, b_run)
         sizes = {"batch": batches, "m": rows, "n": columns}
@@ -57,7 +58,8 @@ class Gemv(SelectedMatmul, FewRowProduct):
         (units, span), held = gpu.units_of(hooks), hooks.group.prologue is not None
         blocks, groups, turns = tiling.gemv_tiling(units * span, held=held)
         rows = hooks.group.root.shape[1]
-        hooks.constants(held=held, bits=self.format.bits)
+        hooks.constants(held=held)
+        hooks.format(self.format)
         gpu.write_columns(hooks)
         gpu.write_row_major(hooks, self.format)
         head = f"{'threadgroup' if held else 'device'} const T* prologue"
