@@ -1,4 +1,4 @@
-"""What int8 and int4 weights cost a model in float32: perplexity, and KL divergence.
+"""What quantised weights cost a model in float32: perplexity, and KL divergence.
 
 The text is the first 2,048 tokens of the topics "objects", "execmodel" and "exceptions" of the
 Python language reference, as `pydoc_data` has them. Their wording moves a little between versions
@@ -26,6 +26,8 @@ LENGTH = 2048
 WEIGHTS: dict[str, dict[str, Any]] = {
     "unquantised": {},
     "int8": {"quantize": "int8"},
+    "fp8": {"quantize": "fp8"},
+    "fp8, rounded plainly": {"quantize": "fp8", "calibrate": False},
     "int4": {"quantize": "int4"},
     "int4, rounded plainly": {"quantize": "int4", "calibrate": False},
 }

@@ -41,10 +41,9 @@ struct Scales {
   // Of weight k, in a vector of columns from n.
   FL_INLINE Floats scale(uint64_t k, int n) const { return stored(k, n, 0); }
 
-  FL_INLINE Floats offset(uint64_t k, int n, Floats scale) const {
-    if constexpr (F::shift == Shift::offset) return stored(k, n, 1);
-    if constexpr (F::shift == Shift::zero) return -stored(k, n, 1) * scale;
-    return scale * float{-F::zero};
+  // Its offset or its zero.
+  FL_INLINE Floats shift(uint64_t k, int n) const {
+    return F::shift == Shift::none ? broadcast(F::zero) : stored(k, n, 1);
   }
 
  private:

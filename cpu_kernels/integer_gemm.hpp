@@ -77,10 +77,12 @@ struct PackedWords {
     }
     FL_UNROLL for (int v = 0; v < NV; ++v) {
       const Floats scale = scales.scale(k, v * float_lanes);
-      const Floats offset = scales.offset(k, v * float_lanes, scale);
+      const Floats shift = scales.shift(k, v * float_lanes);
       FL_UNROLL for (int m = 0; m < Height; ++m) {
-        Floats x = to_floats(sums[m][v]) * scale;
-        if constexpr (F::has_offsets) x = multiply_add(broadcast(a[m]->sum), offset, x);
+        const Floats products = to_floats(sums[m][v]), sum = broadcast(a[m]->sum);
+        const Floats x = F::shift == Shift::offset ? multiply_add(sum, shift, products * scale)
+                         : F::has_offsets          ? multiply_add(-sum, shift, products) * scale
+                                                   : products * scale;
         float* const total = totals + m * width + v * float_lanes;
         store_floats(total, multiply_add(x, broadcast(a[m]->step), load_floats(total)));
       }

@@ -8,6 +8,7 @@ from torch import nn
 
 import fuseline
 from fuseline.compiler.frontend.quantized_weights import QuantizedWeight, attach
+from fuseline.compiler.ops.codes import CODES
 from tests.cases.case import net
 from tests.harness import Oracle, assert_same_bits, convert, convert_model, home
 from tests.test_experts import mixture
@@ -162,6 +163,11 @@ def test_any_other_reader_gets_the_values():
     make = KINDS["q4_0"][0]
     plain, model = both(model, {"a.weight": make(16, 128), "b.weight": make(8, 128)}, torch.float32)
     Oracle(plain, "cpu").check(fuseline.compile(model, (x,), device="cpu"), x)
+
+
+def test_fp8_rounds_as_pytorch_does():
+    every = torch.arange(1 << 16).short().view(torch.float16).float().nan_to_num(0).clamp(-448, 448)
+    assert CODES["fp8"].round(every.clone()).equal(every.to(torch.float8_e4m3fn).float())
 
 
 def test_what_no_format_holds_is_refused():

@@ -1,7 +1,7 @@
 """The model that each device is timed on, and the logits that a contender must give for it."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..architectures import perturbed
+from ..fp8 import rounding_rows
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = "num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads"
@@ -133,8 +134,11 @@ class Reference:
             for rows in (x for weight in weights for x in weight.split(CHUNK)):
                 rows.copy_(round_trip(rows, FORMATS[quantize]))
         self.texts = {position: text(position + CHECKED_STEPS) for position in positions}
-        rounds = quantize and model.device.type == "cpu"
-        with rounding_inputs(model, FORMATS[quantize]) if rounds else nullcontext():
+        with ExitStack() as rounding:
+            if quantize and model.device.type == "cpu":
+                rounding.enter_context(rounding_inputs(model, FORMATS[quantize]))
+            elif quantize == "fp8":
+                rounding.enter_context(rounding_rows(model))
             self.eager = {n: last_logits(model, ids) for n, ids in self.texts.items()}
         with widened(model, self.dtype):
             self.exact = {n: last_logits(model, ids) for n, ids in self.texts.items()}

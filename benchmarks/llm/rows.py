@@ -52,7 +52,7 @@ CONTENDERS: dict[str, dict[str, Callable[[], Any]]] = {
         "16-bit": on_gpu(lossless=False),
         "lookup": on_gpu(draft="lookup"),
         **{shape: on_gpu(4096, shape) for shape in OTHERS},
-        f"{LARGEST}-int4": on_gpu(4096, LARGEST, quantize="int4"),
+        **{f"{LARGEST}-{x}": on_gpu(4096, LARGEST, quantize=x) for x in ("int4", "fp8")},
         "loader": Loader,
         "torch.compile": partial(Transformers, "cuda", bfloat16, [NEAR], 1024),
     },
@@ -63,6 +63,7 @@ CONTENDERS: dict[str, dict[str, Callable[[], Any]]] = {
         "transformers-bfloat16": partial(Transformers, "cpu", bfloat16, [ON_CPU]),
         "int8": partial(Fuseline, "cpu", float32, [ON_CPU], 256, quantize="int8"),
         "int4": partial(Fuseline, "cpu", float32, [ON_CPU], 256, quantize="int4"),
+        "fp8": partial(Fuseline, "cpu", float32, [ON_CPU], 256, quantize="fp8"),
     },
 }
 ROWS = {
@@ -79,8 +80,11 @@ ROWS = {
         "checking": Row("a step that checks a draft", "lookup", "checking_step", (NEAR,)),
         "noise": Row("a token of noise", "short", "unforeseeable_token", (NEAR,)),
         "noise-lookup": Row("the same with a draft", "lookup", "unforeseeable_token", (NEAR,)),
-        **{name: token(name, name) for name in (*OTHERS, f"{LARGEST}-int4")},
-        **{f"first-token-{x}": first_token(x, x) for x in (*OTHERS, f"{LARGEST}-int4")},
+        **{name: token(name, name) for name in (*OTHERS, f"{LARGEST}-int4", f"{LARGEST}-fp8")},
+        **{
+            f"first-token-{x}": first_token(x, x)
+            for x in (*OTHERS, f"{LARGEST}-int4", f"{LARGEST}-fp8")
+        },
         "first-token-far": first_token(LARGEST, LARGEST, 4095),
         "torch.compile": token("static cache of 1024", "torch.compile"),
         "load": Row("of the saved file, and its device memory", "short", "save", (NEAR,)),

@@ -55,7 +55,7 @@ def compile(
         fallback: "torch" lets PyTorch run an operator that has no kernel; "error" refuses it.
         tune: Time each kernel's candidates on the device, and take the fastest that is right.
         quantize: "int8", "fp8" or "int4", for the weights of linear layers.
-        calibrate: What int4's codes are fitted to: True for the examples, or a list of calls like
+        calibrate: What the codes are fitted to: True for the examples, or a list of calls like
             them (for several methods, a dict of such lists). False rounds plainly.
         keep_float32: Paths of modules that `dtype` leaves alone.
         steps: Plugins' steps to run too, by name.

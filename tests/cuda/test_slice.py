@@ -29,8 +29,11 @@ SLICE = [
     "quantized.gated_block_of_any_rows-narrowed-float16-int4",
 ]
 LANGUAGE_MODEL = "tests/llm/test_logits.py::test_prefill_and_32_steps[qwen2-bfloat16-b1-cuda]"
+FP8 = "tests/cuda/test_fp8.py::test_rows_of_every_size_and_count[torch.float16]"
 OTHERS = [
     LANGUAGE_MODEL,
+    FP8,
+    "tests/test_given_codes.py::test_products_and_a_tied_embedding[cuda-q6_k-torch.bfloat16]",
     "tests/cuda/test_radix_sort.py::test_a_block_takes_several_steps[dtype0]",
     "tests/cuda/test_attention_tilings.py::test_head_sizes[80]",
     "tests/test_tuning.py::test_every_candidate_is_right[cuda-depthwise]",
@@ -49,11 +52,11 @@ def emulate(cases, others, *options, **environment):
 @pytest.mark.exhaustive
 def test_a_language_model_and_convolutions_on_a_smaller_card():
     cases = ["conv.summed_convolutions-float16"]
-    emulate(cases, [LANGUAGE_MODEL], "--built-for=sm_90", "--emulated-arch=sm_86")
+    emulate(cases, [LANGUAGE_MODEL, FP8], "--built-for=sm_90", "--emulated-arch=sm_86")
 
 
 def test_the_portable_forms_on_a_card_that_needs_none():
-    emulate(["rotary.by_halves-float16"], [], "--portable")
+    emulate(["rotary.by_halves-float16"], [FP8], "--portable")
 
 
 def test_every_template_matches_eager(tmp_path):

@@ -59,7 +59,7 @@ class Settings:
                 )
             if self.quantize is None:
                 raise FuselineError('calibrate is for quantised weights: give quantize="int4" too.')
-        elif self.quantize in ("int8", "fp8"):  # whose plain rounding loses little
+        elif self.quantize == "int8":  # whose plain rounding loses next to nothing
             self.calibrate = False
         if self.fallback not in ("torch", "error"):
             raise FuselineError(f'fallback must be "torch" or "error", not {self.fallback!r}.')
@@ -92,8 +92,9 @@ def compile_model(
         weights.calibrated = Weights(calibration, weights.gpu)
     with compile_turn(), compiling(weights):
         result = cache.recall_or(key, compiled)
-    if calibration is not None:
-        findings = calibration.findings_for(result.recipes.values())
+    if settings.quantize:
+        recipes = result.recipes.values()
+        findings = {"calibrated": 0} if calibration is None else calibration.findings_for(recipes)
         for variant in result.header["variants"]:
             variant["quantization"] = findings
     result.records = model.records()

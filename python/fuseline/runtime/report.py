@@ -26,6 +26,7 @@ class Report:
     kl_divergence: float | None = None  # Of a language model's next token, in nats.
     relative_error: float | None = None  # Of any other's results.
     calibrated: int = 0  # Matrices.
+    quantized: bool = False  # By the compiler. A checkpoint's own codes cost nothing more.
 
     @classmethod
     def of(cls, loaded: Loaded, methods: Sequence[Json]) -> Self:
@@ -48,6 +49,7 @@ class Report:
             found.get("kl_divergence"),
             found.get("relative_error"),
             found.get("calibrated", 0),
+            bool(found),
         )
 
     def __str__(self) -> str:
@@ -61,7 +63,7 @@ class Report:
         if self.weight_formats:
             rows["products"] = ", ".join(f"{n} {name}" for name, n in self.weight_formats.items())
         how = f"{self.calibrated} matrices calibrated" if self.calibrated else "rounded plainly"
-        if self.weight_formats.keys() & {"int8", "int4"}:
+        if self.quantized:
             rows["quantisation"] = f"{how}; its cost is not measured"
         if self.kl_divergence is not None:
             rows["quantisation"] = f"{how}; KL divergence {self.kl_divergence:.2g}"

@@ -118,7 +118,10 @@ class _E4M3(Codes):
     is_float = True
 
     def round(self, x: Tensor) -> Tensor:
-        return x.copy_(self.decode(self.encode(x.clamp_(self.least, self.greatest))))
+        """A sum with 1.5 × 2^20 times the leading bit has no room for the bits that it lacks."""
+        exponents = x.clamp_(self.least, self.greatest).view(torch.int32) & 0x7F800000
+        rounder = exponents.view(torch.float32).clamp_(min=2**-6).mul_(1.5 * 2**20)
+        return x.add_(rounder).sub_(rounder)
 
     def encode(self, numbers: Tensor) -> Tensor:
         return numbers.to(torch.float8_e4m3fn).view(torch.uint8)
