@@ -23,20 +23,22 @@ def sort_columns(weight: QuantizedWeight, g_idx: Tensor) -> Matrix:
 class SortedLinear(nn.Module):
     """Stands in for a linear layer whose columns were sorted, and gathers its input to match."""
 
+    linear: nn.Module
+    order: Tensor
+
     def __init__(self, linear: nn.Module, order: Tensor, transposed: bool) -> None:
         super().__init__()
-        self.linear, self.order, self.transposed = linear, nn.Buffer(order), transposed
+        self.linear, self.transposed = linear, transposed
+        self.register_buffer("order", order)
 
     def forward(self, x: Tensor) -> Any:
         return self.linear(x.index_select(-1, self.order))
 
     def __getattr__(self, name: str) -> Any:
         """A model that reads the weight for itself gets the columns in their first order."""
-        if name in ("linear", "order"):
+        if name in ("linear", "order") or name.startswith("_"):
             return super().__getattr__(name)
-        found = (
-            getattr(self.linear, name) if not name.startswith("_") else super().__getattr__(name)
-        )
+        found = getattr(self.linear, name)
         if name == "weight":
             return found.index_select(0 if self.transposed else 1, self.order.argsort())
         return found

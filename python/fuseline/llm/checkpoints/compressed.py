@@ -66,7 +66,7 @@ def _unpack(layer: Layer, part: str, bits: int, shape: list[int], axis: int) -> 
 
 
 def _unsigned(x: Tensor, bits: int) -> Tensor:
-    shifted = x.view(torch.uint8) + 2 ** (bits - 1)
+    shifted: Tensor = x.view(torch.uint8) + 2 ** (bits - 1)
     if int(shifted.max()) >= 2**bits:
         raise FuselineError(f"its codes or zero points do not fit in {bits} bits.")
     return shifted

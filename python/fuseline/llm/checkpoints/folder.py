@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers.utils.hub import cached_file
@@ -30,8 +31,8 @@ _UNUSED = {
 
 def _compressed_scheme(config: dict[str, Any]) -> Scheme:
     with needing("compressed-tensors"):
-        from fuseline.llm.checkpoints import compressed
-    return compressed.scheme(config)
+        from fuseline.llm.checkpoints.compressed import scheme
+    return scheme(config)
 
 
 _SCHEMES = {
@@ -55,6 +56,13 @@ def _files(name: str) -> list[Any]:
     ):  # AutoGPTQ names it for its bits.
         return others
     raise FuselineError("it has neither model.safetensors nor model.safetensors.index.json.")
+
+
+def _tensors(file: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(file)
+    except SafetensorError as error:
+        raise FuselineError(f"{file.name} is cut short or damaged ({error}).") from error
 
 
 def _are_codes(part: str, x: Tensor) -> bool:
@@ -103,7 +111,7 @@ def load_folder(
         known = ", ".join([*_SCHEMES, "mxfp4"])
         raise FuselineError(f"its quant_method {method!r} is not supported, only {known}.")
     scheme = scheme_for(quantization)
-    tensors = {key: x for file in _files(name) for key, x in load_file(file).items()}
+    tensors = {key: x for file in _files(name) for key, x in _tensors(Path(file)).items()}
     stored = (x.dtype for key, x in tensors.items() if key.endswith("weight") and x.dtype in FLOATS)
     loader = Loader(kind, config, dtype or config.dtype or next(stored, torch.float32))
     plain, matrices = _split(tensors, scheme, loader)

@@ -178,7 +178,7 @@ def read_config(
     head = keys.take("attention.key_length", width // heads)
     texts = metadata.get("tokenizer.ggml.tokens")
     vocabulary = keys.take("vocab_size", len(texts) if texts else _REQUIRED)
-    options = _special_tokens(metadata, vocabulary) | {
+    options: Options = _special_tokens(metadata, vocabulary) | {
         "model_type": architecture.model_type,
         "vocab_size": vocabulary,
         "hidden_size": width,

@@ -52,7 +52,7 @@ def _open(paths: list[Path]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _unpaired(rows: Tensor, head: int) -> Tensor:
-    return rows.unflatten(0, (-1, head // 2, 2)).transpose(1, 2).flatten(0, 2)
+    return torch.unflatten(rows, 0, (-1, head // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
 def _data(tensor: Any, paired_head: int | None = None) -> Tensor:
@@ -111,7 +111,7 @@ def load_gguf(location: Location, dtype: torch.dtype | None) -> Any:
     frequencies = tensors.pop("rope_freqs.weight", None)
     longrope = {x: tensors.pop(f"rope_factors_{x}.weight", None) for x in ("long", "short")}
     config = read_config(metadata, tensors, {k: _rope_factors(x) for k, x in longrope.items() if x})
-    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     loader = Loader(kind, config, dtype or _own_type(tensors.values()))
 
     stored_as = metadata["general.architecture"]

@@ -24,7 +24,7 @@ def _unpack(words: Tensor, bits: int) -> Tensor:
 
 def _unpack_awq(words: Tensor) -> Tensor:
     """A word has the even ones of its eight columns, and then the odd ones."""
-    return _unpack(words, 4).unflatten(1, (-1, 2, 4)).mT.flatten(1).T.contiguous()
+    return _unpack(words, 4).view(len(words), -1, 2, 4).mT.flatten(1).T.contiguous()
 
 
 def _read_awq(config: dict[str, Any], layer: Layer) -> Matrix:
