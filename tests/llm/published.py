@@ -144,6 +144,12 @@ def gguf_contents(name):
     return fields, {x.name: (np.array(x.data), x.tensor_type) for x in reader.tensors}
 
 
+def dequantized(tensors):
+    import gguf
+
+    return {k: (gguf.dequantize(*x), gguf.GGMLQuantizationType.F32) for k, x in tensors.items()}
+
+
 def write_gguf(path, like, metadata=None, tensors=None, **options):
     """A kept file with some changes, where None removes."""
     import gguf

@@ -11,17 +11,22 @@ import pytest
 import torch
 
 from tests.llm.families import assert_close
-from tests.llm.published import FILES, expected, gguf_contents, load, logits, refused, write_gguf
+from tests.llm.published import (
+    FILES,
+    dequantized,
+    expected,
+    gguf_contents,
+    load,
+    logits,
+    refused,
+    write_gguf,
+)
 
 gguf = pytest.importorskip("gguf")
 
 Type = gguf.GGMLQuantizationType
 UP = "blk.0.ffn_up.weight"
 ARCHITECTURES = sorted(x.stem for x in FILES.glob("*.gguf") if x.stem != "k-quants")
-
-
-def dequantized(tensors):
-    return {name: (gguf.dequantize(*x), Type.F32) for name, x in tensors.items()}
 
 
 def quantized(kind, *shape):
@@ -155,6 +160,7 @@ def with_scale(name, place, value):
     [
         ({"general.architecture": "rwkv7"}, dict, "architecture 'rwkv7' is not supported"),
         ({"llama.block_count": None}, dict, "lacks 'llama.block_count'"),
+        ({"prism.hadamard.version": 1}, dict, "weights are rotated"),
         ({"llama.logit_scale": 0.5}, dict, "llama.logit_scale = 0.5"),
         ({"llama.rope.dimension_count": 8}, dict, "llama.rope.dimension_count = 8"),
         ({"llama.attention.causal": False}, dict, "llama.attention.causal = False"),

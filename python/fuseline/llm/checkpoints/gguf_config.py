@@ -172,6 +172,8 @@ def read_config(
     metadata: Mapping[str, Any], tensors: Collection[str], factors: Mapping[str, Tensor]
 ) -> Any:
     """`factors` are longrope's "long" and "short", which the file has as tensors."""
+    if rotations := [x for x in metadata if ".hadamard." in x]:
+        raise FuselineError(f"its weights are rotated ('{rotations[0]}'), which is not supported.")
     name = metadata["general.architecture"]
     keys, architecture = _Keys(metadata, f"{name}.", tensors), ARCHITECTURES[name]
     width, heads = keys.take("embedding_length"), keys.take("attention.head_count")

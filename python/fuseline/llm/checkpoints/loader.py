@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from fuseline.compiler.frontend.quantized_weights import attach
 from fuseline.errors import FuselineError
 from fuseline.llm.checkpoints.act_order import SortedLinear
-from fuseline.llm.checkpoints.matrices import Matrix, check_finite, combine, simplified
+from fuseline.llm.checkpoints.matrices import Matrix, check_finite, combine
 from fuseline.progress import track
 
 Read = Callable[[], Matrix]
@@ -137,7 +137,7 @@ def _place(model: nn.Module, names: list[str], matrix: Matrix, orders: dict[byte
     if found != expected:
         raise FuselineError(f"expected the shape {list(expected)}, got {list(found)}.")
     check_finite(matrix.weight)
-    attach(owners, simplified(matrix.weight), stand_in.dtype, transposed)
+    attach(owners, matrix.weight, stand_in.dtype, transposed)
     if matrix.order is None:
         return
     order = orders.setdefault(matrix.order.numpy().tobytes(), matrix.order)

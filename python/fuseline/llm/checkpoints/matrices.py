@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from fuseline.compiler.frontend.quantized_weights import QuantizedWeight
@@ -35,20 +34,7 @@ def combine(
     return replace(first, **moved, factors=factors)  # type: ignore[arg-type]
 
 
-def simplified(weight: QuantizedWeight) -> QuantizedWeight:
-    """The same values, without the zero points that a symmetric scheme only repeats."""
-    zeros = weight.zeros
-    if isinstance(zeros, Tensor) and zeros.min() == zeros.max():
-        zeros = int(zeros.min())
-    if weight.bits == 8 and isinstance(zeros, int) and zeros == 128:
-        return replace(weight, codes=(weight.codes ^ 128).view(torch.int8), zeros=0)
-    return replace(weight, zeros=zeros)
-
-
 def check_finite(weight: QuantizedWeight) -> None:
     given = (x for x in (weight.scales, weight.offsets, *weight.factors) if x is not None)
     if not all(x.isfinite().all() for x in given):
         raise FuselineError("some of its scales are not finite. The file is damaged.")
-    is_fp8 = weight.codes.dtype is torch.float8_e4m3fn
-    if is_fp8 and (weight.codes.view(torch.uint8) | 0x80).max() == 0xFF:
-        raise FuselineError("some of its codes are NaN. The file is damaged.")
