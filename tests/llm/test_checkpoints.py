@@ -135,11 +135,17 @@ def fp8_experts(folder):
     return folder / "model.safetensors", write_fp8(folder, model)
 
 
+def assert_size_of(file, lm):
+    """Beside the weights, a saved program has its kernels, however large the model."""
+    lm.save(saved := file.with_suffix(".fuse"))
+    assert lm.report.weight_bytes == pytest.approx(file.stat().st_size, rel=0.05)
+    assert 0 < saved.stat().st_size - lm.report.weight_bytes < 2**20
+
+
 @pytest.mark.parametrize("write", [k_quants, fp8_experts])
 def test_a_saved_program_has_about_the_size_of_its_checkpoint(write, tmp_path):
     file, reference = write(tmp_path)
-    assert_compiles_to(tmp_path, logits(reference)).save(tmp_path / "model.fuse")
-    assert (tmp_path / "model.fuse").stat().st_size == pytest.approx(file.stat().st_size, rel=0.1)
+    assert_size_of(file, assert_compiles_to(tmp_path, logits(reference)))
 
 
 @pytest.mark.exhaustive
@@ -148,9 +154,7 @@ def test_the_size_of_a_program_with_zero_points(tmp_path):
     weights = {"num_bits": 4, "group_size": 128, "symmetric": False}
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
     write_compressed(tmp_path, tiny(**WIDE).bfloat16(), groups, ignore=())
-    compiled(tmp_path, "cpu", max_length=32).save(tmp_path / "model.fuse")
-    size = (tmp_path / "model.safetensors").stat().st_size
-    assert (tmp_path / "model.fuse").stat().st_size == pytest.approx(size, rel=0.1)
+    assert_size_of(tmp_path / "model.safetensors", compiled(tmp_path, "cpu", max_length=32))
 
 
 @pytest.mark.parametrize("method", ["awq", "gptq", "fp8"])

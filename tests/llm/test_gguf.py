@@ -161,6 +161,7 @@ def with_scale(name, place, value):
         ({"general.architecture": "rwkv7"}, dict, "architecture 'rwkv7' is not supported"),
         ({"llama.block_count": None}, dict, "lacks 'llama.block_count'"),
         ({"prism.hadamard.version": 1}, dict, "weights are rotated"),
+        ({"llama.block_count": 2**30}, dict, "11 tensors for"),
         ({"llama.logit_scale": 0.5}, dict, "llama.logit_scale = 0.5"),
         ({"llama.rope.dimension_count": 8}, dict, "llama.rope.dimension_count = 8"),
         ({"llama.attention.causal": False}, dict, "llama.attention.causal = False"),
@@ -184,6 +185,11 @@ def test_what_cannot_be_right_is_refused(metadata, tensors, message, tmp_path):
 def test_a_file_that_is_cut_short(length, tmp_path):
     (tmp_path / "a.gguf").write_bytes((FILES / "k-quants.gguf").read_bytes()[:length])
     refused(tmp_path / "a.gguf", "a.gguf is cut short")
+
+
+def test_a_big_endian_file(tmp_path):
+    path = write_gguf(tmp_path / "a.gguf", "k-quants", endianess=gguf.GGUFEndian.BIG)
+    refused(path, "big-endian")
 
 
 def test_a_missing_file(tmp_path):

@@ -324,6 +324,13 @@ def test_experts_that_cannot_be_one_stack(tmp_path):
     refused(tmp_path / "b", "experts in act-order")
 
 
+def test_experts_that_are_stored_as_one_tensor(tmp_path):
+    name = "model.layers.0.mlp.experts.down_proj"
+    write_fp8(tmp_path, tiny("qwen3_moe", **EXPERTS))
+    edit_tensors(tmp_path, changed(name, lambda _: torch.ones(3, 64, 32).to(E4M3)))
+    refused(tmp_path, f"'{name}': quantised in a layout that is not supported")
+
+
 def test_without_the_library(monkeypatch):
     import transformers.models.llama.modeling_llama  # noqa: F401
 

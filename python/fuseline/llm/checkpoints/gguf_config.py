@@ -194,6 +194,8 @@ def read_config(
         "max_position_embeddings": keys.take("context_length"),
         "tie_word_embeddings": "output.weight" not in tensors,
     }
+    if not 0 < (layers := options["num_hidden_layers"]) <= len(tensors):
+        raise FuselineError(f"it has {len(tensors)} tensors for {layers} layers.")
     options |= architecture.options(keys, options)
     assumed = {
         "attention.value_length": head,

@@ -24,7 +24,8 @@ _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 class _Reader(gguf.GGUFReader):  # type: ignore[misc, unused-ignore]
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         """The library's own reads on past the end, and takes seconds over a vocabulary."""
-        return np.frombuffer(self.data, dtype, int(count), int(offset))
+        ordered = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
+        return np.frombuffer(self.data, ordered, int(count), int(offset))
 
 
 def _open(paths: list[Path]) -> tuple[dict[str, Any], dict[str, Any]]:
