@@ -326,7 +326,7 @@ def test_experts_that_cannot_be_one_stack(tmp_path):
 
 def test_experts_that_are_stored_as_one_tensor(tmp_path):
     name = "model.layers.0.mlp.experts.down_proj"
-    write_fp8(tmp_path, tiny("qwen3_moe", **EXPERTS))
+    write_fp8(tmp_path, tiny("qwen3_moe", **EXPERTS), (16, 32))
     edit_tensors(tmp_path, changed(name, lambda _: torch.ones(3, 64, 32).to(E4M3)))
     refused(tmp_path, f"'{name}': quantised in a layout that is not supported")
 
