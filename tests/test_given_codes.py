@@ -9,7 +9,7 @@ from torch import nn
 import fuseline
 from fuseline.compiler.frontend.quantized_weights import QuantizedWeight, attach
 from fuseline.compiler.ops.codes import CODES
-from tests.cases.case import net
+from tests.cases.case import FLOATS, net
 from tests.harness import Oracle, assert_same_bits, convert, convert_model, home
 from tests.test_experts import mixture
 
@@ -101,8 +101,14 @@ def whole(*shape):
     return torch.randint(-100, 100, shape) / 64
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("kind", KINDS)
+def in_each_type():
+    """The kinds take turns with the types, and the other pairs are exhaustive."""
+    for n, kind in enumerate(KINDS):
+        for m, dtype in enumerate(FLOATS):
+            yield pytest.param(kind, dtype, marks=[] if m == n % 3 else pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [*in_each_type()], ids=str)
 @torch.no_grad()
 def test_products_and_a_tied_embedding(device, kind, dtype):
     def forward(m, ids, *inputs):

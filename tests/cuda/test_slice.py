@@ -33,7 +33,7 @@ FP8 = "tests/cuda/test_fp8.py::test_rows_of_every_size_and_count[torch.float16]"
 OTHERS = [
     LANGUAGE_MODEL,
     FP8,
-    "tests/test_given_codes.py::test_products_and_a_tied_embedding[cuda-q6_k-torch.bfloat16]",
+    "tests/test_given_codes.py::test_products_and_a_tied_embedding[cuda-q6_k-torch.float16]",
     "tests/cuda/test_radix_sort.py::test_a_block_takes_several_steps[dtype0]",
     "tests/cuda/test_attention_tilings.py::test_head_sizes[80]",
     "tests/test_tuning.py::test_every_candidate_is_right[cuda-depthwise]",

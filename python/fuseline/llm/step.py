@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from fuseline.errors import FuselineError
@@ -174,7 +175,8 @@ def replacing(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 def layers_of(model: Any) -> list[Any]:
-    stacks = (x for x in model.get_decoder().modules() if isinstance(x, nn.ModuleList) and x)
+    lists = (x for x in model.get_decoder().modules() if isinstance(x, nn.ModuleList) and x)
+    stacks = (x for x in lists if not isinstance(x, parametrize.ParametrizationList))
     return [*next(stacks, ())]
 
 

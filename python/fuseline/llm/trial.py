@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -50,6 +51,13 @@ def _rounding_noise(dtype: torch.dtype, device: torch.device) -> float:
     return float(((rounded @ rounded).cpu() - x @ x).norm() / (x @ x).norm())
 
 
+def _has_matrix(module: nn.Module) -> bool:
+    if isinstance(module, parametrize.ParametrizationList):
+        return False
+    own = module.parameters(recurse=False)
+    return parametrize.is_parametrized(module) or any(weight.ndim > 1 for weight in own)
+
+
 @contextmanager
 def _disturbed(model: nn.Module, noise: float) -> Iterator[None]:
     """Adds a relative error to the result of each module that has a matrix of weights."""
@@ -64,7 +72,7 @@ def _disturbed(model: nn.Module, noise: float) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for module in model.modules():
-            if any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
+            if _has_matrix(module):
                 hooks.enter_context(module.register_forward_hook(disturb))
         yield
 
