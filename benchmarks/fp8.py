@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import fuseline
@@ -17,16 +17,13 @@ from .timing import measure
 from .workloads import WORKLOADS
 
 
-def _in_e4m3(x: Tensor) -> Tensor:
-    scale = x.abs().amax(-1, keepdim=True).float().clamp(min=2**-100) / 448
-    return ((x / scale).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
-
-
 def rounding_rows(model: nn.Module) -> ExitStack:
     """Its linear layers round their rows as a product in FP8 does, until the result is closed."""
+    from fuseline.compiler.ops.quantizer import rows_in_fp8
+
     hooks = ExitStack()
     for layer in (x for x in model.modules() if isinstance(x, nn.Linear)):
-        hooks.enter_context(layer.register_forward_pre_hook(lambda _, x: _in_e4m3(x[0])))
+        hooks.enter_context(layer.register_forward_pre_hook(lambda _, x: rows_in_fp8(x[0])))
     return hooks
 
 

@@ -177,6 +177,10 @@ FL_INLINE void few_rows(const Op& op) {
     if constexpr (Op::groups % (Parts * Groups) == 0) return Span{first, first + Groups};
     return Span{first, min(first + Groups, min(int(part + 1) * share, Op::groups))};
   };
+  const auto strip_of = [&](int tile, int lower) {
+    const bool is_apart = Op::span == 2 && !Op::interleaved;
+    return matrix + int(is_apart ? uint32_t(op.column(8 * tile, lower)) / 8 : 2 * tile + lower);
+  };
   // Starts a turn's weights on their way to its slot or, if that is still taken, to L2.
   const auto request_weights = [&](uint32_t turn, bool has_slot) {
     const int tile = tile_of(turn);
@@ -184,9 +188,8 @@ FL_INLINE void few_rows(const Op& op) {
     if (tile >= end_tile || groups.begin >= groups.end) return;
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
-      const bool is_apart = Op::span == 2 && !Op::interleaved;
-      const int strip = is_apart ? uint32_t(op.column(8 * tile, lower)) / 8 : 2 * tile + lower;
-      const char* from = reinterpret_cast<const char*>(strips.at(matrix + strip, groups.begin));
+      const char* from =
+          reinterpret_cast<const char*>(strips.at(strip_of(tile, lower), groups.begin));
       char* to = reinterpret_cast<char*>(shared.ring[warp][turn % Stages][lower]);
       const int bytes = (groups.end - groups.begin) * words * 4;
       has_slot ? stream.copy(turn, to, from, bytes) : stream.prefetch(from, bytes);
@@ -259,6 +262,18 @@ FL_INLINE void few_rows(const Op& op) {
         stream.template commit<!Resident>(turn + Stages);
       }
       sums.put(partial, rows);
+      if constexpr (!same<T, float> && requires { requires Op::Codes::needs_sum; }) {
+        if (sums.are_finite()) continue;
+        __syncwarp();
+        const int tile = tile_of(turn - 1);
+        const Span own{int(part) * share, min(int(part + 1) * share, Op::groups)};
+#pragma unroll 1
+        for (int row = 0; row < rows; ++row) {
+          const T* x = shared.x[0][row];
+          if constexpr (!Resident) x = op.x(first_row<Op>() + row);
+          mend_sums(partial[row], strips, strip_of(tile, 0), strip_of(tile, 1), own, x);
+        }
+      }
     }
     __syncthreads();
     epilogue.run(op, rows, shared.partials, shared.epilogue);

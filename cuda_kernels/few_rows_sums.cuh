@@ -77,6 +77,14 @@ struct FewRowsSums {
     }
   }
 
+  // In the whole warp, if they were scaled.
+  FL_INLINE bool are_finite() const {
+    float total = 0;
+#pragma unroll
+    for (int i = 0; i < 4 * octets; ++i) total += c[i / 4][0][i % 4];
+    return __all_sync(0xffffffff, is_finite(Lanes<float, 1>{total}));
+  }
+
   FL_INLINE void put(float (&to)[Rows][16], int rows) const {
 #pragma unroll
     for (int i = 0; i < 4 * octets; ++i) {
@@ -86,6 +94,34 @@ struct FewRowsSums {
     }
   }
 };
+
+// Scaled sums make a NaN of an infinity in x. If a row's are not finite, this takes those `groups`
+// again weight by weight, from global memory.
+template <class Op>
+__device__ __noinline__ void mend_sums(float (&sums)[16], Strips<Op> strips, int upper, int lower,
+                                       Span groups, const typename Op::T* x) {
+  const uint32_t lane = threadIdx.x % 32;
+  if (!__any_sync(0xffffffff, !is_finite(Lanes<float, 1>{sums[lane % 16]}))) return;
+#pragma unroll 1
+  for (int half = 0; half < 2; ++half) {
+    float sum = 0;
+#pragma unroll 1
+    for (int group = groups.begin; group < groups.end; ++group) {
+      const auto codes = strips.read(strips.at(half ? lower : upper, group));
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const int k = group * group_columns + 8 * i + lane % 4 * 2;
+        float weights[2];
+        widen_pair<typename Op::T>(codes.fragment(i / 4)[i % 4], weights[0], weights[1]);
+        const auto own = load_lanes_if<2>(k < Op::depth, x + k);
+        sum = fmaf(weights[0], own[0], fmaf(weights[1], own[1], sum));
+      }
+    }
+    sum = team_reduce<4>(sum, Sum{});
+    __syncwarp();
+    if (lane % 4 == 0) sums[8 * half + lane / 4] = sum;
+  }
+}
 
 // In plain FMAs: the matrix units would round to TF32.
 template <int Rows, bool Ragged>

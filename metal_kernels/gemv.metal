@@ -36,7 +36,16 @@ struct Weights {
     const float sum =
         F::has_nibbles ? nibbles(codes, x) : dot(F::template numbers<16>(codes, 0), x);
     if (!F::has_offsets) return sum * own.scale;
-    return metal::fma(sum, own.scale, across(x, Sum{}) * own.offset);
+    const float total = metal::fma(sum, own.scale, across(x, Sum{}) * own.offset);
+    return total == total ? total : by_weight(codes, own, x);
+  }
+
+  // The two parts of that sum make a NaN of an infinity in x.
+  static float by_weight(device const uint8_t* codes, Affine own, Lanes<float, 16> x) {
+    Lanes<float, 16> weights = F::template numbers<16>(codes, 0);
+    FL_UNROLL for (int l = 0; l < 16; ++l) weights[l] =
+        metal::fma(weights[l], own.scale, own.offset);
+    return dot(weights, x);
   }
 
   // Four bits come so fast that arithmetic counts. A code is masked but not shifted down: x is

@@ -47,14 +47,14 @@ class Block(nn.Module):
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
-def test_calibration_is_the_default_and_the_report_is_true(device, dtype):
+def test_calibration_is_the_default_and_does_not_flatter_itself(device, dtype):
     model, x, fresh = Block().eval(), related(256), related(256, seed=1)
     before = copy.deepcopy(model.state_dict())
     own, plain = (int4(model, x, device, dtype=dtype, **y) for y in ({}, {"calibrate": False}))
     assert error(own(fresh), model(fresh)) < 0.6 * error(plain(fresh), model(fresh))
     for program, count in ((own, 4), (plain, 0)):
         assert program.report.calibrated == count
-        assert program.report.relative_error == pytest.approx(error(program(x), model(x)), rel=0.1)
+        assert program.report.relative_error == pytest.approx(error(plain(x), model(x)), rel=0.1)
     assert own.report.weight_bytes == plain.report.weight_bytes
     assert "4 matrices calibrated" in str(own.report)
     assert all(before[name].equal(y) for name, y in model.state_dict().items())
@@ -73,6 +73,18 @@ def test_the_users_calls_take_the_place_of_the_example():
     calls = [related(8, seed) for seed in range(40)]
     own, blind = (int4(model, torch.zeros(8, WIDTH), calibrate=x) for x in (calls, True))
     assert error(own(fresh), model(fresh)) < 0.6 * error(blind(fresh), model(fresh))
+    last = torch.cat(calls[-4:])
+    held_out = error(torch.cat([own(x) for x in calls[-4:]]), model(last))
+    assert held_out * 0.99 <= own.report.relative_error < 1.3 * held_out
+
+
+def test_fp8_is_calibrated_too():
+    model, x, fresh = Block().eval(), related(256), related(256, seed=1)
+    own, plain = (
+        fuseline.compile(model, (x,), device="cpu", quantize="fp8", calibrate=y)
+        for y in (True, False)
+    )
+    assert error(own(fresh), model(fresh)) < 0.6 * error(plain(fresh), model(fresh))
 
 
 @pytest.mark.parametrize(
@@ -186,8 +198,8 @@ class Function(nn.Module):
 def test_matrices_that_are_shared_or_computed(function, is_measured):
     model, x = Function(function).eval(), related(256)
     own, plain = int4(model, x), int4(model, x, calibrate=False)
-    found = error(own(x), model(x))
-    assert found <= error(plain(x), model(x))
+    found = error(plain(x), model(x))
+    assert error(own(x), model(x)) <= found
     assert own.report.relative_error == (pytest.approx(found, rel=0.1) if is_measured else None)
 
 

@@ -85,6 +85,23 @@ KINDS = {
 }
 
 
+def values_of(weight):
+    """Of a `QuantizedWeight`, by its definition."""
+
+    def spread(x, width):
+        return x.float().repeat_interleave(width, -1)[..., : weight.codes.shape[-1]]
+
+    zeros = (
+        spread(weight.zeros, weight.group)
+        if isinstance(weight.zeros, torch.Tensor)
+        else weight.zeros
+    )
+    given = [spread(x, weight.group) for x in (weight.scales, weight.offsets) if x is not None]
+    if weight.factors:
+        given = [x * spread(y, 256) for x, y in zip(given, weight.factors, strict=True)]
+    return sum(given[1:], (weight.codes.float() - zeros) * given[0])
+
+
 def both(model, given, dtype):
     """Its twin with plain weights, and itself with codes. `given` has the names that share each."""
     plain = copy.deepcopy(model.to(dtype))
@@ -92,7 +109,7 @@ def both(model, given, dtype):
         places = [name.rpartition(".")[::2] for name in names.split()]
         attach([(model.get_submodule(x), name) for x, name in places], weight, dtype)
         for x, name in places:
-            setattr(plain.get_submodule(x), name, nn.Parameter(weight.dequantize().to(dtype)))
+            setattr(plain.get_submodule(x), name, nn.Parameter(values_of(weight).to(dtype)))
     return plain, model
 
 
@@ -124,6 +141,19 @@ def test_products_and_a_tied_embedding(device, kind, dtype):
     assert_same_bits(model.table.weight, plain.table.weight)
     assert table.equal(plain.table.weight.to(home(device)))
     assert program.report.weight_bytes < 1.25 * depth * COLUMNS * KINDS[kind][2] / 8 + 512
+
+
+@pytest.mark.parametrize("kind", ["awq", "int8 with zeros"])
+@torch.no_grad()
+def test_infinities_among_a_few_rows(device, kind):
+    make, depth, _ = KINDS[kind]
+    model = net(lambda m, *inputs: [*map(m.layer, inputs)], layer=nn.Linear(depth, 40))
+    plain, model = both(model, {"layer.weight": make(40, depth)}, torch.bfloat16)
+    x = whole(10, depth).bfloat16()
+    x[0, 3], x[9, 5], x[9, -1], x[4, 70] = torch.inf, -torch.inf, torch.inf, torch.nan
+    args = convert((x[:1].clone(), x), device)
+    program = fuseline.compile(convert_model(model, device), args, device=device)
+    assert Oracle(plain, device).check(program, *args)["returned"][0].isinf().any()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -168,7 +198,17 @@ def test_any_other_reader_gets_the_values():
     model, x = net(forward, a=nn.Linear(128, 16), b=nn.Linear(128, 8)), torch.randn(5, 16)
     make = KINDS["q4_0"][0]
     plain, model = both(model, {"a.weight": make(16, 128), "b.weight": make(8, 128)}, torch.float32)
-    Oracle(plain, "cpu").check(fuseline.compile(model, (x,), device="cpu"), x)
+    with pytest.warns(fuseline.FuselineWarning, match="'[ab]' is stored unpacked"):
+        Oracle(plain, "cpu").check(fuseline.compile(model, (x,), device="cpu"), x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "quantize"), [("awq", "int8"), ("awq", "fp8"), ("fp8 in blocks", "int4")]
+)
+def test_it_is_not_quantised_again(kind, quantize):
+    attach([(layer := nn.Linear(128, 8), "weight")], KINDS[kind][0](8, 128), torch.float32)
+    with pytest.raises(fuseline.FuselineError, match="already: leave quantize out"):
+        fuseline.compile(layer, (whole(2, 128),), device="cpu", quantize=quantize)
 
 
 def test_fp8_rounds_as_pytorch_does():

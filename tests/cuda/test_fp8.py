@@ -12,11 +12,12 @@ from fuseline.compiler.frontend.quantized_weights import attach
 from fuseline.compiler.ir.dtype import DType
 from fuseline.compiler.ir.graph import Input, Value
 from fuseline.compiler.ops.quantized import QuantizedMatmul
-from fuseline.compiler.ops.quantizer import round_trip
+from fuseline.compiler.ops.quantizer import round_trip, rows_in_fp8
 from fuseline.compiler.ops.weight_formats import FORMATS
 from tests.cases.case import net
 from tests.cases.quantized import uneven
 from tests.harness import assert_same_bits, built_variant, convert, convert_model
+from tests.llm.families import decoder, text
 from tests.test_given_codes import KINDS
 
 # The units of sm_90 keep 13 bits of a sum within a group.
@@ -131,5 +132,31 @@ def test_a_checkpoint_multiplies_in_fp8_only_if_asked(always, quantize):
     attach([(layer, "weight")], KINDS["fp8 in blocks"][0](16, 128), torch.float16)
     given = convert_model(layer, "cuda"), convert((x,), "cuda")
     program = fuseline.compile(*given, device="cuda", quantize=quantize)
-    own, exact = program(*given[1]).cpu(), x.double() @ layer.weight.double().T
-    assert ((own - exact).norm() / exact.norm() > 0.01) == bool(quantize)
+    own, rows = program(*given[1]).cpu(), rows_in_fp8(x.float()) if quantize else x
+    exact = rows.double() @ layer.weight.double().T
+    assert (own - exact).norm() < 1e-3 * exact.norm()
+    assert [*program.report.weight_formats] == ["fp8 x fp8" if quantize else "fp8"]
+    assert "quantisation" not in str(program.report)
+
+
+@pytest.mark.cuda
+@torch.no_grad()
+def test_the_report_counts_the_rounding_of_rows(always):
+    layer, x = convert_model(nn.Linear(128, 64).half(), "cuda"), torch.randn(40, 128).half()
+    (x,) = convert((x,), "cuda")
+    program = fuseline.compile(layer, (x,), device="cuda", quantize="fp8", calibrate=False)
+    found = float((program(x) - layer(x)).norm() / layer(x).norm())
+    assert program.report.relative_error == pytest.approx(found, rel=0.05)
+
+
+@pytest.mark.cuda
+def test_a_language_model_prefills_in_fp8_and_decodes_without(always):
+    model = decoder("llama").bfloat16()
+    lm = fuseline.llm.compile(model, 64, device="cuda", quantize="fp8", calibrate=False)
+    ids = text(20)
+    with torch.no_grad():
+        exact = model.float()(ids).logits[:, -1]
+    prefilled, decoded = lm._logits(ids), lm.logits(ids)[:, -1]
+    near, far = ((x - exact).norm() / exact.norm() for x in (decoded, prefilled))
+    assert [*lm.report.weight_formats] == ["fp8"] and not prefilled.equal(decoded)
+    assert near < 0.1 and far < 0.15

@@ -12,6 +12,7 @@ from tests.cuda.toolchain import ROOT
 
 pytestmark = pytest.mark.xdist_group("cuda emulator")
 
+E4M3 = "{ .reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, a, b; cvt.u32.u16 d, h; }"
 # Each has the operands a, b and c, in 32 bits, and gives d. In lane 5 of a warp, `lane` is 5.
 PTX = [
     ("div.s32 d, a, b;", (-7, 2), -3),
@@ -43,6 +44,9 @@ PTX = [
     ("cvt.rmi.s32.f32 d, a;", (-2.5,), -3),
     ("cvt.sat.f32.f32 d, a;", (math.nan,), 0),
     ("cvt.rn.bf16x2.f32 d, a, b;", (1 + 2**-8, 1 + 3 * 2**-8), 0x3F803F82),
+    # 17 is a tie between 16 and 18, and 3 * 2 ** -10 one between two subnormals.
+    (E4M3, (17.0, -3 * 2**-10), 0x5882),
+    (E4M3, (-math.inf, 500.0), 0xFE7E),
     # 1.5 * (1 + 2 ** -7) is a tie, which the tiny addend decides.
     ("fma.rn.bf16x2 d, a, b, c;", (0x3FC03FC0, 0x3F813F81, 0xB0003000), 0x3FC13FC2),
     ("shfl.sync.up.b32 d, lane, a, 0, -1;", (2,), 3),

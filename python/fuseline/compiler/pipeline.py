@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 
 from fuseline.compiler import cache
 from fuseline.compiler.assemble import assemble, lower
+from fuseline.compiler.backends.notes import IN_FP8
 from fuseline.compiler.backends.target import Target
 from fuseline.compiler.blobs import Blobs
 from fuseline.compiler.calibration import Calibration
@@ -18,6 +19,7 @@ from fuseline.compiler.compiled import Compiled
 from fuseline.compiler.extensions import Candidate, Extensions
 from fuseline.compiler.frontend.capture import ExportedModel, export_model
 from fuseline.compiler.frontend.example import Example
+from fuseline.compiler.frontend.quantized_weights import kinds_of_codes
 from fuseline.compiler.frontend.torch_patches import compile_turn
 from fuseline.compiler.ir.graph import Graph, HostCall, Template, Value
 from fuseline.compiler.ir.module import Module
@@ -26,6 +28,8 @@ from fuseline.compiler.ops.weight_formats import FORMATS
 from fuseline.compiler.passes import built_in_passes, run_late_passes, run_passes
 from fuseline.compiler.tuning import tune
 from fuseline.errors import FuselineError, FuselineWarning
+from fuseline.format.flat import Json
+from fuseline.format.steps import json_bodies
 from fuseline.native.device import Device
 from fuseline.progress import track
 from fuseline.runtime.report import operator_names
@@ -42,8 +46,10 @@ class Settings:
     extensions: Extensions = field(default_factory=Extensions)
     tune_on: Sequence[Device] = ()  # a device for each target, if there is to be tuning
     calibrate: Any = True
+    fp8_products: bool = False  # whether a target may round the rows of FP8 weights too
 
     def __post_init__(self) -> None:
+        self.fp8_products |= self.quantize == "fp8"
         if self.dtype not in (None, torch.float32, torch.float16, torch.bfloat16):
             raise FuselineError(
                 f"dtype must be torch.float16, bfloat16 or float32, not {self.dtype!r}."
@@ -68,6 +74,16 @@ class Settings:
                 f"keep_float32 must be a list of module paths: [{self.keep_float32!r}]."
             )
 
+    def for_model(self, model: Any) -> "Settings":
+        """What its maker has quantised stays as it is, with all that they left plain."""
+        kinds = kinds_of_codes(model) if isinstance(model, torch.nn.Module) else set()
+        if not kinds or self.quantize is None:
+            return self
+        if self.quantize != "fp8" or "fp8" not in kinds:
+            listed = " and ".join(sorted(kinds))
+            raise FuselineError(f"the model's weights are in {listed} already: leave quantize out.")
+        return replace(self, quantize=None, calibrate=False)
+
 
 def compile_model(
     model: ExportedModel,
@@ -86,24 +102,31 @@ def compile_model(
     key = None
     if settings.extensions.is_empty and not settings.tune_on:
         places = [(x.name, x.arch, x.units) for x in targets]
-        key = cache.key_of(model, (places, settings.quantize, settings.fallback, recipe))
+        rounding = settings.quantize, settings.fp8_products
+        key = cache.key_of(model, (places, rounding, settings.fallback, recipe))
     weights = Weights(model.parameters.values, targets[0].gpu)
     if calibration is not None and calibration.codes:
         weights.calibrated = Weights(calibration, weights.gpu)
     with compile_turn(), compiling(weights):
         result = cache.recall_or(key, compiled)
-    if settings.quantize:
-        recipes = result.recipes.values()
-        findings = {"calibrated": 0} if calibration is None else calibration.findings_for(recipes)
-        for variant in result.header["variants"]:
-            variant["quantization"] = findings
+    for variant in result.header["variants"] if settings.quantize else ():
+        in_fp8 = any(_multiplies_in_fp8(x["steps"]) for x in variant["methods"])
+        variant["quantization"] = {"calibrated": 0}
+        if calibration is not None:
+            variant["quantization"] = calibration.findings_for(result.recipes.values(), in_fp8)
     result.records = model.records()
     return result.build_kernels()
+
+
+def _multiplies_in_fp8(steps: list[Json]) -> bool:
+    own = any(x.get("notes", {}).get("weights") == IN_FP8 for x in steps)
+    return own or any(_multiplies_in_fp8(body) for x in steps for body in json_bodies(x))
 
 
 def compile_with_examples(
     model: Any, examples: Mapping[str, Example], targets: Sequence[Target], settings: Settings
 ) -> tuple[ExportedModel, Compiled]:
+    settings = settings.for_model(model)
     exported = export_model(model, examples, settings.dtype, settings.keep_float32)
     calibration = None
     if isinstance(model, ExportedProgram) and model.example_inputs:
@@ -132,7 +155,8 @@ def compile_module(module: Module, targets: Sequence[Target], settings: Settings
 
 def optimise(module: Module, settings: Settings) -> Module:
     """Runs the passes. If graphs would each keep their own form of a weight, they run again."""
-    passes = settings.extensions.passes(built_in_passes(FORMATS.get(settings.quantize or "")))
+    format = FORMATS.get(settings.quantize or "")
+    passes = settings.extensions.passes(built_in_passes(format, settings.fp8_products))
     weights, shared = current_weights(), frozenset[Weight]()
     assumed = dict(weights.assumptions)
     while True:

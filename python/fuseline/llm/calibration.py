@@ -108,9 +108,11 @@ def _samples(model: Any, given: Any, max_length: int) -> Samples:
                 )
             calls.append({"input_ids": _batch(model, plain, max_length)})
         has_source = model.config.is_encoder_decoder
-        trial = calls[0] if has_source else {"input_ids": _sampled(model, _TRIALS, length)}
+        trial = calls[-1] if has_source else {"input_ids": _sampled(model, _TRIALS, length)}
+        calls = [x for x in calls if x is not trial] or calls
     runs = [partial(_logits, model, x) for x in calls]
-    return Samples(runs, partial(_logits, model, trial), _divergence, len(runs) < 2)
+    is_held_out = all(x is not trial for x in calls)
+    return Samples(runs, partial(_logits, model, trial), _divergence, is_held_out, len(runs) < 2)
 
 
 def calibrate(

@@ -9,6 +9,8 @@ from fuseline.compiler.ir.scalar import Scalar
 from fuseline.compiler.ops.weight_formats import PLAIN
 from fuseline.format.flat import Json
 
+IN_FP8 = "fp8 x fp8"  # in place of its weights' format, for a product whose rows are in FP8 too
+
 
 def _points(node: Scalar) -> Index:
     return ix.product(var.extent for var in sorted(node.vars, key=repr))
@@ -37,8 +39,9 @@ def work(group: Group) -> Json:
         return {"flops": 0, "bytes": 0}
     product = getattr(group.root.op, "flops", None)
     format = getattr(group.root.op, "format", PLAIN)
+    name = IN_FP8 if getattr(group.root.op, "in_fp8", False) else format.name
     return {
-        **({} if format is PLAIN else {"weights": format.name}),
+        **({} if format is PLAIN else {"weights": name}),
         "flops": product(group.root) if product else _arithmetic(group),
         "bytes": _bytes(group),
         "narrow": product is not None and group.root.dtype.is_narrow_float,

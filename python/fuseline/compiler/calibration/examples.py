@@ -22,7 +22,7 @@ from fuseline.errors import FuselineError, FuselineWarning
 from fuseline.format.flat import Json
 
 Call = tuple[ExportedProgram, list[Any]]
-_TRIALS = 4  # of a user's calls, on which the error is measured
+_TRIALS, _HELD_OUT = 4, 8  # The error is measured on so many of a user's calls, or one in so many.
 
 
 def as_example(call: Any) -> Example:
@@ -47,6 +47,17 @@ def _call(model: ExportedModel, name: str, example: Example) -> Call:
     importer = model.importers()[name]
     with registering(arguments_of({name: example})):
         return importer.program, importer.ordered(example.args, example.kwargs or {})
+
+
+def _split(calls: Sequence[Call]) -> tuple[list[Call], list[Call]]:
+    """Those to fit and those to measure on. A method's only call has to be both."""
+    fitted, trials = list[Call](), list[Call]()
+    for program in dict.fromkeys(x for x, _ in calls):
+        own = [x for x in calls if x[0] is program]
+        count = min(-(-len(own) // _HELD_OUT), _TRIALS)
+        fitted += own[:-count] or own
+        trials += own[-count:]
+    return fitted, trials
 
 
 def _run(program: ExportedProgram, arguments: list[Any]) -> Any:
@@ -99,11 +110,12 @@ def calibrate_on_examples(
     try:
         chosen = _examples(given, [*examples]) if is_own else [*examples.items()]
         calls = [_call(model, *x) for x in chosen]
-        trials = calls[-_TRIALS:] if is_own else calls
         if not is_own:
             _refuse_loops(calls)
-        runs = [partial(_run, *x) for x in calls] if given else []
-        samples = Samples(runs, lambda: [_run(*x) for x in trials], _relative_error)
+        fitted, trials = _split(calls)
+        runs = [partial(_run, *x) for x in fitted] if given else []
+        is_held_out = len(fitted) + len(trials) == len(calls)
+        samples = Samples(runs, lambda: [_run(*x) for x in trials], _relative_error, is_held_out)
         described = [(str(x.graph), y) for x, y in calls]
         recipe = (described, model.narrow_to, model.keep_float32) if given else None
         return calibrated(model.parameters, format, gpu, lambda: samples, recipe)

@@ -16,7 +16,7 @@ from fuseline.compiler.calibration.feedback import Activations
 from fuseline.compiler.calibration.products import Product, Replacing
 from fuseline.compiler.frontend.parameters import Binding, Parameters
 from fuseline.compiler.ir.weight import Source, Weight
-from fuseline.compiler.ops.quantizer import may_be_mxfp4, quantised_in, round_trip
+from fuseline.compiler.ops.quantizer import may_be_mxfp4, quantised_in, round_trip, rows_in_fp8
 from fuseline.compiler.ops.weight_formats import BlockFormat
 from fuseline.format.flat import Json
 from fuseline.progress import counting, stage
@@ -28,6 +28,7 @@ class Samples(NamedTuple):
     runs: Sequence[Run]  # to calibrate on; with none, rounding is plain
     trial: Run  # whose results `distance` compares, with the original's first
     distance: Callable[[Any, Any], Json]
+    is_held_out: bool  # whether the trial's inputs are none of the runs'
     multiplies_once: bool = False  # whether one run has one product for each matrix
 
 
@@ -60,7 +61,7 @@ class Calibration(Mapping[Source, Tensor]):
     def __len__(self) -> int:
         return len(self.parameters.values)
 
-    def findings_for(self, recipes: Iterable[Weight]) -> Json:
+    def findings_for(self, recipes: Iterable[Weight], in_fp8: bool) -> Json:
         """Without the distance, if a program rounds matrices that PyTorch did not."""
         matrices = quantised_in(recipes)
         unseen = {x for each in matrices for x in each.sources if len(x.shape) > 1} - self.seen
@@ -68,7 +69,8 @@ class Calibration(Mapping[Source, Tensor]):
             is_whole = not unseen and all(x.sources & self.seen for x in matrices)
         else:
             is_whole = not unseen & self.matter
-        return self.findings if is_whole else {"calibrated": len(self.codes)}
+        distance = self.findings["with rows" if in_fp8 else "weights"] if is_whole else {}
+        return {**distance, "calibrated": len(self.codes)}
 
     def _rounded(self, place: Binding, weight: Tensor) -> Tensor:
         weight = weight.to(self.device)
@@ -76,12 +78,13 @@ class Calibration(Mapping[Source, Tensor]):
             return feedback.dequantised(self.codes[place], self.format, weight)
         return torch.stack([round_trip(x, self.format).to(x.dtype) for x in weight])
 
-    def _with(self, replace: Callable[[Product], Tensor | None]) -> Replacing:
+    def _with(self, replace: Callable[[Product], Tensor | None], in_fp8: bool = False) -> Replacing:
         def unless_exact(x: Product) -> Tensor | None:
             is_exact = x.chosen is not None and may_be_mxfp4(x.weight)
             return None if is_exact else replace(x)
 
-        return Replacing(self.parameters, self.device, unless_exact, self._tables)
+        rows = rows_in_fp8 if in_fp8 else None
+        return Replacing(self.parameters, self.device, unless_exact, self._tables, rows)
 
     def on_device(self) -> AbstractContextManager[Any]:
         """Within it, a model on the host multiplies on the GPU, as far as that has room."""
@@ -126,27 +129,34 @@ class Calibration(Mapping[Source, Tensor]):
                 run()
 
     def fit(self, samples: Samples) -> None:
-        """The codes are dropped if the whole model does better without them."""
+        """The codes are dropped if the whole model does better without them.
+
+        They flatter themselves on their own samples, so there the findings are plain rounding's.
+        """
         weights: dict[Binding, Tensor] = {}
         noting = self._with(lambda x: weights.update({x.place: x.weight}))
 
-        def distance() -> Json:
-            rounding = self._with(lambda x: self._rounded(x.place, x.weight))
+        def distance(in_fp8: bool) -> Json:
+            rounding = self._with(lambda x: self._rounded(x.place, x.weight), in_fp8)
             with stage("Measuring the divergence"), rounding:
                 rounded = samples.trial()
             return samples.distance(original, rounded)
 
+        def distances() -> Json:
+            with_rows = {"with rows": distance(True)} if self.format.name == "fp8" else {}
+            return {"weights": distance(False), **with_rows}
+
         with stage("Running the original"), noting:
             original = samples.trial()
         self._tables = {x: partial(self._rounded, x, y) for x, y in weights.items()}
-        plain = distance()
+        plain = distances()
         sizes = Counter[Source]()
         for place, x in weights.items():
             sizes[place.source] += x.numel()
         self.seen = set(sizes)
         # A source has one set of values, which cannot serve two views of the same weights.
         self._calibrate(samples, {x for x, size in sizes.items() if size > math.prod(x.shape)})
-        own = distance() if self.codes else plain
-        if any(x > plain.get(name, x) for name, x in own.items()):
+        own = distances() if self.codes else plain
+        if any(x > plain["weights"].get(name, x) for name, x in own["weights"].items()):
             own, self.codes = plain, {}
-        self.findings, self._tables = own | {"calibrated": len(self.codes)}, {}
+        self.findings, self._tables = own if samples.is_held_out else plain, {}

@@ -44,7 +44,8 @@ def _check_rows(*operands: Tensor) -> None:
 class Replacing(TorchFunctionMode):
     """Each product runs on `device`, with the weight that `replace` gives it, if it gives one.
 
-    An embedding that is tied to a product reads what `tables` has for it.
+    An embedding that is tied to a product reads what `tables` has for it. `rows` may change the
+    activations of a product that is no expert's.
     """
 
     def __init__(
@@ -53,11 +54,12 @@ class Replacing(TorchFunctionMode):
         device: torch.device,
         replace: Callable[[Product], Tensor | None],
         tables: Mapping[Binding, Callable[[], Tensor]],
+        rows: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         super().__init__()
         self._parameters, self._device, self._replace = parameters, device, replace
         self._casts: Any = WeakTensorKeyDictionary()
-        self._tables = tables
+        self._tables, self._rows = tables, rows
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -97,6 +99,8 @@ class Replacing(TorchFunctionMode):
         first, is_transposed = _OPERANDS[name]
         old, home = args[first + 1], args[first].device
         new = new if old.ndim == 3 else new[0]
+        if self._rows and old.ndim == 2:
+            args[first] = self._rows(args[first])
         args[first + 1] = (new.mT if is_transposed else new).to(old.dtype)
         args, kwargs = torch.utils._pytree.tree_map_only(
             Tensor, lambda x: x.to(self._device), (args, kwargs)

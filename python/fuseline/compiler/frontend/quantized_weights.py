@@ -36,18 +36,6 @@ class QuantizedWeight:
     offsets: Tensor | None = None  # like the scales
     factors: tuple[Tensor, ...] = ()  # [..., N, K / 256]: the scales', then any offsets'
 
-    def dequantize(self) -> Tensor:
-        def spread(x: Tensor, width: int) -> Tensor:
-            return x.float().repeat_interleave(width, -1)[..., : self.codes.shape[-1]]
-
-        zeros = spread(self.zeros, self.group) if isinstance(self.zeros, Tensor) else self.zeros
-        given = [spread(x, self.group) for x in (self.scales, self.offsets) if x is not None]
-        if self.factors:
-            given = [
-                x * spread(y, _FACTOR_COLUMNS) for x, y in zip(given, self.factors, strict=True)
-            ]
-        return sum(given[1:], (self.codes.float() - zeros) * given[0])
-
 
 def _fits(x: Tensor, dtype: torch.dtype) -> bool:
     return x.dtype is dtype or x.to(dtype).float().equal(x.float())
@@ -107,19 +95,23 @@ class _Dequantized(nn.Module):
 
     def __init__(self, weight: QuantizedWeight, dtype: torch.dtype, transposed: bool) -> None:
         super().__init__()
-        format, codes, scales = _stored(weight)
+        self.format, codes, scales = _stored(weight)
         self.parts = [x.reshape(-1, *x.shape[-2:]).view(torch.uint8) for x in (codes, scales)]
         self._shape, self._transposed = tuple(weight.codes.shape), transposed
         self._arguments = scales.dtype, self._shape[-1], dtype
-        self._format = format.name, format.group, format.shift, format.zero
 
     def right_inverse(self, _weight: Tensor) -> tuple[Tensor, ...]:
         return tuple(self.parts)
 
     def forward(self, codes: Tensor, scales: Tensor) -> Tensor:
-        given = codes, scales, *self._arguments, *self._format
+        own = self.format
+        given = codes, scales, *self._arguments, own.name, own.group, own.shift, own.zero
         weight: Tensor = torch.ops.fuseline.dequantize(*given).view(self._shape)
         return weight.mT if self._transposed else weight
+
+
+def kinds_of_codes(model: nn.Module) -> set[str]:
+    return {x.format.name for x in model.modules() if isinstance(x, _Dequantized)}
 
 
 def attach(

@@ -14,7 +14,7 @@ from fuseline.compiler.ir.weight import (
     on_any_device,
     on_calibrated_weights,
 )
-from fuseline.compiler.ops.codes import E2M1
+from fuseline.compiler.ops.codes import CODES, E2M1
 from fuseline.compiler.ops.weight_formats import DEPTH_MULTIPLE, MXFP4, SPAN, BlockFormat
 from fuseline.errors import FuselineError
 
@@ -127,6 +127,13 @@ def round_trip(weight: Tensor, format: BlockFormat) -> Tensor:
     pieces = map(quantizer.grouped, weight.detach().split(max(_PIECE // weight.shape[1], 1)))
     restored = [format.weights(quantizer.nearest(x, scales), scales) for x, scales in pieces]
     return torch.cat(restored).flatten(1)[:, : weight.shape[1]]
+
+
+def rows_in_fp8(x: Tensor) -> Tensor:
+    """Activations as a product in FP8 takes them."""
+    codes = CODES["fp8"]
+    scales = _step(x.abs().amax(-1, keepdim=True).float(), codes.greatest, torch.float32)
+    return (codes.round(x / scales) * scales).to(x.dtype)
 
 
 @on_any_device

@@ -25,7 +25,7 @@ from fuseline.compiler.passes.written_attention import fuse_written_attention
 Pass = Callable[[Graph], None]
 
 
-def built_in_passes(quantize: BlockFormat | None) -> dict[str, Pass]:
+def built_in_passes(quantize: BlockFormat | None, fp8_products: bool = False) -> dict[str, Pass]:
     plain = (
         merge_common_subexpressions,
         fold_affine_into_weights,
@@ -35,7 +35,8 @@ def built_in_passes(quantize: BlockFormat | None) -> dict[str, Pass]:
         split_long_reductions,
     )
     passes: dict[str, Pass] = {each.__name__: each for each in plain}
-    return passes | {"quantize_weights": partial(quantize_weights, format=quantize, tied={})}
+    rounding = partial(quantize_weights, format=quantize, fp8_products=fp8_products, tied={})
+    return passes | {"quantize_weights": rounding}
 
 
 def run_passes(graph: Graph, passes: Mapping[str, Pass]) -> None:

@@ -1,5 +1,6 @@
 """Matrices that a model has as codes go to its products as they are."""
 
+import warnings
 from dataclasses import replace
 
 from fuseline.compiler.ir import scalar as sc
@@ -14,6 +15,7 @@ from fuseline.compiler.ops.joining import pad_axis
 from fuseline.compiler.ops.matmul import Matmul
 from fuseline.compiler.ops.quantized import Dequantize, QuantizedMatmul, dequantized
 from fuseline.compiler.ops.weight_formats import DEPTH_MULTIPLE
+from fuseline.errors import FuselineWarning
 
 
 def _with_codes(value: Value) -> Value | None:
@@ -51,6 +53,12 @@ def keep_given_codes(graph: Graph) -> None:
             return None
         if all(_looks_up(x, value) for x in readers_of(value, users)):
             return value.op.decompose(value)
+        where = value.origin.module.partition(".parametrizations")[0]
+        warnings.warn(
+            f"The weight of '{where}' is stored unpacked, as the model does more than multiply by it.",
+            FuselineWarning,
+            stacklevel=1,
+        )
         given = value.op.format, *value.inputs, upper(value.shape[2]), torch_dtype(value.dtype)
         return derived(value.shape, value.dtype, dequantized, *given)
 

@@ -1,4 +1,4 @@
-"""The `quantize` option: the weights of linear layers go to 8 or 4 bits."""
+"""The `quantize` option: the weights of linear layers become codes."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -37,11 +37,8 @@ def _quantized_experts(value: Value, asked: BlockFormat | None) -> Value | None:
     return replace(value, op=GatheredMatmul(format), inputs=inputs)
 
 
-def quantize_weights(graph: Graph, format: BlockFormat | None, tied: dict[Weight, Table]) -> None:
+def _quantize_matrices(graph: Graph, format: BlockFormat, tied: dict[Weight, Table]) -> None:
     """`tied` lasts from graph to graph, and has how to read each weight back from its codes."""
-    graph.transform(partial(_quantized_experts, asked=format))
-    if format is None:
-        return
 
     @cache
     def stored(weight: Value) -> tuple[Value, ...]:
@@ -56,19 +53,14 @@ def quantize_weights(graph: Graph, format: BlockFormat | None, tied: dict[Weight
             tied[weight_of(base)] = partial(table, point)
         return tuple(map(constant, parts))
 
-    def product(own: BlockFormat) -> QuantizedMatmul:
-        return QuantizedMatmul(own, may_round=own == format == FORMATS["fp8"])
-
     def change(value: Value) -> Value | None:
-        if isinstance(value.op, QuantizedMatmul):
-            value.op = product(value.op.format)
         if not isinstance(value.op, Matmul) or value.op.exact or value.shape[0] != 1:
             return None
         a, weight, *bias = value.inputs
         if not is_known(weight) or value.dtype.compute is not DType.FLOAT32:
             return None
         inputs = (pad_axis(a, 2, DEPTH_MULTIPLE), *stored(weight), *bias)
-        return replace(value, op=product(format), inputs=inputs)
+        return replace(value, op=QuantizedMatmul(format), inputs=inputs)
 
     graph.transform(change)
     # An embedding that shares its table with a quantised layer reads the codes too.
@@ -77,3 +69,14 @@ def quantize_weights(graph: Graph, format: BlockFormat | None, tied: dict[Weight
             tables = (isinstance(x.op, Constant) and tied.get(x.op.weight) for x in value.inputs)
             value.inputs = tuple(y() if y else x for x, y in zip(value.inputs, tables, strict=True))
     graph.merge_constants({})
+
+
+def quantize_weights(
+    graph: Graph, format: BlockFormat | None, fp8_products: bool, tied: dict[Weight, Table]
+) -> None:
+    graph.transform(partial(_quantized_experts, asked=format))
+    if format is not None:
+        _quantize_matrices(graph, format, tied)
+    for value in graph.nodes() if fp8_products else ():
+        if value.op == QuantizedMatmul(FORMATS["fp8"]):
+            value.op = QuantizedMatmul(FORMATS["fp8"], may_round=True)

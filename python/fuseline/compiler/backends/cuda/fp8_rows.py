@@ -16,8 +16,9 @@ from fuseline.compiler.ops.reductions import reduce
 _GREATEST = CODES["fp8"].greatest
 _LEAST_PEAK = 2.0**-100  # which keeps the inverse of a scale finite
 _LEAST_ROWS = 128  # Fewer are bound by reading the weights.
-# In an H100's microsecond: multiplications that FP8 saves the time of, and activations it rounds.
-_SAVED, _ROUNDED = 7e8, 8e5
+# From an H100's peak rates: multiplications in which FP8 saves a microsecond, and activations that
+# are rounded in one.
+_SAVED, _ROUNDED = 6e8, 1.2e6
 _DISPATCH = 1  # microseconds
 
 
