@@ -40,7 +40,7 @@ CONFIGURE = $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" -DFUS
 	$(if $(NVIDIA_HEADERS),-DFUSELINE_NVIDIA_INCLUDE_PATH="$(NVIDIA_INCLUDE_PATH)")
 
 .PHONY: test test-all demo ruff mypy layers clang-format clang-tidy ctest pytest configure format \
-	clean sanitize-host sanitize fuzz emulate-cuda
+	clean sanitize-host sanitize fuzz emulate-cuda soak test-ray
 
 # pytest comes first because it takes longest. The other parts run while it waits for the install.
 test:
@@ -148,6 +148,14 @@ pytest: $(READY)
 CUDA_ARCH ?= sm_90
 emulate-cuda: $(READY)
 	$(RUN) pytest -n $(JOBS) --dist loadgroup --emulate-cuda --emulated-arch $(CUDA_ARCH) $(PYTEST_FLAGS)
+
+soak: $(READY)
+	$(RUN) pytest -s tests/serve/test_soak.py
+
+# Ray is large, so only this installs it.
+test-ray: $(READY)
+	$(BIN)/pip $(INSTALL) $(TORCH) "ray[serve]==2.61.*"
+	$(RUN) pytest tests/serve/replicas.py
 
 format: $(TOOLS)
 	$(BIN)/ruff check --fix-only .

@@ -8,7 +8,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
-from fuseline.cli import reply
 from fuseline.cli.app import app
 from fuseline.format.file import write
 from tests.harness import run_python
@@ -83,15 +82,6 @@ def test_config_reaches_the_model(numbers):
         f"toy.fuse --tokenizer plain --prompt '4 5' --config '{config}' --max-new-tokens 9"
     )
     assert result.stdout == " ".join(map(str, reply)) + "\n"
-
-
-def test_only_whole_characters_are_shown():
-    alphabet = {byte: index for index, byte in enumerate(pre_tokenizers.ByteLevel.alphabet())}
-    split = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer = tokenizer_of(models.BPE(alphabet, []), split, decoders.ByteLevel())
-    tokens = tokenizer.encode("é 🙂日本")
-    assert list(reply.decode(tokenizer, tokens)) == list("é 🙂日本")
-    assert list(reply.decode(tokenizer, tokens[:-1])) == list("é 🙂日")
 
 
 def test_help_imports_no_framework():

@@ -5,8 +5,8 @@ import pytest
 import soundfile
 import transformers
 
-from fuseline.cli.sound import read_sound
 from fuseline.cli.transcript import as_text
+from fuseline.speech.sound import read_sound
 from tests.tools.test_commands import fuseline
 
 
@@ -35,7 +35,7 @@ def test_bad_files_and_models(tmp_path, monkeypatch):
         "bert empty.wav": "has no samples",
         "bert nan.wav": "not finite",
         "bert tone.wav": "a bert model does not recognise speech",
-        "whisper.fuse tone.wav": "holds no tokenizer",
+        "whisper.fuse tone.wav": "is compiled already",
     }.items():
         assert message in fuseline(f"transcribe {given}", code=1)
 

@@ -1,7 +1,7 @@
 """The `fuseline` command. Each subcommand imports what it needs, so that --help is quick."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -9,6 +9,9 @@ from typer import Argument, Option
 from fuseline.cli.commands import COMMANDS, AsJson, Device, Dtype, Quantize
 from fuseline.cli.console import reporting_errors, show
 from fuseline.errors import FuselineError
+
+if TYPE_CHECKING:
+    from fuseline.runtime.language_model import LanguageModel
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -39,17 +42,44 @@ for _command in COMMANDS:
     app.command()(_command)
 
 
+TextModel = Annotated[
+    str, Argument(help="A name on the Hugging Face hub, a model's folder, a .gguf or a .fuse file.")
+]
+Temperature = Annotated[float, Option(min=0, help="0 takes the likeliest token.")]
+TopK = Annotated[int, Option(min=0, help="Sample among this many tokens; 0 is all.")]
+TopP = Annotated[float, Option(min=0, max=1, help="Sample within this probability.")]
+Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+Draft = Annotated[
+    str | None, Option(help="Guesses tokens ahead: 'lookup', or a smaller model's name.")
+]
+Tokenizer = Annotated[str | None, Option(help="A name or a folder. By default, the model's own.")]
+Context = Annotated[
+    int | None, Option(min=2, help="The most tokens of a prompt and its reply. By default 4096.")
+]
+
+
+def _saved(path: str, device: str, tokenizer: str | None, *fixed: object) -> "LanguageModel":
+    from fuseline.llm.saved import NoTokenizer, load_with_tokenizer
+
+    if any(fixed):
+        raise typer.BadParameter(
+            "a .fuse file has its --dtype, --quantize, --draft and --max-length fixed."
+        )
+    try:
+        return load_with_tokenizer(path, device, tokenizer)
+    except NoTokenizer as error:
+        raise typer.BadParameter(str(error)) from None
+
+
 @app.command()
 def generate(
-    model: Annotated[
-        str, Argument(help="A name on the Hugging Face hub, a model's folder or a .fuse file.")
-    ],
+    model: TextModel,
     prompt: Annotated[str, Option(help="A message for a chat model, or else text to continue.")],
     max_new_tokens: Annotated[int, Option(min=1, help="The longest reply, in tokens.")] = 256,
-    temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0.0,
-    top_k: Annotated[int, Option(min=0, help="Sample among this many tokens; 0 is all.")] = 0,
-    top_p: Annotated[float, Option(min=0, max=1, help="Sample within this probability.")] = 1.0,
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    temperature: Temperature = 0.0,
+    top_k: TopK = 0,
+    top_p: TopP = 1.0,
+    seed: Seed = None,
     config: Annotated[
         str, Option(help='JSON in place of the generation_config, as {"repetition_penalty": 1.2}.')
     ] = "{}",
@@ -57,49 +87,40 @@ def generate(
     dtype: Dtype = None,
     quantize: Quantize = None,
     calibrate: Annotated[bool, Option(help="Fit int4 to text that the model samples.")] = True,
-    draft: Annotated[
-        str | None, Option(help="Guesses tokens ahead: 'lookup', or a smaller model's name.")
-    ] = None,
+    draft: Draft = None,
     max_length: Annotated[
         int | None, Option(min=1, help="Tokens in the cache. By default, enough for the reply.")
     ] = None,
-    tokenizer: Annotated[
-        str | None, Option(help="A name or a folder, by default MODEL. A .fuse file needs one.")
-    ] = None,
+    tokenizer: Tokenizer = None,
     as_json: AsJson = False,
 ) -> None:
     """Streams a language model's reply, then prints its speed to stderr."""
-    saved = model.endswith(".fuse")
-    if saved and tokenizer is None:
-        raise typer.BadParameter("a .fuse file holds no tokenizer. Name one with --tokenizer.")
-    if saved and (dtype or quantize or draft or max_length):
-        raise typer.BadParameter(
-            "a .fuse file has its --dtype, --quantize, --draft and --max-length fixed."
-        )
     with reporting_errors():
         from fuseline.cli import reply
-        from fuseline.runtime.language_model import load
 
         settings = reply.read_config(config)
-        codec = reply.load_tokenizer(tokenizer or model)
-        ids = reply.encode(codec, prompt)
-        if saved:
-            lm = load(model, device)
+        if not prompt:
+            raise FuselineError("The prompt is empty.")
+        options = {"device": device, "quantize": quantize, "calibrate": calibrate, "draft": draft}
+        if model.endswith(".fuse"):
+            lm = _saved(model, device, tokenizer, dtype, quantize, draft, max_length)
+        elif max_length:
+            lm = reply.compile_model(model, max_length, dtype, tokenizer=tokenizer, **options)
         else:
-            length = max_length or reply.length_for(len(ids) + max_new_tokens)
-            options = {"quantize": quantize, "calibrate": calibrate, "draft": draft}
-            lm = reply.compile_model(model, length, device, dtype, **options)
+            lm = reply.compile_for(prompt, max_new_tokens, model, dtype, tokenizer, **options)
+        ids = reply.encode(lm._codec, prompt)
         watch = reply.Stopwatch()
         tokens = lm.stream(
             ids,
             max_new_tokens,
+            attention_mask=[1] * len(ids),
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
             seed=seed,
             **settings,
         )
-        pieces = reply.decode(codec, watch.timing(tokens))
+        pieces = reply.decode(lm._codec, watch.timing(tokens))
         if as_json:
             show(True, {"text": "".join(pieces), **watch.figures(lm.report.weight_bytes)}, "")
             return
@@ -107,6 +128,79 @@ def generate(
             print(piece, end="", flush=True)
         print(flush=True)
         typer.echo(watch.summary(lm.report.weight_bytes), err=True)
+
+
+@app.command()
+def chat(
+    model: TextModel,
+    system: Annotated[str | None, Option(help="A system message to begin with.")] = None,
+    max_new_tokens: Annotated[
+        int | None, Option(min=1, help="The longest reply. By default, as long as fits.")
+    ] = None,
+    temperature: Temperature = 0.0,
+    top_k: TopK = 0,
+    top_p: TopP = 1.0,
+    seed: Seed = None,
+    device: Device = "auto",
+    dtype: Dtype = None,
+    quantize: Quantize = None,
+    draft: Draft = None,
+    max_length: Context = None,
+    tokenizer: Tokenizer = None,
+) -> None:
+    """A conversation in the terminal. Each line is a message."""
+    with reporting_errors():
+        from fuseline.cli import conversation, reply
+        from fuseline.runtime.language_model import DEFAULT_LENGTH
+
+        if model.endswith(".fuse"):
+            lm = _saved(model, device, tokenizer, dtype, quantize, draft, max_length)
+        else:
+            options = {"device": device, "quantize": quantize, "draft": draft}
+            length = max_length or DEFAULT_LENGTH
+            lm = reply.compile_model(model, length, dtype, tokenizer=tokenizer, **options)
+        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        answered = conversation.converse(lm, system, max_new_tokens=max_new_tokens, **sampling)
+    raise typer.Exit(0 if answered else 1)
+
+
+@app.command()
+def serve(
+    model: TextModel,
+    host: Annotated[str, Option(help="Any but loopback needs an API key.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="FUSELINE_API_KEY", help="What clients must send.")
+    ] = None,
+    name: Annotated[str | None, Option(help="What requests call it. By default, MODEL.")] = None,
+    max_batch: Annotated[
+        int | None, Option(min=1, help="Replies at a time, by default 8. Or texts to embed, 32.")
+    ] = None,
+    max_waiting: Annotated[
+        int, Option(min=0, help="The queue's length. Past it, a request gets 429.")
+    ] = 128,
+    max_length: Context = None,
+    device: Device = "auto",
+    dtype: Dtype = None,
+    quantize: Quantize = None,
+    draft: Draft = None,
+    tokenizer: Tokenizer = None,
+) -> None:
+    """Serves a model of text, pictures, speech or embeddings by OpenAI's protocol."""
+    with reporting_errors():
+        from fuseline.serve.options import Options
+
+        sizes = max_length, max_batch, max_waiting
+        options = Options(model, name, device, dtype, quantize, *sizes, draft, tokenizer)
+        try:
+            from fuseline.serve import server
+        except ModuleNotFoundError as error:
+            raise FuselineError(f'Serving needs {error.name}: pip install ".[serve]".') from None
+
+        def announce(url: str) -> None:
+            typer.echo(f"Serving {options.served_name} at {url}", err=True)
+
+        server.serve(options, host, port, api_key, announce)
 
 
 @app.command()
@@ -129,13 +223,14 @@ def transcribe(
 ) -> None:
     """Prints the text of a sound file."""
     with reporting_errors():
-        from fuseline.cli.sound import read_sound
+        from fuseline.speech.sound import read_sound
 
         sound = read_sound(file)
 
         from fuseline.cli import transcript
+        from fuseline.speech.recognizer import Recognizer
 
-        recognizer = transcript.Recognizer(model, device, dtype, quantize)
+        recognizer = Recognizer(model, device, dtype, quantize)
         result = recognizer.transcribe(sound, language, beams, timestamps=timestamps)
         show(as_json, result, transcript.as_text(result))
 

@@ -1,4 +1,4 @@
-"""The parts of `fuseline generate`: text to tokens, tokens to text, and their timing."""
+"""The parts of `fuseline generate`: its model, its prompt, and the timing of its tokens."""
 
 import json
 import time
@@ -8,24 +8,45 @@ from typing import Any
 import fuseline.llm
 from fuseline.errors import FuselineError
 from fuseline.runtime.language_model import LanguageModel
+from fuseline.runtime.text.codec import Codec
+from fuseline.runtime.text.detokenizer import Detokenizer
 
 # Prompts of a similar length then share their compiled kernels.
 _LENGTH_STEP = 256
 
 
-def length_for(tokens: int) -> int:
-    return -(-tokens // _LENGTH_STEP) * _LENGTH_STEP
+def compile_model(model: Any, max_length: int, dtype: str | None, **options: Any) -> LanguageModel:
+    return fuseline.llm.compile(model, max_length, dtype=_type(dtype), pictures=False, **options)
 
 
-def compile_model(
-    name: str, max_length: int, device: str, dtype: str | None, **options: Any
+def compile_for(
+    prompt: str,
+    new_tokens: int,
+    name: str,
+    dtype: str | None,
+    tokenizer: str | None,
+    **options: Any,
 ) -> LanguageModel:
+    """With a cache that is just long enough."""
+    from fuseline.llm.tokenizer import load_tokenizer, own_tokenizer  # isort: skip (It may refuse.)
+    from fuseline.llm.pretrained import load_pretrained
+
+    model = load_pretrained(name, _type(dtype))
+    found = load_tokenizer(tokenizer) if tokenizer else own_tokenizer(model)
+    tokens = new_tokens + len(found.encode(prompt, split_special_tokens=True))
+    if found.chat_template:
+        chat = [{"role": "user", "content": "."}]
+        tokens += len(
+            found.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        )
+    length = -(-tokens // _LENGTH_STEP) * _LENGTH_STEP
+    return compile_model(model, length, dtype, tokenizer=found, **options)
+
+
+def _type(name: str | None) -> Any:
     import torch
 
-    precision = getattr(torch, dtype) if dtype else None
-    return fuseline.llm.compile(
-        name, max_length=max_length, device=device, dtype=precision, pictures=False, **options
-    )
+    return getattr(torch, name) if name else None
 
 
 def read_config(text: str) -> dict[str, Any]:
@@ -44,46 +65,15 @@ def read_config(text: str) -> dict[str, Any]:
     return settings
 
 
-def load_tokenizer(name: str) -> Any:
-    try:
-        from transformers import AutoTokenizer
-    except ImportError:
-        raise FuselineError('Tokenizers need transformers: pip install ".[llm]".') from None
-    try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise FuselineError(f"Cannot load the tokenizer of '{name}': {error}") from error
+def encode(codec: Codec, prompt: str) -> list[int]:
+    if not codec.has_template:
+        return codec.tokenizer.encode(prompt)
+    return codec.tokenizer.encode_chat(codec.template.render([{"role": "user", "content": prompt}]))
 
 
-def encode(tokenizer: Any, prompt: str) -> list[int]:
-    if not prompt:
-        raise FuselineError("The prompt is empty.")
-    if tokenizer.chat_template is None:
-        return list(tokenizer.encode(prompt))
-    chat = [{"role": "user", "content": prompt}]
-    return list(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
-
-
-def decode(tokenizer: Any, tokens: Iterable[int]) -> Iterator[str]:
-    """Yields text as soon as it is whole: one character may take several tokens."""
-
-    def text_of(ids: list[int]) -> str:
-        return str(
-            tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        )
-
-    # Tokenizers drop a space at the start of a text, so each piece is decoded after the last.
-    shown: list[int] = []
-    pending: list[int] = []
-    piece = ""
-    for token in tokens:
-        pending.append(token)
-        piece = text_of(shown + pending)[len(text_of(shown)) :]
-        if piece and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
-            yield piece
-            shown, pending, piece = pending, [], ""
-    if whole := piece.rstrip("\N{REPLACEMENT CHARACTER}"):
-        yield whole
+def decode(codec: Codec, tokens: Iterable[int]) -> Iterator[str]:
+    tokenizer = codec.tokenizer
+    return Detokenizer(tokenizer.bytes, strips_space=tokenizer.strips_space).stream(tokens)
 
 
 class Stopwatch:

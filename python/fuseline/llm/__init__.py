@@ -34,6 +34,7 @@ def compile(
     pictures: bool = True,
     example: Example | None = None,
     preprocess: Callable[..., Any] | None = None,
+    tokenizer: Any = None,
 ) -> LanguageModel:
     """Compile a language model, and load it onto a device with its cache.
 
@@ -44,7 +45,7 @@ def compile(
         max_batch: The most prompts at a time.
         device: "cuda", "cuda:1", "metal", "cpu", or "auto" for the first of these that is present.
         dtype: The type of weights and cache, if not the model's own.
-        quantize: "int8" or "int4", for the weights of linear layers.
+        quantize: "int8", "int4" or "fp8", for the weights of linear layers.
         calibrate: What int4's codes are fitted to: True for text that the model samples, or a list
             of texts, of token ids or of a processor's results. False rounds plainly.
         draft: What guesses the next few tokens, for one step to check: "lookup" takes them from
@@ -57,6 +58,8 @@ def compile(
         pictures: False leaves out the part of a model that sees pictures.
         example: An encoder's inputs for one prompt, where its config does not give their shapes.
         preprocess: Makes the encoder's input from the example's, within the program.
+        tokenizer: A transformers tokenizer or processor, or a name or a folder with one, for calls
+            that take text. A model that is given by its name or folder brings its own.
 
     Raises:
         FuselineError: The architecture, an option or the device is not usable, or the logits of a
@@ -77,6 +80,7 @@ def compile(
         example,
         preprocess,
         calibrate,
+        tokenizer,
     )
     found = resolve_device(str(device))
     with showing_progress("Compiling"):
@@ -98,6 +102,7 @@ def build(
     pictures: bool = True,
     example: Example | None = None,
     preprocess: Callable[..., Any] | None = None,
+    tokenizer: Any = None,
 ) -> Built:
     """As `compile`, with no device at hand, for targets such as "cuda:sm_90" and "cpu".
 
@@ -118,6 +123,7 @@ def build(
         example,
         preprocess,
         calibrate,
+        tokenizer,
     )
     with showing_progress("Compiling"):
         return Built(Compilation(targets_named(targets), model, options).compiled.flat())

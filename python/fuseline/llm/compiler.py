@@ -16,6 +16,7 @@ from fuseline.compiler.ir.module import Module
 from fuseline.compiler.ops.weight_formats import FORMATS
 from fuseline.compiler.pipeline import Settings, compile_model
 from fuseline.errors import FuselineError
+from fuseline.format.flat import Json
 from fuseline.native.device import Device
 from fuseline.plugins.extensions import Plugins
 from fuseline.progress import stage
@@ -36,6 +37,7 @@ from fuseline.llm.limits import blaming, check_model, text_config
 from fuseline.llm.options import Options
 from fuseline.llm.pretrained import load_pretrained
 from fuseline.llm.role import Role
+from fuseline.llm.tokenizer import given_text, own_text
 
 # In earlier versions some models count positions by themselves, which shows only in a long text.
 OLDEST_TRANSFORMERS = "5.17"
@@ -93,6 +95,16 @@ def _within_tokens(sizes: Sizes, most: int) -> Sizes:
     return sizes
 
 
+def _text(role: Role, tokenizer: Any, *, is_named: bool) -> Json | None:
+    if tokenizer is None and not is_named:
+        return None
+    with stage("Reading the tokenizer"):
+        with blaming(role.model):
+            generation = role.describe()
+        own = own_text(role.model, generation)
+        return own if tokenizer is None else given_text(tokenizer, generation, own)
+
+
 class Compilation:
     """A model's program, which has passed as much of its trial as needs no device."""
 
@@ -114,6 +126,7 @@ class Compilation:
             with stage("Exporting"):
                 roles, exported = self._export(models, sizes)
             self._own = own = roles[0]
+            text = _text(own, options.tokenizer, is_named=isinstance(model, str | os.PathLike))
             sizes = _within_tokens(sizes, min(most_tokens(x.exports[x.role]) for x in roles))
 
             def module() -> Module:
@@ -137,6 +150,7 @@ class Compilation:
                 self.compiled = compile_model(
                     exported, targets, settings, module, recipe, calibration
                 )
+        self.compiled.header |= {"text": text} if text else {}
         drafts = {"vocabulary": roles[-1].vocabulary} if options.has_draft_model else options.draft
         for variant in self.compiled.header["variants"]:
             variant["generation"] = {

@@ -20,6 +20,7 @@ class Options:
     example: Any = None
     preprocess: Any = None
     calibrate: Any = True
+    tokenizer: Any = None
 
     def __post_init__(self) -> None:
         for name, least in (("max_length", 2), ("max_batch", 1), ("max_beams", 1)):

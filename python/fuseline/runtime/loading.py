@@ -28,7 +28,9 @@ class Loaded:
         self.native = native = _native.Program(bundle, device.native)
         if native.warning:
             warnings.warn(native.warning, FuselineWarning, stacklevel=1)
-        self.variant: Json = json.loads(native.header)["variants"][native.variant]
+        header = json.loads(native.header)
+        self.variant: Json = header["variants"][native.variant]
+        self.text: Json | None = header.get("text")  # a language model's tokenizer
         self.sessions = WeakSet[_native.Session]()
         self.turns = _native.Turns()  # of whatever reads or writes the weights outside a call
 

@@ -1,0 +1,1 @@
+"""Between text and token ids. It needs `tokenizers` and Jinja, and llguidance for a grammar."""

@@ -1,0 +1,73 @@
+"""From tokens to text, as they come."""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from fuseline.errors import FuselineError
+
+_Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Scanner:
+    """Passes a text on up to the first of some words. It holds back what may begin one."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self._words = words
+        self._pattern = re.compile("|".join(map(re.escape, words)))
+        self._openers = re.compile("|".join({re.escape(x[0]) for x in words}))
+        self._reach = max(map(len, words)) - 1
+        self.held = ""  # once a word is found, all from there on
+        self.found = False
+
+    def add(self, piece: str) -> str:
+        text = self.held + piece
+        if match := self._pattern.search(text):
+            self.found, end = True, match.start()
+        else:
+            starts = (x.start() for x in self._openers.finditer(text, len(text) - self._reach))
+            begun = (n for n in starts if any(x.startswith(text[n:]) for x in self._words))
+            end = next(begun, len(text))
+        self.held = text[end:]
+        return text[:end]
+
+
+class Detokenizer:
+    """Gives only whole characters, and nothing from a stop string on."""
+
+    def __init__(
+        self,
+        token_bytes: Sequence[bytes],
+        stop: str | Sequence[str] | None = None,
+        *,
+        strips_space: bool = False,
+    ) -> None:
+        """`strips_space` drops the space that some tokenizers put before a text's first word."""
+        stops = [stop] if isinstance(stop, str) else stop or []
+        if not (isinstance(stops, Sequence) and all(isinstance(x, str) and x for x in stops)):
+            raise FuselineError("stop must be a string or a list of them, and none may be empty.")
+        self._bytes, self._strips_space = token_bytes, strips_space
+        self._decode = _Decoder("replace").decode
+        self._scanner = Scanner(stops) if stops else None
+        self.stopped = False
+
+    def add(self, token: int) -> str:
+        piece = self._decode(self._bytes[token])
+        if self._strips_space and piece:
+            piece, self._strips_space = piece.removeprefix(" "), False
+        if self._scanner:
+            piece, self.stopped = self._scanner.add(piece), self._scanner.found
+        return piece
+
+    def finish(self) -> str:
+        """What was held back. A character that the last token leaves unfinished is dropped."""
+        return self._scanner.held if self._scanner and not self.stopped else ""
+
+    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
+        for token in tokens:
+            if piece := self.add(token):
+                yield piece
+            if self.stopped:
+                return
+        if rest := self.finish():
+            yield rest

@@ -1,0 +1,43 @@
+"""The endpoints of a model that generates text."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from fastapi import Request, Response
+
+from fuseline.runtime.language_model import LanguageModel
+from fuseline.serve.chat import Chat
+from fuseline.serve.completions import complete
+from fuseline.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest
+from fuseline.serve.service import Endpoint, Service
+
+_THREADS = 4  # that prepare requests, so that one with many pictures does not hold up the next
+R = TypeVar("R", bound=GenerationRequest)
+
+
+class GenerationService(Service):
+    def __init__(self, name: str, lm: LanguageModel, max_waiting: int) -> None:
+        super().__init__(name, _THREADS, lm.load.slots + max_waiting)
+        self.lm, lm.max_waiting = lm, max_waiting
+        self.metrics.gauge("slots", "The most replies at a time.", lambda: lm.load.slots)
+        self.metrics.gauge("running", "Replies that have a slot.", lambda: lm.load.running)
+        self.metrics.gauge("waiting", "Replies that wait for one.", lambda: lm.load.waiting)
+        self.endpoints["/v1/completions"] = self._endpoint(
+            CompletionRequest, lambda x: complete(lm, x, self.metrics)
+        )
+        if lm._codec.has_template:
+            chat = Chat(lm, self.metrics)
+            self.endpoints["/v1/chat/completions"] = self._endpoint(ChatRequest, chat.answer)
+        lm._codec.prepare_grammars()
+        lm.generate("Hello", 2)  # A checkpoint that no request could use fails here.
+
+    def _endpoint(self, kind: type[R], answer: Callable[[R], Response]) -> Endpoint:
+        def prepare(body: bytes) -> Response:
+            self.check_name((request := kind.parse(body)).model)
+            return answer(request)
+
+        async def endpoint(request: Request) -> Response:
+            body = await request.body()
+            return await self.run(lambda _: prepare(body))
+
+        return endpoint
