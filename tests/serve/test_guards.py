@@ -107,7 +107,7 @@ def halted(lm):
         yield
     finally:
         gate.opened.set()
-        [*reply]
+        list(reply)
 
 
 def pending(lm):

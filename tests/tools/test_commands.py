@@ -18,6 +18,7 @@ from fuseline.cli.app import app
 from tests.cases.case import net
 from tests.cases.models import architecture
 from tests.harness import compiled
+from tests.serve.tiny import byte_level
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -204,8 +205,12 @@ def test_the_debug_switch_is_brief_on_a_binary_search(monkeypatch, capsys):
 def test_the_examples_that_assume_a_model(tmp_path, monkeypatch):
     """Each page gets small models, and inputs, under the names that it uses."""
     monkeypatch.chdir(tmp_path)
-    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 1, "vocab_size": 50, "n_positions": 2048}
-    decoder = architecture("GPT2LMHeadModel", bos_token_id=0, eos_token_id=0, **sizes)
+    (tokenizer := byte_level()).save_pretrained("tokenizer")
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 1, "n_positions": 2048}
+    decoder = architecture(
+        "GPT2LMHeadModel", bos_token_id=0, eos_token_id=0, vocab_size=len(tokenizer), **sizes
+    )
+    decoder.name_or_path = "tokenizer"
     monkeypatch.setattr("fuseline.llm.compiler.load_pretrained", lambda *_: decoder)
     vision = architecture("ResNetForImageClassification", hidden_sizes=[8], depths=[1])
     ids = torch.randint(1, 50, (2, 5))
