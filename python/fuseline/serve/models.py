@@ -1,7 +1,5 @@
 """From a name, a folder or a .fuse file to the service of its kind."""
 
-from typing import Any
-
 from fuseline import llm
 from fuseline.llm.saved import load_with_tokenizer
 from fuseline.native.device import resolve_device
@@ -51,17 +49,17 @@ def open_service(options: Options) -> Service:
 def _kind_of(name: str) -> str:
     """What cannot be read counts as text, and `llm.compile` then says why."""
     import transformers
+    from transformers.utils.hub import cached_file
 
     from fuseline.speech.recognizer import recognises_speech
 
     if name.endswith(".gguf"):
         return "text"
-    find: Any = transformers.utils.cached_file
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if recognises_speech(config):
             return "speech"
-        find(name, "modules.json")  # which makes it a model of sentence-transformers
+        cached_file(name, "modules.json")  # which makes it a model of sentence-transformers
     except (OSError, ValueError):
         return "text"
     return "embeddings"
