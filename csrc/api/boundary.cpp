@@ -27,6 +27,8 @@ fuseline_status report(fuseline_status otherwise) noexcept {
     return keep(FUSELINE_BAD_FILE, error.what());
   } catch (const Interrupted& error) {
     return keep(FUSELINE_INTERRUPTED, error.what());
+  } catch (const QueueFull& error) {
+    return keep(FUSELINE_QUEUE_FULL, error.what());
   } catch (const OutOfMemory& error) {
     return keep(FUSELINE_OUT_OF_MEMORY, error.what());
   } catch (const std::bad_alloc&) {

@@ -1,50 +1,21 @@
-#include "core/session.h"
+#include "api/session.h"
 
-#include "api/boundary.h"
-#include "api/program.h"
-#include "core/generator.h"
 #include "core/signature.h"
 
 using namespace fuseline;
 using namespace fuseline::api;
 
-struct fuseline_session {
-  explicit fuseline_session(const fuseline_program& loaded)
-      : session(std::make_shared<Session>(loaded.program)), fallbacks(loaded.fallbacks) {
-    const Plan& plan = loaded.program->plan();
-    if (plan.generation) {
-      generator.emplace(session, poll);
-    } else {
-      for (const Method& method : plan.methods) session->prepare(method);
-    }
+fuseline_session::fuseline_session(const fuseline_program& loaded)
+    : session(std::make_shared<Session>(loaded.program)), fallbacks(loaded.fallbacks) {
+  const Plan& plan = loaded.program->plan();
+  if (plan.generation) {
+    scheduler = Scheduler::create(session);
+  } else {
+    for (const Method& method : plan.methods) session->prepare(method);
   }
-
-  static_assert(std::atomic<bool>::is_always_lock_free, "A signal handler sets it.");
-  std::atomic<bool> interrupted = false;
-  Poll poll = [this] {
-    if (interrupted.load(std::memory_order_relaxed)) fail<Interrupted>("The call was interrupted.");
-  };
-
-  Turns turns;
-  std::shared_ptr<Session> session;
-  std::optional<Generator> generator;
-  Fallbacks fallbacks;
-
-  // For the call in progress. They are kept so that it allocates nothing.
-  std::vector<Tensor> inputs, outputs;
-  Fallbacks::Scratch scratch;
-};
+}
 
 namespace {
-
-template <class Work>
-fuseline_status in_turn(fuseline_session* session, const Work& work) {
-  return guarded([&] {
-    const std::lock_guard turn(required(session, "session")->turns);
-    session->interrupted.store(false, std::memory_order_relaxed);
-    work(*session);
-  });
-}
 
 void launch(fuseline_session& self, size_t index, std::span<const fuseline_tensor> inputs,
             std::span<const fuseline_tensor> outputs, Stream stream) {
@@ -65,7 +36,7 @@ void launch(fuseline_session& self, size_t index, std::span<const fuseline_tenso
 
 std::vector<Tensor> import_state(const fuseline_session& self, const fuseline_tensor* given,
                                  size_t count) {
-  if (self.generator) {
+  if (self.scheduler) {
     fail<BadInput>("The program is a language model, whose cache follows from its prompts.");
   }
   const Plan& plan = self.session->program().plan();
@@ -74,24 +45,6 @@ std::vector<Tensor> import_state(const fuseline_session& self, const fuseline_te
   import_tensors(given, plan.state_ports, tensors);
   check_memory(tensors, plan.state_ports);
   return tensors;
-}
-
-NamedTensors import_inputs(std::span<const fuseline_input> inputs) {
-  NamedTensors named;
-  std::vector<Tensor> tensors;
-  for (const fuseline_input& input : inputs) {
-    const Port port{.label = concat("input '", required(input.name, "an input's name"), "'")};
-    import_tensors(&input.tensor, {&port, 1}, tensors);
-    check_memory(tensors, {&port, 1});
-    if (!named.emplace(input.name, tensors[0]).second) fail<BadInput>(port.label, " comes twice.");
-  }
-  return named;
-}
-
-GenerationOptions options_of(int64_t max_new_tokens, const fuseline_sampling* sampling) {
-  if (!sampling) return {max_new_tokens};
-  return {max_new_tokens, sampling->temperature, sampling->top_k,
-          sampling->top_p == 0 ? 1 : sampling->top_p, sampling->seed};
 }
 
 }  // namespace
@@ -132,7 +85,7 @@ fuseline_status fuseline_synchronize(fuseline_session* session) {
 
 fuseline_status fuseline_reset(fuseline_session* session) {
   return in_turn(session, [](fuseline_session& self) {
-    self.generator ? self.generator->reset() : self.session->reset();
+    self.scheduler ? self.scheduler->reset() : self.session->reset();
   });
 }
 
@@ -156,57 +109,4 @@ fuseline_status fuseline_set_state(fuseline_session* session, const fuseline_ten
 
 void fuseline_interrupt(fuseline_session* session) {
   if (session) session->interrupted.store(true, std::memory_order_relaxed);
-}
-
-fuseline_status fuseline_generate(fuseline_session* session, const int64_t* prompt, size_t length,
-                                  int64_t max_new_tokens, const fuseline_sampling* sampling,
-                                  int (*on_token)(void* context, int64_t token), void* context) {
-  return fuseline_generate_with(session, prompt, length, max_new_tokens, sampling, nullptr,
-                                on_token, context);
-}
-
-fuseline_status fuseline_generate_with(fuseline_session* session, const int64_t* prompt,
-                                       size_t length, int64_t max_new_tokens,
-                                       const fuseline_sampling* sampling, const char* config,
-                                       int (*on_token)(void* context, int64_t token),
-                                       void* context) {
-  return fuseline_generate_from(session, nullptr, 0, prompt, length, max_new_tokens, sampling,
-                                config, on_token, context);
-}
-
-fuseline_status fuseline_generate_from(fuseline_session* session, const fuseline_input* inputs,
-                                       size_t input_count, const int64_t* prompt, size_t length,
-                                       int64_t max_new_tokens, const fuseline_sampling* sampling,
-                                       const char* config,
-                                       int (*on_token)(void* context, int64_t token),
-                                       void* context) {
-  return in_turn(session, [&](fuseline_session& self) {
-    if (!self.generator) {
-      fail<BadInput>("The program is not a language model, so it cannot generate.\n",
-                     "Compile the model with fuseline.llm.compile.");
-    }
-    required(on_token, "on_token");
-    const auto ids = required(prompt, length, "prompt");
-    std::vector<int64_t> row(ids.begin(), ids.end());
-    Generator& generator = *self.generator;
-    GenerationOptions options = options_of(max_new_tokens, sampling);
-    if (config) options.config = config;
-    options.inputs = import_inputs(required(inputs, input_count, "inputs"));
-    const int64_t shape[] = {1, std::ssize(row)};
-    const bool has_encoder = generator.limits().source.has_value();
-    Texts prompts(row.empty() && input_count > 0 ? 0 : 1, row);
-    if (has_encoder && input_count == 0) {
-      options.inputs["input_ids"] = {reinterpret_cast<std::byte*>(row.data()), DType::Int64, shape};
-      prompts.clear();
-    }
-    if (has_encoder && prompts.empty()) {
-      prompts = generator.decoder_prompts(options.inputs, options.config);
-    }
-    generator.start(prompts, options);
-    for (auto tokens = generator.next(); !tokens.empty(); tokens = generator.next()) {
-      if (tokens.size() > 1) fail<BadInput>("The inputs must have a batch of one.");
-      if (on_token(context, tokens[0]) != 0) break;
-    }
-    generator.stop();
-  });
 }

@@ -1,167 +1,202 @@
 #include "core/caches.h"
 
 #include <algorithm>
-
-#include "core/error.h"
+#include <tuple>
 
 namespace fuseline {
 namespace {
 
-bool is_given(int64_t token) { return token < 0; }
+// Other requests wait for a chunk. A prompt's bits depend on its chunks, so it has the same ones
+// when it is alone.
+constexpr int64_t kSharedChunk = 1024;
+
+bool has_blocks(const Sequence& sequence) { return sequence.inputs && sequence.inputs->blocks; }
+
+// How many of these tokens a chunk takes, so that it ends within no block.
+int64_t chunk_of(std::span<const int64_t> rest, int64_t width, bool blocks) {
+  if (std::ssize(rest) <= width) return std::ssize(rest);
+  while (blocks && width > 0 && is_given(rest[width]) && is_given(rest[width - 1])) --width;
+  return width > 0 ? width : std::ranges::find_if_not(rest, is_given) - rest.begin();
+}
 
 }  // namespace
-
-void Caches::clear() { std::ranges::fill(slots_, Slot{}); }
-
-void Caches::forget_given(bool blocks) {
-  blocks_ = blocks;
-  for (Slot& slot : slots_) {
-    const auto first = std::ranges::find_if(slot.tokens, is_given);
-    slot.is_live &= first == slot.tokens.end();
-    slot.tokens.erase(first, slot.tokens.end());
-    if (slot.prefilled > std::ssize(slot.tokens)) slot.prefilled = 0;
-  }
-}
 
 bool Caches::is_long(size_t length) const {
   return static_cast<int64_t>(length) > model_.limits().rotary_switch.value_or(INT64_MAX);
 }
 
-int64_t Caches::shared_prefix(size_t slot, std::span<const int64_t> prompt) const {
-  if (slots_[slot].is_long != is_long(prompt.size())) return 0;
-  return std::ranges::mismatch(prompt, slots_[slot].tokens).in1 - prompt.begin();
+bool Caches::holds_inputs(const Sequence& sequence, int64_t slot) const {
+  const auto &wanted = sequence.inputs, &held = slots_[slot].inputs;
+  return !wanted || wanted == held || (held && *wanted == *held);
 }
 
-// Where a prefill may start.
-int64_t Caches::reusable(size_t slot, std::span<const int64_t> prompt) const {
-  int64_t length = std::min(shared_prefix(slot, prompt), std::ssize(prompt) - 1);
-  while (blocks_ && length > 0 && is_given(prompt[length - 1])) --length;
+int64_t Caches::shared_prefix(const Sequence& sequence, int64_t slot) const {
+  const auto& tokens = sequence.tokens;
+  if (slots_[slot].is_long != is_long(tokens.size())) return 0;
+  const auto end = std::ranges::mismatch(tokens, slots_[slot].tokens).in1;
+  if (holds_inputs(sequence, slot)) return end - tokens.begin();
+  return model_.limits().source ? 0 : std::find_if(tokens.begin(), end, is_given) - tokens.begin();
+}
+
+int64_t Caches::reusable(const Sequence& sequence, int64_t slot) const {
+  int64_t length = std::min(shared_prefix(sequence, slot), std::ssize(sequence.tokens) - 1);
+  while (has_blocks(sequence) && length > 0 && is_given(sequence.tokens[length - 1])) --length;
   if (!model_.limits().recurrent) return length;
   return length >= slots_[slot].prefilled ? slots_[slot].prefilled : 0;
 }
 
-std::vector<int64_t> Caches::lacking(Prompts prompts) const {
-  std::vector<int64_t> counts(prompts.size());
-  for (size_t row = 0; row < prompts.size(); ++row) {
-    counts[row] = std::ssize(prompts[row]) - reusable(row, prompts[row]);
-  }
-  return counts;
-}
-
-bool Caches::adds_one_token(Prompts prompts) const {
-  for (size_t row = 0; row < prompts.size(); ++row) {
-    const int64_t shared = shared_prefix(row, prompts[row]);
-    const bool is_whole = slots_[row].is_live && shared == std::ssize(slots_[row].tokens);
-    if (shared + 1 != std::ssize(prompts[row]) || (blocks_ && is_given(prompts[row].back())) ||
-        (model_.limits().recurrent && !is_whole)) {
-      return false;
+void Caches::place(std::span<Sequence> sequences, std::span<const int64_t> free) {
+  std::vector<std::tuple<int64_t, bool, int64_t, int64_t, size_t>> matches;
+  for (size_t row = 0; row < sequences.size(); ++row) {
+    for (const int64_t slot : free) {
+      if (!model_.limits().has_slots() && slot != static_cast<int64_t>(row)) continue;
+      matches.emplace_back(-reusable(sequences[row], slot), !holds_inputs(sequences[row], slot),
+                           slots_[slot].last_used, slot, row);
     }
   }
-  return true;
-}
-
-// That of the text which is about to run.
-void Caches::set_length(size_t slot, size_t length) {
-  if (slots_[slot].is_long != is_long(length)) slots_[slot] = {.is_long = is_long(length)};
-}
-
-void Caches::set_modes(int32_t of_all) {
-  std::vector<int32_t> modes(slots_.size(), of_all);
-  for (size_t n = 0; n < modes.size(); ++n)
-    modes[n] |= slots_[n].is_long ? LanguageModel::kLong : 0;
-  model_.set_modes(std::move(modes));
-}
-
-// How many of these tokens a chunk takes, so that it ends within no block.
-int64_t Caches::chunk_of(std::span<const int64_t> rest, int64_t width) const {
-  if (std::ssize(rest) <= width) return std::ssize(rest);
-  while (blocks_ && width > 0 && is_given(rest[width]) && is_given(rest[width - 1])) --width;
-  if (width == 0) {
-    fail<BadInput>("The prompt has more than ", model_.limits().chunk,
-                   " tokens of pictures in a row.\nPut text between them.");
+  std::ranges::sort(matches);
+  std::vector<bool> is_placed(sequences.size()), is_taken(slots_.size());
+  for (const auto& [prefix, lacks_inputs, last_used, slot, row] : matches) {
+    if (is_placed[row] || is_taken[slot]) continue;
+    is_placed[row] = is_taken[slot] = true;
+    sequences[row].slot = slot;
   }
-  return width;
 }
 
-void Caches::prefill(Prompts prompts) {
-  const size_t rows = prompts.size();
-  std::vector<int64_t> left = lacking(prompts);
-  for (size_t row = 0; row < rows; ++row) {
-    set_length(row, prompts[row].size());
-    Slot& slot = slots_[row];
-    slot.tokens.resize(slot.prefilled = std::ssize(prompts[row]) - left[row]);
+bool Caches::adds_one_token(Sequences sequences) const {
+  return std::ranges::all_of(sequences, [&](const Sequence& sequence) {
+    const Slot& slot = slots_[sequence.slot];
+    const int64_t shared = shared_prefix(sequence, sequence.slot);
+    const bool is_whole = slot.is_live && shared == std::ssize(slot.tokens);
+    return shared + 1 == std::ssize(sequence.tokens) &&
+           !(has_blocks(sequence) && is_given(sequence.tokens.back())) &&
+           (model_.limits().recurrent ? is_whole : reusable(sequence) == shared);
+  });
+}
+
+void Caches::trim(Sequences sequences) {
+  for (const Sequence& sequence : sequences) {
+    Slot& slot = slots_[sequence.slot];
+    slot.tokens.resize(slot.prefilled = reusable(sequence));
     slot.is_live = false;
-  }
-  set_modes();
-  while (const int64_t longest = std::ranges::max(left)) {
-    interrupt_();
-    const int64_t width = std::min(rounded_width(longest), model_.limits().chunk);
-    std::vector<int32_t> ids(rows * width), ahead(ids.size()), start(rows), count(rows);
-    for (size_t row = 0; row < rows; ++row) {
-      if (left[row] == 0) continue;
-      const auto rest = std::span(prompts[row]).last(left[row]);
-      start[row] = static_cast<int32_t>(slots_[row].tokens.size());
-      count[row] = static_cast<int32_t>(chunk_of(rest, width));
-      std::copy_n(rest.begin(), count[row], &ids[row * width]);
-      for (int64_t n = count[row] - 1, at = row * width + n; blocks_ && n > 0; --n, --at) {
-        if (is_given(rest[n]) && is_given(rest[n - 1])) ahead[at - 1] = ahead[at] + 1;
-      }
-    }
-    model_.prefill(ids, start, count, ahead);
-    for (size_t row = 0; row < rows; ++row) {
-      Slot& slot = slots_[row];
-      std::copy_n(&ids[row * width], count[row], std::back_inserter(slot.tokens));
-      slot.prefilled += count[row];
-      slot.is_live = true;
-      left[row] -= count[row];
-    }
+    slot.is_long = is_long(sequence.tokens.size());
+    slot.last_used = ++clock_;
+    if (!holds_inputs(sequence, sequence.slot)) slot.loaded = 0;
+    if (sequence.inputs) slot.inputs = sequence.inputs;
   }
 }
 
-void Caches::decode(Prompts prompts) {
-  LanguageModel::Rows rows;
-  for (int64_t row = 0; row < std::ssize(prompts); ++row) {
-    set_length(row, prompts[row].size());
-    rows.add(prompts[row].back(), std::ssize(prompts[row]) - 1, row);
+bool Caches::load(Sequences sequences) {
+  for (const Sequence& sequence : sequences) {
+    Slot& slot = slots_[sequence.slot];
+    if (!sequence.inputs || slot.loaded == sequence.inputs->runs.size()) continue;
+    const int64_t rows = model_.limits().source ? 1 : model_.limits().max_length;
+    sequence.inputs->run(model_.session(), slot.loaded, sequence.slot * rows);
+    ++slot.loaded;
+    return true;
   }
-  for (int64_t row = 0; row < std::ssize(prompts); ++row) {
-    for (int64_t n = shared_prefix(row, prompts[row]); n + 1 < std::ssize(prompts[row]); ++n) {
-      rows.add(prompts[row][n], n, row);
+  return false;
+}
+
+void Caches::prepare(const Sequence& sequence) {
+  model_.set_modes(sequence.slot, is_long(sequence.tokens.size()) ? LanguageModel::kLong : 0);
+  model_.set_offsets(sequence.slot, sequence.offsets);
+}
+
+// Each slot has its own rows of the given embeddings.
+int64_t Caches::fed_id(const Sequence& sequence, int64_t position) const {
+  const int64_t token = sequence.tokens[position];
+  return is_given(token) ? token - sequence.slot * model_.limits().max_length : token;
+}
+
+bool Caches::prefill(Sequences sequences) {
+  const Generation& limits = model_.limits();
+  const size_t rows = sequences.size();
+  const bool shares = rows == 1 && limits.max_batch > 1 && limits.has_slots();
+  const int64_t most = shares ? std::min(limits.chunk, kSharedChunk) : limits.chunk;
+  std::vector<int32_t> start(rows), count(rows), slots(rows);
+  std::vector<bool> ends(rows);
+  for (size_t row = 0; row < rows; ++row) {
+    const Sequence& sequence = sequences[row];
+    slots[row] = static_cast<int32_t>(sequence.slot);
+    start[row] = static_cast<int32_t>(slots_[sequence.slot].tokens.size());
+    const auto rest = std::span(sequence.tokens).subspan(start[row]);
+    count[row] = static_cast<int32_t>(chunk_of(rest, most, has_blocks(sequence)));
+    ends[row] = count[row] == std::ssize(rest);
+    prepare(sequence);
+  }
+  // All end in one chunk, since a step between two would overwrite the logits.
+  const bool is_last = std::ranges::count(ends, false) == 0;
+  for (size_t row = 0; row < rows && !is_last; ++row) {
+    if (ends[row]) start[row] = count[row] = 0;
+  }
+  const int64_t width = std::min(rounded_width(std::ranges::max(count)), limits.chunk);
+  std::vector<int32_t> ids(rows * width), ahead(ids.size());
+  for (size_t row = 0; row < rows; ++row) {
+    for (int64_t n = count[row] - 1, at = row * width + n; n >= 0; --n, --at) {
+      ids[at] = static_cast<int32_t>(fed_id(sequences[row], start[row] + n));
+      const bool joins = n + 1 < count[row] && is_given(ids[at]) && is_given(ids[at + 1]);
+      if (joins && has_blocks(sequences[row])) ahead[at] = ahead[at + 1] + 1;
     }
   }
-  set_modes();
+  model_.prefill(ids, start, count, slots, ahead);
+  for (size_t row = 0; row < rows; ++row) {
+    Slot& slot = slots_[slots[row]];
+    std::copy_n(&sequences[row].tokens[start[row]], count[row], std::back_inserter(slot.tokens));
+    slot.prefilled += count[row];
+    slot.is_live |= count[row] > 0;
+  }
+  return is_last;
+}
+
+void Caches::decode(Sequences sequences) {
+  LanguageModel::Rows rows;
+  for (const Sequence& sequence : sequences) {
+    const int64_t last = std::ssize(sequence.tokens) - 1;
+    rows.add(fed_id(sequence, last), last, sequence.slot);
+    prepare(sequence);
+  }
+  // A recurrent state is that of all but the last token, of which `trim` knows nothing.
+  for (const Sequence& sequence : model_.limits().recurrent ? Sequences() : sequences) {
+    for (size_t n = slots_[sequence.slot].tokens.size(); n + 1 < sequence.tokens.size(); ++n) {
+      rows.add(fed_id(sequence, n), n, sequence.slot);
+    }
+  }
   model_.force(rows);
   model_.decode(std::ssize(rows.tokens));
-  for (size_t row = 0; row < prompts.size(); ++row) slots_[row].tokens = prompts[row];
+  for (const Sequence& sequence : sequences) {
+    slots_[sequence.slot].tokens = sequence.tokens;
+    slots_[sequence.slot].is_live = true;
+  }
 }
 
-void Caches::score(size_t slot, std::span<const int64_t> text, std::span<float> logits) {
-  if (blocks_ && std::ranges::any_of(text, is_given)) {
-    fail<BadInput>("The tokens of the model's pictures see later ones, so they have no logits.");
-  }
+void Caches::score(const Sequence& sequence, std::span<float> logits, const Poll& poll) {
   const Generation& limits = model_.limits();
-  slots_[slot] = {.is_long = is_long(text.size())};
-  set_modes();
+  slots_[sequence.slot].tokens.clear();
+  slots_[sequence.slot].prefilled = 0;
+  prepare(sequence);
   const int64_t most = limits.recurrent ? 1 : limits.step_rows;
-  for (int64_t first = 0; first < std::ssize(text); first += most) {
-    interrupt_();
+  for (int64_t first = 0; first < std::ssize(sequence.tokens); first += most) {
+    poll();
     LanguageModel::Rows rows;
-    const int64_t count = std::min(most, std::ssize(text) - first);
-    for (int64_t n = first; n < first + count; ++n)
-      rows.add(text[n], n, static_cast<int64_t>(slot));
+    const int64_t count = std::min(most, std::ssize(sequence.tokens) - first);
+    for (int64_t n = first; n < first + count; ++n) rows.add(fed_id(sequence, n), n, sequence.slot);
     model_.force(rows);
     model_.decode(count);
     std::ranges::copy(model_.logits(count), &logits[first * limits.vocabulary]);
   }
 }
 
-void Caches::release() {
-  for (Slot& slot : slots_) slot.is_live = false;
-  set_modes(model_.limits().recurrent ? LanguageModel::kReplying : 0);
+void Caches::release(int64_t slot) {
+  slots_[slot].is_live = false;
+  if (!model_.limits().recurrent) return;
+  const int32_t is_long = slots_[slot].is_long ? LanguageModel::kLong : 0;
+  model_.set_modes(slot, is_long | LanguageModel::kReplying);
 }
 
-void Caches::extend(size_t slot, std::span<const int64_t> text) {
-  slots_[slot].tokens.assign(text.begin(), text.end());
+void Caches::extend(int64_t slot, std::vector<int64_t> text) {
+  slots_[slot].tokens = std::move(text);
+  slots_[slot].last_used = ++clock_;
 }
 
 }  // namespace fuseline

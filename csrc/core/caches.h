@@ -1,33 +1,42 @@
 #pragma once
 
+#include "core/extra_inputs.h"
 #include "core/language_model.h"
 
 namespace fuseline {
 
-// What the slot of each prompt holds, and the least work that makes it hold another. A negative id
-// stands for a given embedding.
+using Sequences = std::span<const Sequence>;
+
+// What each slot holds, and the least work that makes it hold another text.
 class Caches {
  public:
-  Caches(LanguageModel& model, const Poll& interrupt)
-      : model_(model), interrupt_(interrupt), slots_(model.limits().max_batch) {}
+  explicit Caches(LanguageModel& model) : model_(model), slots_(model.limits().max_batch) {}
 
-  void clear();
-  // Other embeddings have been given. With `blocks`, neighbouring ones all see each other.
-  void forget_given(bool blocks);
+  void clear(int64_t slot) { slots_[slot] = {}; }
 
-  // How many tokens of each prompt its slot lacks. The last always runs, for its logits.
-  std::vector<int64_t> lacking(Prompts prompts) const;
-  bool adds_one_token(Prompts prompts) const;
-  // Both leave the logits after each prompt in the first rows. `decode` takes a step's rows.
-  void prefill(Prompts prompts);
-  void decode(Prompts prompts);
-  // The logits after each token of a text, through that slot.
-  void score(size_t slot, std::span<const int64_t> text, std::span<float> logits);
+  // Gives each sequence that one of the `free` slots which holds most of it. Among equals, it is
+  // the one that has been free for longest.
+  void place(std::span<Sequence> sequences, std::span<const int64_t> free);
+  // How many of its tokens its slot can keep. The last always runs, for its logits.
+  int64_t reusable(const Sequence& sequence) const { return reusable(sequence, sequence.slot); }
+  bool adds_one_token(Sequences sequences) const;
+
+  // Drops from their slots what they do not share with these. It runs nothing.
+  void trim(Sequences sequences);
+  // After `trim`: runs one source or picture that a slot lacks, or returns false.
+  bool load(Sequences sequences);
+  // After those: runs one chunk, and returns whether that was the last. It then leaves the logits
+  // after each sequence in the first rows.
+  bool prefill(Sequences sequences);
+  // The same all at once, for no more tokens than a step has rows.
+  void decode(Sequences sequences);
+  // In place of both: the logits after each token.
+  void score(const Sequence& sequence, std::span<float> logits, const Poll& poll);
 
   // Decode steps are about to run on, and may take a recurrent state anywhere.
-  void release();
+  void release(int64_t slot);
   // They have added at least the rest of `text`.
-  void extend(size_t slot, std::span<const int64_t> text);
+  void extend(int64_t slot, std::vector<int64_t> text);
 
  private:
   struct Slot {
@@ -35,19 +44,21 @@ class Caches {
     int64_t prefilled = 0;  // The tokens of the recurrent state that was kept.
     bool is_live = false;   // Whether the other recurrent state is that of all its tokens.
     bool is_long = false;
+    std::shared_ptr<const ExtraInputs> inputs;
+    size_t loaded = 0;  // Of their runs.
+    int64_t last_used = 0;
   };
 
   bool is_long(size_t length) const;
-  int64_t shared_prefix(size_t slot, std::span<const int64_t> prompt) const;
-  int64_t reusable(size_t slot, std::span<const int64_t> prompt) const;
-  void set_length(size_t slot, size_t length);
-  void set_modes(int32_t of_all = 0);
-  int64_t chunk_of(std::span<const int64_t> rest, int64_t width) const;
+  bool holds_inputs(const Sequence& sequence, int64_t slot) const;
+  int64_t shared_prefix(const Sequence& sequence, int64_t slot) const;
+  int64_t reusable(const Sequence& sequence, int64_t slot) const;
+  void prepare(const Sequence& sequence);
+  int64_t fed_id(const Sequence& sequence, int64_t position) const;
 
   LanguageModel& model_;
-  const Poll& interrupt_;
   std::vector<Slot> slots_;
-  bool blocks_ = false;
+  int64_t clock_ = 0;
 };
 
 }  // namespace fuseline

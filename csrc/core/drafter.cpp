@@ -18,11 +18,11 @@ int64_t rounded_proposal(int64_t wanted, int64_t most) {
 // that decides whether to propose, and how far.
 class LookupDrafter final : public Drafter {
  public:
-  void start(const GenerationOptions&) override { needed_ = kShortestMatch; }
+  void start(const Job&) override { needed_ = kShortestMatch; }
 
   bool is_hopeful(const Texts& texts) override { return least_match(texts) >= needed_; }
 
-  std::vector<int64_t> propose(const Texts& texts, int64_t most) override {
+  std::vector<int64_t> propose(const Texts& texts, int64_t most, const Poll&) override {
     const int64_t length = least_match(texts), rows = std::ssize(texts.all);
     const int64_t count = length >= needed_ ? rounded_proposal(length + 1, most) : 0;
     std::vector<int64_t> tokens(count * rows);
@@ -77,28 +77,29 @@ class ModelDrafter final : public Drafter {
   ModelDrafter(std::unique_ptr<Generator> generator, int64_t vocabulary)
       : generator_(std::move(generator)), vocabulary_(vocabulary) {}
 
-  void start(const GenerationOptions& options) override {
-    options_ = {1, options.temperature, options.top_k, options.top_p, options.seed};
+  void start(const Job& job) override {
+    const GenerationOptions& own = job.options;
+    options_ = {1, own.temperature, own.top_k, own.top_p, own.seed};
+    min_p_ = job.config.min_p;
     wanted_ = kFirstProposal;
     rest_ = resting_ = 0;
   }
 
-  void reset() override { generator_->reset(); }
+  void reset() override { generator_->forget(); }
 
   bool is_hopeful(const Texts&) override { return --resting_ < 0; }
 
-  std::vector<int64_t> propose(const Texts& texts, int64_t most) override {
+  std::vector<int64_t> propose(const Texts& texts, int64_t most, const Poll& poll) override {
     std::vector<std::vector<int64_t>> prompts(texts.all.begin(), texts.all.end());
     for (auto& prompt : prompts) {  // Vocabularies may be padded differently.
       for (int64_t& token : prompt) token = std::min(token, vocabulary_ - 1);
     }
     options_.max_new_tokens = rounded_proposal(wanted_, most);
-    generator_->start(prompts, options_);
+    const auto job = std::make_shared<Job>(generator_->model(), prompts, options_);
+    job->config.min_p = min_p_;
+    generator_->run(job, poll);
     std::vector<int64_t> tokens;
-    for (auto next = generator_->next(); !next.empty(); next = generator_->next()) {
-      tokens.insert(tokens.end(), next.begin(), next.end());
-    }
-    generator_->stop();
+    for (const Token& token : job->output) tokens.push_back(token.id);
     return tokens;
   }
 
@@ -113,6 +114,7 @@ class ModelDrafter final : public Drafter {
   std::unique_ptr<Generator> generator_;
   int64_t vocabulary_;
   GenerationOptions options_;
+  float min_p_ = 0;
   int64_t wanted_ = kFirstProposal, rest_ = 0, resting_ = 0;
 };
 

@@ -26,6 +26,9 @@ struct OutOfMemory : Error {
 struct Interrupted : Error {
   using Error::Error;
 };
+struct QueueFull : Error {
+  using Error::Error;
+};
 // The system or the driver does not load a module's binary.
 struct BadBinary : Error {
   using Error::Error;

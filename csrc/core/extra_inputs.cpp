@@ -6,12 +6,15 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/signature.h"
 
 namespace fuseline {
 namespace {
 
 constexpr std::string_view kMask = "attention_mask", kEmbeddings = "inputs_embeds";
 constexpr char kGrid[] = "image_grid_thw";
+constexpr char kTornPicture[] = "The tokens of a picture must stand together, in one prompt.";
+constexpr int64_t kPlaceShape[] = {1};
 
 int64_t bytes_in(DType dtype, Sizes shape) {
   return std::accumulate(shape.begin(), shape.end(), size_of(dtype), checked_multiply);
@@ -80,17 +83,46 @@ const Method* find_method(const Plan& plan, std::string_view name) {
   return found == plan.methods.end() ? nullptr : &*found;
 }
 
-}  // namespace
+// Cuts the caller's tensors into the runs of a method.
+class InputReader {
+ public:
+  struct Call {
+    std::vector<std::vector<int64_t>> shapes;
+    std::vector<Tensor> tensors;
+    int64_t rows = 1;  // Of the state, which it fills.
+  };
 
-const Method* ExtraInputs::method_for(const NamedTensors& inputs) const {
-  const Generation& limits = model_.limits();
-  if (inputs.empty() && !limits.source) return nullptr;
+  InputReader(const Plan& plan, const Generation& limits) : plan_(plan), limits_(limits) {}
+
+  const Method* method_for(const NamedTensors& inputs) const;
+  std::vector<Call> calls(const Method& method, const NamedTensors& inputs) const;
+  Texts feed(const Method& method, std::span<const Call> calls, const NamedTensors& inputs,
+             Prompts prompts) const;
+  // Takes those of this prompt from the front of `calls`.
+  void attach(Sequence& sequence, const Method* method, std::span<const Call>& calls) const;
+
+ private:
+  std::vector<Call> source_calls(const Method& method, const NamedTensors& inputs) const;
+  std::vector<Call> picture_calls(const Method& method, const NamedTensors& inputs) const;
+  std::vector<Call> grid_calls(const Method& method, const NamedTensors& inputs) const;
+  std::vector<Call> embedding_calls(const NamedTensors& inputs) const;
+  std::vector<int32_t> offsets(std::span<const Call> grids, std::span<const int64_t> text) const;
+  bool takes_grids() const { return limits_.pictures && limits_.pictures->merge; }
+
+  const Plan& plan_;
+  const Generation& limits_;
+  mutable std::vector<std::byte> ones_;  // For a mask that was not given.
+};
+
+const Method* InputReader::method_for(const NamedTensors& inputs) const {
+  if (inputs.empty() && !limits_.source) return nullptr;
   const bool embeds = inputs.contains(kEmbeddings);
-  if (!embeds && limits.no_pictures) {
-    fail<BadInput>("The program takes no pictures: ", *limits.no_pictures);
+  if (!embeds && limits_.no_pictures) {
+    fail<BadInput>("The program takes no pictures: ", *limits_.no_pictures);
   }
-  const Plan& plan = model_.session().program().plan();
-  const Method* method = find_method(plan, limits.source ? "encode" : embeds ? "embed" : "picture");
+  const Method* method = find_method(plan_, limits_.source ? "encode"
+                                            : embeds       ? "embed"
+                                                           : "picture");
   for (const auto& [name, tensor] : inputs) {
     const bool serves = name == kMask || (name == kGrid && takes_grids() && !embeds);
     if (!method || (!serves && !std::ranges::count(ports_of(*method), name, &Port::name))) {
@@ -102,22 +134,22 @@ const Method* ExtraInputs::method_for(const NamedTensors& inputs) const {
       fail<BadInput>("'", name, "' must be dense, and in the host's memory.");
     }
   }
-  if (!method || (method->name == "picture" && !limits.pictures)) {
+  if (!method || (method->name == "picture" && !limits_.pictures)) {
     fail("The program is malformed: it has no method for its inputs.");
   }
   return method;
 }
 
-std::vector<ExtraInputs::Call> ExtraInputs::source_calls(const Method& method,
+std::vector<InputReader::Call> InputReader::source_calls(const Method& method,
                                                          const NamedTensors& inputs) const {
   const Tensor& main = needed(inputs, ports_of(method)[0].name);
-  if (main.shape[0] < 1 || main.shape[0] > model_.limits().max_batch) {
+  if (main.shape[0] < 1 || main.shape[0] > limits_.max_batch) {
     fail<BadInput>("The batch has ", main.shape[0], " sources, and max_batch is ",
-                   model_.limits().max_batch, ".\nSplit the batch, or compile with a larger one.");
+                   limits_.max_batch, ".\nSplit the batch, or compile with a larger one.");
   }
   const Port& first = method.inputs[0];
   const bool varies = first.shape.size() > 1 && first.min_shape[1] < first.max_shape[1];
-  if (!varies && !model_.limits().source->ignores_mask && has_padding(inputs)) {
+  if (!varies && !limits_.source->ignores_mask && has_padding(inputs)) {
     fail<BadInput>("attention_mask has padding, and the program's sources have one length.\n",
                    "Compile with an example whose dynamic_shapes lets axis 1 vary.");
   }
@@ -145,7 +177,7 @@ std::vector<ExtraInputs::Call> ExtraInputs::source_calls(const Method& method,
 }
 
 // The axes before those of a picture only count them.
-std::vector<ExtraInputs::Call> ExtraInputs::picture_calls(const Method& method,
+std::vector<InputReader::Call> InputReader::picture_calls(const Method& method,
                                                           const NamedTensors& inputs) const {
   const auto count_of = [&](const Port& port) {
     const Tensor& x = needed(inputs, port.name);
@@ -158,7 +190,7 @@ std::vector<ExtraInputs::Call> ExtraInputs::picture_calls(const Method& method,
     }
     return bytes_in(DType::UInt8, x.shape.first(x.shape.size() - one.size()));
   };
-  const Generation::Pictures& pictures = *model_.limits().pictures;
+  const Generation::Pictures& pictures = *limits_.pictures;
   const int64_t count = count_of(ports_of(method)[0]);
   std::vector<Call> calls;
   for (int64_t n = 0; n < count; ++n) {
@@ -181,7 +213,7 @@ std::vector<ExtraInputs::Call> ExtraInputs::picture_calls(const Method& method,
 
 // Their patches come one after another, and the method takes them by the rows and columns of
 // tokens.
-std::vector<ExtraInputs::Call> ExtraInputs::grid_calls(const Method& method,
+std::vector<InputReader::Call> InputReader::grid_calls(const Method& method,
                                                        const NamedTensors& inputs) const {
   const Port& port = ports_of(method)[0];
   const Tensor &patches = needed(inputs, port.name), &grids = needed(inputs, kGrid);
@@ -189,7 +221,7 @@ std::vector<ExtraInputs::Call> ExtraInputs::grid_calls(const Method& method,
   if (grids.dtype != DType::Int64 || grids.shape.size() != 2 || grids.shape[1] != 3) {
     fail<BadInput>(kGrid, " must be int64[picture, 3].");
   }
-  const int64_t merge = model_.limits().pictures->merge, size = port.max_shape[3];
+  const int64_t merge = limits_.pictures->merge, size = port.max_shape[3];
   std::vector<Call> calls(grids.shape[0]);
   int64_t taken = 0;
   for (const std::byte* next = grids.data; Call& call : calls) {
@@ -218,36 +250,32 @@ std::vector<ExtraInputs::Call> ExtraInputs::grid_calls(const Method& method,
 }
 
 // A picture's tokens share a time, and go by row and column. The text goes on past the longer side.
-std::vector<int32_t> ExtraInputs::offsets(std::span<const Call> grids, Prompts fed) const {
-  const int64_t length = model_.limits().max_length;
+std::vector<int32_t> InputReader::offsets(std::span<const Call> grids,
+                                          std::span<const int64_t> text) const {
   std::vector<int32_t> found;
-  for (const auto& text : fed) {
-    for (int64_t at = 0, offset = 0; at < length;) {
-      if (grids.empty() || at >= std::ssize(text) || text[at] >= 0) {
-        found.insert(found.end(), 3, static_cast<int32_t>(offset));
-        ++at;
-        continue;
-      }
-      const int64_t count = grids[0].rows, columns = grids[0].shapes[0][1];
-      for (int64_t n = 0; n < count; ++n, ++at) {
-        if (at >= std::ssize(text) || text[at] >= 0) {
-          fail<BadInput>("The tokens of a picture must stand together, in one prompt.");
-        }
-        for (const int64_t own : {int64_t{0}, n / columns, n % columns}) {
-          found.push_back(static_cast<int32_t>(offset + own - n));
-        }
-      }
-      offset += std::max(count / columns, columns) - count;
-      grids = grids.subspan(1);
+  for (int64_t at = 0, offset = 0; at < limits_.max_length;) {
+    if (grids.empty() || at >= std::ssize(text) || text[at] >= 0) {
+      found.insert(found.end(), 3, static_cast<int32_t>(offset));
+      ++at;
+      continue;
     }
+    const int64_t count = grids[0].rows, columns = grids[0].shapes[0][1];
+    for (int64_t n = 0; n < count; ++n, ++at) {
+      if (at >= std::ssize(text) || text[at] >= 0) fail<BadInput>(kTornPicture);
+      for (const int64_t own : {int64_t{0}, n / columns, n % columns}) {
+        found.push_back(static_cast<int32_t>(offset + own - n));
+      }
+    }
+    offset += std::max(count / columns, columns) - count;
+    grids = grids.subspan(1);
   }
   return found;
 }
 
-std::vector<ExtraInputs::Call> ExtraInputs::embedding_calls(const NamedTensors& inputs) const {
+std::vector<InputReader::Call> InputReader::embedding_calls(const NamedTensors& inputs) const {
   const Tensor& x = inputs.find(kEmbeddings)->second;
   if (x.shape.size() != 3) fail<BadInput>("inputs_embeds must be [batch, length, size].");
-  const int64_t bytes = bytes_in(x.dtype, x.shape.last(1)), chunk = model_.limits().chunk;
+  const int64_t bytes = bytes_in(x.dtype, x.shape.last(1)), chunk = limits_.chunk;
   std::vector<Call> calls;
   for (int64_t row = 0; const auto& [first, count] : unmasked(inputs, x)) {
     for (int64_t done = 0; done < count; done += chunk) {
@@ -261,69 +289,117 @@ std::vector<ExtraInputs::Call> ExtraInputs::embedding_calls(const NamedTensors& 
   return calls;
 }
 
-std::vector<ExtraInputs::Call> ExtraInputs::calls(const Method& method,
+std::vector<InputReader::Call> InputReader::calls(const Method& method,
                                                   const NamedTensors& inputs) const {
   if (method.name == "embed") return embedding_calls(inputs);
   if (method.name == "encode") return source_calls(method, inputs);
   return takes_grids() ? grid_calls(method, inputs) : picture_calls(method, inputs);
 }
 
-int64_t ExtraInputs::sources(const NamedTensors& inputs) const {
-  return std::ssize(calls(*method_for(inputs), inputs));
-}
-
-Texts ExtraInputs::feed(const NamedTensors& inputs, Prompts prompts) const {
+Texts InputReader::feed(const Method& method, std::span<const Call> calls,
+                        const NamedTensors& inputs, Prompts prompts) const {
   Texts fed(prompts.begin(), prompts.end());
-  const Method* method = method_for(inputs);
-  if (!method) return fed;
-  const int64_t count = std::ssize(calls(*method, inputs));
-  int64_t given = 0, rows = 0;
-  for (const Call& call : calls(*method, inputs)) rows += call.rows;
-  if (method->name == "embed") {
+  if (method.name == "embed") {
     if (!fed.empty()) fail<BadInput>("Pass either token ids or inputs_embeds, and not both.");
     for (const auto& span : unmasked(inputs, inputs.find(kEmbeddings)->second)) {
-      for (int64_t& token : fed.emplace_back(span.second)) token = -++given;
+      for (int64_t own = 0; int64_t& token : fed.emplace_back(span.second)) token = -++own;
     }
-  } else if (const auto& pictures = model_.limits().pictures) {
+  } else if (const auto& pictures = limits_.pictures) {
+    int64_t given = 0, rows = 0;
+    for (const Call& call : calls) rows += call.rows;
     for (auto& text : fed) {
-      for (int64_t& token : text) token = token == pictures->token ? -++given : token;
+      int64_t own = 0;
+      for (int64_t& token : text) token = token == pictures->token ? -++own : token;
+      given += own;
     }
     if (given != rows) {
-      fail<BadInput>("The prompts have ", given, " tokens for pictures, and the ", count,
+      fail<BadInput>("The prompts have ", given, " tokens for pictures, and the ", calls.size(),
                      " pictures need ", rows, ".\nMake both with the model's processor.");
     }
-  } else if (count != std::ssize(fed)) {
-    fail<BadInput>("The batch has ", count, " sources, and ", fed.size(), " prompts.");
+  } else if (calls.size() != fed.size()) {
+    fail<BadInput>("The batch has ", calls.size(), " sources, and ", fed.size(), " prompts.");
   }
   return fed;
 }
 
-void ExtraInputs::load(const NamedTensors& inputs, Prompts fed) {
-  const Method* method = method_for(inputs);
-  std::vector<Call> all = method ? calls(*method, inputs) : std::vector<Call>();
+ExtraInputs::Run copied(const Method& method, std::vector<Tensor> tensors, int64_t first_row) {
+  ExtraInputs::Run run{.first_row = static_cast<int32_t>(first_row)};
+  tensors.push_back({nullptr, DType::Int32, kPlaceShape});
+  std::vector<int64_t> symbols(method.symbols.size());
+  bind_symbols(method, tensors, symbols);
+  tensors.pop_back();
+  for (const Tensor& x : tensors) {
+    const std::string_view bytes(reinterpret_cast<const char*>(x.data), bytes_in(x.dtype, x.shape));
+    run.inputs.push_back({x.dtype, {x.shape.begin(), x.shape.end()}, std::string(bytes)});
+  }
+  return run;
+}
+
+// A chunk of prefill ends within none.
+void check_blocks(std::span<const int64_t> text, int64_t chunk) {
+  for (int64_t length = 0; const int64_t token : text) {
+    length = is_given(token) ? length + 1 : 0;
+    if (length <= chunk) continue;
+    fail<BadInput>("The prompt has more than ", chunk,
+                   " tokens of pictures in a row.\nPut text between them.");
+  }
+}
+
+void InputReader::attach(Sequence& sequence, const Method* method,
+                         std::span<const Call>& calls) const {
   const bool sees = method && method->name == "picture";
-  if (takes_grids()) model_.set_offsets(offsets(std::span(all).first(sees ? all.size() : 0), fed));
-  if (!method) return;
-  std::string key = method->name;
-  for (const Call& call : all) {
-    for (const Tensor& x : call.tensors) {
-      key += concat(name_of(x.dtype), text_of(x.shape));
-      key.append(reinterpret_cast<const char*>(x.data), bytes_in(x.dtype, x.shape));
-    }
+  ExtraInputs own{method, sees && limits_.pictures->blocks};
+  const int64_t wanted = limits_.source ? 1 : std::ranges::count_if(sequence.tokens, is_given);
+  for (int64_t rows = 0; rows != wanted;) {
+    if (rows > wanted || own.runs.size() == calls.size()) fail<BadInput>(kTornPicture);
+    const Call& call = calls[own.runs.size()];
+    own.runs.push_back(copied(*method, call.tensors, rows));
+    rows += call.rows;
   }
-  if (key == loaded_) return;
-  loaded_.clear();
-  const Generation& limits = model_.limits();
-  const bool blocks = sees && limits.pictures && limits.pictures->blocks;
-  limits.source ? caches_.clear() : caches_.forget_given(blocks);
-  constexpr int64_t kOne = 1;
-  for (int32_t place = 0; Call& call : all) {
-    interrupt_();
-    call.tensors.push_back({reinterpret_cast<std::byte*>(&place), DType::Int32, {&kOne, 1}});
-    model_.session().run(*method, call.tensors, {});
-    place += static_cast<int32_t>(call.rows);
+  if (own.blocks) check_blocks(sequence.tokens, limits_.chunk);
+  if (takes_grids()) {
+    sequence.offsets = offsets(calls.first(sees ? own.runs.size() : 0), sequence.tokens);
   }
-  loaded_ = std::move(key);
+  calls = calls.subspan(own.runs.size());
+  if (wanted > 0) sequence.inputs = std::make_shared<ExtraInputs>(std::move(own));
+}
+
+}  // namespace
+
+void ExtraInputs::run(Session& session, size_t index, int64_t base) const {
+  std::vector<Tensor> tensors;
+  for (const Input& x : runs[index].inputs) {
+    auto* data = reinterpret_cast<std::byte*>(const_cast<char*>(x.bytes.data()));
+    tensors.push_back({data, x.dtype, x.shape});
+  }
+  auto place = static_cast<int32_t>(base + runs[index].first_row);
+  tensors.push_back({reinterpret_cast<std::byte*>(&place), DType::Int32, kPlaceShape});
+  session.run(*method, tensors, {});
+}
+
+std::vector<Sequence> read_sequences(const Plan& plan, const Generation& limits, Prompts prompts,
+                                     const NamedTensors& inputs, int64_t new_tokens) {
+  const InputReader reader(plan, limits);
+  const Method* method = reader.method_for(inputs);
+  const auto calls = method ? reader.calls(*method, inputs) : std::vector<InputReader::Call>();
+  Texts fed =
+      method ? reader.feed(*method, calls, inputs, prompts) : Texts(prompts.begin(), prompts.end());
+  check_lengths(limits, fed, new_tokens);
+  for (size_t row = 0; row < prompts.size(); ++row) {
+    check_ids(limits, prompts[row], name_of_prompt(prompts, row));
+  }
+  std::vector<Sequence> sequences;
+  std::span rest(calls);
+  for (auto& tokens : fed) {
+    reader.attach(sequences.emplace_back(Sequence{std::move(tokens)}), method, rest);
+  }
+  return sequences;
+}
+
+int64_t count_sources(const Plan& plan, const Generation& limits, const NamedTensors& inputs) {
+  if (!limits.source) fail<BadInput>("The model has no encoder, so it needs a prompt.");
+  const InputReader reader(plan, limits);
+  return std::ssize(reader.calls(*reader.method_for(inputs), inputs));
 }
 
 }  // namespace fuseline

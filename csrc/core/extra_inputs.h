@@ -1,47 +1,50 @@
+// What a model takes beside token ids: an encoder's source, pictures, or embeddings.
 #pragma once
 
-#include "core/caches.h"
+#include "core/request.h"
+#include "core/session.h"
 
 namespace fuseline {
 
-// What a model takes beside token ids: an encoder's source, pictures, or embeddings. It runs the
-// methods that leave them in state, unless they are the very bytes that it ran last.
-class ExtraInputs {
- public:
-  ExtraInputs(LanguageModel& model, Caches& caches, const Poll& interrupt)
-      : model_(model), caches_(caches), interrupt_(interrupt) {}
+// Those of one prompt, copied: the runs of a method that leave them in the state of a slot.
+struct ExtraInputs {
+  struct Input {
+    DType dtype;
+    std::vector<int64_t> shape;
+    std::string bytes;
 
-  // The prompts as steps take them, with negative ids for what is given. With `inputs_embeds` there
-  // are no prompts to begin with. Throws BadInput if the inputs do not fit, and runs nothing.
-  Texts feed(const NamedTensors& inputs, Prompts prompts) const;
-  // How many sources they have.
-  int64_t sources(const NamedTensors& inputs) const;
+    bool operator==(const Input&) const = default;
+  };
+  struct Run {
+    std::vector<Input> inputs;
+    int32_t first_row = 0;  // Among the prompt's own rows of the state.
 
-  void load(const NamedTensors& inputs, Prompts fed);
-  void forget() { loaded_.clear(); }
-
- private:
-  // One run of a method, on parts of the caller's tensors.
-  struct Call {
-    std::vector<std::vector<int64_t>> shapes;
-    std::vector<Tensor> tensors;
-    int64_t rows = 1;  // Of the state, which it fills.
+    bool operator==(const Run&) const = default;
   };
 
-  const Method* method_for(const NamedTensors& inputs) const;
-  std::vector<Call> calls(const Method& method, const NamedTensors& inputs) const;
-  std::vector<Call> source_calls(const Method& method, const NamedTensors& inputs) const;
-  std::vector<Call> picture_calls(const Method& method, const NamedTensors& inputs) const;
-  std::vector<Call> grid_calls(const Method& method, const NamedTensors& inputs) const;
-  std::vector<Call> embedding_calls(const NamedTensors& inputs) const;
-  std::vector<int32_t> offsets(std::span<const Call> grids, Prompts fed) const;
-  bool takes_grids() const { return model_.limits().pictures && model_.limits().pictures->merge; }
+  const Method* method = nullptr;
+  bool blocks = false;  // Whether neighbouring embeddings all see each other.
+  std::vector<Run> runs;
 
-  LanguageModel& model_;
-  Caches& caches_;
-  const Poll& interrupt_;
-  std::string loaded_;
-  mutable std::vector<std::byte> ones_;  // For a mask that was not given.
+  bool operator==(const ExtraInputs&) const = default;
+  // `base` is where the slot's rows begin.
+  void run(Session& session, size_t index, int64_t base) const;
 };
+
+// A prompt as steps take it. The id `-1 - r` stands for row `r` of what is given.
+struct Sequence {
+  std::vector<int64_t> tokens;
+  std::shared_ptr<const ExtraInputs> inputs;
+  std::vector<int32_t> offsets;  // [max_length, 3], if pictures are grids.
+  int64_t slot = 0;
+};
+
+inline bool is_given(int64_t token) { return token < 0; }
+
+// With `inputs_embeds` there are no prompts to begin with. Both throw BadInput if the inputs do not
+// fit, and run nothing.
+std::vector<Sequence> read_sequences(const Plan& plan, const Generation& limits, Prompts prompts,
+                                     const NamedTensors& inputs, int64_t new_tokens);
+int64_t count_sources(const Plan& plan, const Generation& limits, const NamedTensors& inputs);
 
 }  // namespace fuseline

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <cfloat>
+#include <charconv>
 #include <map>
 
 #include "core/error.h"
@@ -25,7 +26,6 @@ constexpr Unimplemented kUnimplemented[] = {
     {"encoder_repetition_penalty", 1},
     {"guidance_scale", 1},
     {"penalty_alpha", 0},
-    {"min_p", 0},
     {"typical_p", 1},
     {"epsilon_cutoff", 0},
     {"eta_cutoff", 0},
@@ -108,6 +108,30 @@ float penalty_factor(const Json* json) {
   return static_cast<float>(json->number());
 }
 
+float number_within(const Json* json, std::string_view name, double least, double most) {
+  if (!json) return 0;
+  if (!json->is_number() || json->number() < least || json->number() > most) {
+    fail(name, " must be a number from ", least, " to ", most, ", not ", json->text(), ".");
+  }
+  return static_cast<float>(json->number());
+}
+
+std::vector<std::pair<int64_t, float>> read_bias(const Generation& model, const Json* json) {
+  std::vector<std::pair<int64_t, float>> bias;
+  if (!json) return bias;
+  if (!json->text().starts_with('{')) fail("logit_bias must map token ids to numbers.");
+  for (const Json& member : json->members()) {
+    const char *first = member.key().data(), *last = first + member.key().size();
+    int64_t id = -1;
+    if (std::from_chars(first, last, id).ptr != last || id < 0 || id >= model.vocabulary) {
+      fail("logit_bias has the key ", member.key(), ", and the model's ids are from 0 to ",
+           model.vocabulary - 1, ".");
+    }
+    bias.emplace_back(id, number_within(&member, "each value of logit_bias", -100, 100));
+  }
+  return bias;
+}
+
 void read_beams(const Generation& model, UnreadSettings& settings, GenerationConfig& config) {
   config.num_beams = std::max<int64_t>(token_count(settings.take("num_beams")).value_or(1), 1);
   if (config.num_beams > model.max_beams) {
@@ -170,6 +194,9 @@ GenerationConfig read_config(const Generation& model, std::string_view overrides
   const Json call = Json::parse(overrides);
   UnreadSettings settings(checkpoint, call);
   const auto ids = [&](std::string_view name) { return token_ids(model, settings.take(name)); };
+  const auto number = [&](std::string_view name, double least, double most) {
+    return number_within(settings.take(name), name, least, most);
+  };
 
   GenerationConfig config;
   config.end_tokens = settings.has("eos_token_id") ? ids("eos_token_id") : model.end_tokens;
@@ -184,6 +211,10 @@ GenerationConfig read_config(const Generation& model, std::string_view overrides
   config.min_new_tokens = token_count(settings.take("min_new_tokens"));
   config.min_length = token_count(settings.take("min_length")).value_or(0);
   config.no_repeat_ngram_size = token_count(settings.take("no_repeat_ngram_size")).value_or(0);
+  config.min_p = number("min_p", 0, 1);
+  config.presence_penalty = number("presence_penalty", -2, 2);
+  config.frequency_penalty = number("frequency_penalty", -2, 2);
+  config.logit_bias = read_bias(model, settings.take("logit_bias"));
   read_beams(model, settings, config);
   if (model.source) read_decoder_prompt(Json::parse(model.source->start), settings, config);
   settings.refuse_the_rest();

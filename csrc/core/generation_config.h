@@ -15,6 +15,11 @@ struct GenerationConfig {
   std::optional<int64_t> min_new_tokens;  // If it is set, `min_length` does not count.
   int64_t min_length = 0;
   int64_t no_repeat_ngram_size = 0;
+  float min_p = 0;
+
+  // As OpenAI means them. The penalties count the reply's tokens, and not the prompt's.
+  float presence_penalty = 0, frequency_penalty = 0;
+  std::vector<std::pair<int64_t, float>> logit_bias;
 
   enum class EarlyStopping { Heuristic, Always, Never };  // transformers' False, True and "never"
   int64_t num_beams = 1;

@@ -16,365 +16,507 @@ using namespace std::chrono_literals;
 
 // Enough to cover a hiccup of the host. Each is wasted when an end token comes.
 constexpr int64_t kStepsAhead = 3;
-// In the log, a token that has not been chosen yet.
+// In the log and in a report, what the device has yet to write.
 constexpr int32_t kPending = std::numeric_limits<int32_t>::min();
+constexpr float kUnreported = 0.5;
 // A sleep overshoots by some 60 µs, which matters only in a wait that is shorter than this.
 constexpr auto kSpinTime = 10ms;
 constexpr auto kSleepTime = 50us;
 
+int64_t rows_of(std::span<const Generator::JobPtr> batch) {
+  int64_t rows = 0;
+  for (const auto& job : batch) rows += job->rows();
+  return rows;
+}
+
 }  // namespace
 
-Generator::Generator(const std::shared_ptr<Session>& session, std::function<void()> interrupt,
-                     LanguageModel::Role role)
-    : model_(session, role),
-      interrupt_(std::move(interrupt)),
-      is_draft_(role == LanguageModel::Role::Draft),
-      caches_(model_, interrupt_),
-      extra_(model_, caches_, interrupt_) {
-  if (const auto vocabulary = model_.limits().draft_vocabulary) {
-    auto draft = std::make_unique<Generator>(session, interrupt_, LanguageModel::Role::Draft);
+Generator::Generator(const std::shared_ptr<Session>& session, LanguageModel::Role role)
+    : model_(session, role), is_draft_(role == LanguageModel::Role::Draft), caches_(model_) {
+  if (const auto vocabulary = limits().draft_vocabulary) {
+    auto draft = std::make_unique<Generator>(session, LanguageModel::Role::Draft);
     drafter_ = model_drafter(std::move(draft), *vocabulary);
-  } else if (model_.limits().looks_up) {
+  } else if (limits().looks_up) {
     drafter_ = lookup_drafter();
   }
 }
 
-// After an error from the device, nothing is known of what the caches hold.
+// For work whose failure leaves the other jobs as they were.
 template <class Work>
-auto Generator::guarded(const Work& work) {
+void Generator::on_behalf_of(Job& job, const Work& work) {
   try {
-    return work();
-  } catch (const Error&) {
-    abandon();
-    throw;
+    if (!job.has_ended()) work();
+  } catch (...) {
+    job.error = std::current_exception();
+    end(job, Finish::Failed);
   }
 }
 
-void Generator::abandon() noexcept {
-  ++epoch_;
-  rows_.clear();
-  searched_.clear();
-  caches_.clear();
-  extra_.forget();
-  if (drafter_) drafter_->reset();
+// Steps that ran ahead have decoded more than `steps`. But prefill gives a token other bits, so how
+// far they got must not decide which of the two the next prompt's cache is from.
+void Generator::end(Job& job, Finish finish, int64_t steps) {
+  job.finish = finish;
+  job.options.processor = nullptr;
+  job.options.constraint.reset();
+  beams_.erase(&job);
+  const auto is_own = [&](const JobPtr& other) { return other.get() == &job; };
+  std::erase_if(waiting_, is_own);
+  if (std::erase_if(running_, is_own) == 0) return;
+  for (int64_t row = 0; row < job.rows(); ++row) {
+    const int64_t slot = job.sequences[row].slot;
+    if (job.is_forgotten || finish == Finish::Failed) {
+      caches_.clear(slot);
+    } else if (job.is_prefilled) {
+      const int64_t decoded = std::min(job.reply_lengths[row], steps) - 1;
+      caches_.extend(slot, job.fed_text(row, std::max<int64_t>(decoded, 0)));
+    }
+  }
+}
+
+void Generator::cancel(Job& job, int64_t steps) {
+  if (!job.has_ended()) end(job, Finish::Cancelled, steps);
+}
+
+// After an error from the device, nothing is known of what the caches hold.
+void Generator::abandon(const std::exception_ptr& error) {
+  while (!running_.empty()) {
+    const JobPtr job = running_.back();
+    job->error = error;
+    end(*job, Finish::Failed);
+  }
+  choices_.clear();
+  next_ = {};
+  has_logits_ = false;
+  forget();
   try {
     model_.session().synchronize();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it concerns results that nobody reads.
   }
 }
 
-void Generator::reset() { abandon(); }
+void Generator::forget() {
+  for (const JobPtr& job : running_) job->is_forgotten = true;
+  for (const JobPtr& job : waiting_) job->is_forgotten = true;
+  for (const int64_t slot : free_slots()) caches_.clear(slot);
+  if (drafter_) drafter_->reset();
+}
 
-Texts Generator::checked(Prompts prompts, const NamedTensors& inputs, int64_t new_tokens) const {
-  Texts fed = extra_.feed(inputs, prompts);
-  check_lengths(limits(), fed, new_tokens);
-  for (size_t row = 0; row < prompts.size(); ++row) {
-    check_ids(limits(), prompts[row], name_of_prompt(prompts, row));
+void Generator::advance(const Poll& poll) {
+  bool is_polling = false;
+  const Poll watched = [&] {
+    is_polling = true;
+    poll();
+    is_polling = false;
+  };
+  try {
+    admit();
+    while (queue(watched)) continue;
+    if (!choices_.empty()) retire(watched);
+  } catch (...) {
+    if (is_polling) throw;
+    abandon(std::current_exception());
   }
-  return fed;
 }
 
-void Generator::load(const NamedTensors& inputs, Prompts fed) {
-  stop();
-  guarded([&] { extra_.load(inputs, fed); });
-}
-
-Texts Generator::decoder_prompts(const NamedTensors& inputs, std::string_view config) {
-  if (!limits().source) fail<BadInput>("The model has no encoder, so it needs a prompt.");
-  const GenerationConfig own = read_config(limits(), config);
-  Texts prompts(extra_.sources(inputs), own.decoder_prompt);
-  const auto& prompt = own.decoder_prompt;
-  const auto place = std::ranges::find(prompt, GenerationConfig::kDetected);
-  if (place == prompt.end()) return prompts;
-  check_ids(limits(), own.languages, "The list of languages");
-  if (own.languages.empty()) fail<BadInput>("The model has no languages to choose from.");
-  const auto scores = logits(Texts(prompts.size(), {prompt.begin(), place}), inputs);
-  for (size_t row = 0; row < prompts.size(); ++row) {
-    const auto score = [&](int64_t token) { return scores[row * limits().vocabulary + token]; };
-    prompts[row][place - prompt.begin()] = std::ranges::max(own.languages, {}, score);
+void Generator::run(const JobPtr& job, const Poll& poll) {
+  add(job);
+  try {
+    for (; !job->has_ended(); advance(poll)) poll();
+  } catch (...) {
+    cancel(*job, 0);
+    throw;
   }
-  return prompts;
+  if (job->error) std::rethrow_exception(job->error);
 }
 
-void Generator::start(Prompts prompts, const GenerationOptions& options) {
-  const Generation& limits = model_.limits();
-  check_options(options);
-  Texts fed = checked(prompts, options.inputs, options.max_new_tokens);
-  GenerationConfig config = read_config(limits, options.config);
-  if (config.num_beams > 1) check_search(fed, options, config);
-  Texts texts = prompts.empty() ? fed : Texts(prompts.begin(), prompts.end());
-  auto processing = plan_processing(limits, config, texts, options);
-  load(options.inputs, fed);
-  options_ = options;
-  config_ = std::move(config);
-  processing_ = std::move(processing);
-  texts_ = std::move(texts);
-  fed_ = std::move(fed);
-  has_guessed_ = false;
-  speculation_ = {};
-  if (drafter_) drafter_->start(options);
-  guarded([&] {
-    if (processing_) model_.configure(*processing_);
-    if (options.temperature > 0) {
-      model_.configure(options.temperature, options.top_p,
-                       options.top_k < limits.vocabulary ? options.top_k : 0, options.seed);
+std::vector<int64_t> Generator::free_slots() const {
+  std::vector<int64_t> slots(limits().max_batch);
+  std::iota(slots.begin(), slots.end(), 0);
+  for (const JobPtr& job : running_) {
+    for (const Sequence& sequence : job->sequences) slots[sequence.slot] = -1;
+  }
+  std::erase(slots, -1);
+  return slots;
+}
+
+void Generator::admit() {
+  while (!waiting_.empty() && (limits().has_slots() || running_.empty())) {
+    const std::vector<int64_t> free = free_slots();
+    Job& job = *waiting_.front();
+    if (std::ssize(free) < job.rows()) return;
+    caches_.place(job.sequences, free);
+    job.cached_tokens = caches_.reusable(job.sequences[0]);
+    caches_.trim(job.sequences);
+    running_.push_back(waiting_.front());
+    waiting_.pop_front();
+  }
+}
+
+// Queues half a step, or a chunk. Returns whether more may follow before the host has a look.
+bool Generator::queue(const Poll& poll) {
+  if (has_logits_) return choose();
+  if (std::ssize(choices_) > (model_.asynchronous() ? kStepsAhead : 0)) return false;
+  if (!choices_.empty() && !choices_.back().proposal.empty()) return false;
+  const Batch batch = next_batch();
+  const auto feeding = std::ranges::find(running_, false, &Job::is_prefilled);
+  if (feeding != running_.end() && (batch.empty() || !has_prefilled_)) {
+    // A step of its slot's last job would still write to the log.
+    return choices_.empty() && prefill(JobPtr(*feeding));
+  }
+  return !batch.empty() && decode(batch, poll);
+}
+
+// Those that have waited longest. More rows than `step_rows` would take kernels with other bits.
+Generator::Batch Generator::next_batch() const {
+  Batch ready;
+  for (const JobPtr& job : running_) {
+    const bool goes_on = job->queued < job->options.max_new_tokens && job->steps_until_switch() > 0;
+    if (job->is_prefilled && goes_on) ready.push_back(job);
+  }
+  const auto is_solitary = [](const JobPtr& job) { return job->processes_on_host(); };
+  if (rows_of(ready) <= limits().step_rows && std::ranges::none_of(ready, is_solitary)) {
+    return ready;
+  }
+  std::ranges::stable_sort(ready, {}, &Job::last_turn);
+  Batch batch{ready[0]};
+  for (size_t n = 1; n < ready.size() && !is_solitary(ready[0]); ++n) {
+    const bool fits = rows_of(batch) + ready[n]->rows() <= limits().step_rows;
+    if (fits && !is_solitary(ready[n])) batch.push_back(ready[n]);
+  }
+  return batch;
+}
+
+bool Generator::prefill(const JobPtr& job) {
+  has_prefilled_ = true;
+  next_ = {};
+  const std::span sequences(job->sequences);
+  bool has_loaded = true;
+  on_behalf_of(*job, [&] { has_loaded = caches_.load(sequences); });
+  if (has_loaded) return false;
+  if (!job->is_configured && !job->language_position) configure(*job);
+  int64_t lacking = 0;
+  for (const Sequence& x : sequences) lacking += std::ssize(x.tokens) - caches_.reusable(x);
+  // A draft is a token or two behind. A model's own bits must not turn on how far it is behind.
+  if (is_draft_ && lacking <= limits().step_rows) {
+    caches_.decode(sequences);
+  } else if (!caches_.prefill(sequences)) {
+    return false;
+  }
+  if (job->language_position) {
+    job->set_languages(model_.logits(job->rows()));
+    caches_.trim(sequences);
+    return false;
+  }
+  for (const Sequence& sequence : sequences) caches_.release(sequence.slot);
+  next_.batch = {job};
+  if (job->queued > 0) force(next_.batch);  // `process` reads the last token.
+  return job->is_prefilled = has_logits_ = true;
+}
+
+void Generator::configure(Job& job) {
+  const bool on_device = !job.processes_on_host();
+  const Processing* processing = on_device && job.processing ? &*job.processing : nullptr;
+  for (int64_t row = 0; row < job.rows(); ++row) {
+    const int64_t slot = job.sequences[row].slot;
+    model_.set_sampling(slot, row, job.options, job.config.min_p);
+    model_.set_processing(slot, row, processing, on_device && job.options.constraint);
+  }
+  job.is_configured = true;
+}
+
+bool Generator::decode(const Batch& batch, const Poll& poll) {
+  Job& first = *batch[0];
+  const bool drafts = is_hopeful_ && running_.size() == 1 && drafted_.lock() == batch[0];
+  const bool stays = batch == next_.batch;
+  if ((drafts || !stays) && !std::ranges::all_of(batch, &Job::is_settled)) return false;
+  // The first token waits neither for a graph to be captured nor for later steps to be queued.
+  if (first.delivered == 0 && !first.is_settled() &&
+      (decoded_rows_ != first.rows() || arrived(choices_.front()))) {
+    return false;
+  }
+  std::vector<int64_t> proposal;
+  if (const int64_t most = room_for_guesses(first); drafts && most > 0) {
+    proposal = drafter_->propose({first.texts, first.is_live}, most, poll);
+    for (int64_t& token : proposal) token = std::min(token, limits().vocabulary - 1);
+  }
+  next_ = {batch, std::move(proposal)};
+  if (first.searches()) {
+    beams_.at(&first).decode(model_);
+  } else {
+    if (!stays || !next_.proposal.empty()) force(batch);
+    model_.decode(rows_of(batch) + std::ssize(next_.proposal));
+    if (next_.proposal.empty()) decoded_rows_ = rows_of(batch);
+  }
+  ++turns_;
+  for (const JobPtr& job : batch) job->last_turn = turns_;
+  is_hopeful_ = has_prefilled_ = false;
+  return has_logits_ = true;
+}
+
+// Gives the device the last token of each text, and then the guesses.
+void Generator::force(const Batch& batch) {
+  LanguageModel::Rows rows;
+  for (const JobPtr& job : batch) {
+    const int64_t count = job->rows();
+    for (int64_t n = 0; n < count + std::ssize(next_.proposal); ++n) {
+      const auto& text = job->texts[n % count];
+      rows.add(n < count ? text.back() : next_.proposal[n - count],
+               std::ssize(text) - 1 + n / count, job->sequences[n % count].slot);
     }
-    // A draft is a token or two behind. A model's own bits must not turn on how far it is behind.
-    const auto lacking = caches_.lacking(fed_);
-    const bool is_near = std::reduce(lacking.begin(), lacking.end()) <= limits.step_rows;
-    is_draft_&& is_near ? caches_.decode(fed_) : caches_.prefill(fed_);
-    caches_.release();
-    if (config_.num_beams > 1) return search();
-    queued_ = delivered_ = 0;
-    tokens_.resize(fed_.size());
-    for (size_t row = 0; row < fed_.size(); ++row) {
-      rows_.push_back({std::ssize(fed_[row])});
-      std::fill_n(&logged(row, 0), options.max_new_tokens, kPending);
+  }
+  model_.force(rows);
+}
+
+// The device is decoding meanwhile, so a constraint has that long to make its mask.
+bool Generator::choose() {
+  const Batch& batch = next_.batch;
+  const auto any = [&](const auto& holds) {
+    return std::ranges::any_of(batch, [&](auto& job) { return !job->has_ended() && holds(*job); });
+  };
+  if (any([](Job& job) { return job.waits_for_host() && !job.is_settled(); })) return false;
+  has_logits_ = false;
+  if (!any([](Job&) { return true; })) return true;
+  if (batch[0]->searches()) return search(*batch[0]), false;
+  const int64_t rows = rows_of(batch) + std::ssize(next_.proposal);
+  const bool reports = any([](Job& job) { return job.options.logprobs.has_value(); });
+  if (reports) model_.normalize(rows);
+  process(rows);
+  Choice choice{.proposal = std::exchange(next_.proposal, {})};
+  for (const JobPtr& job : batch) {
+    if (job->has_ended()) continue;
+    const int64_t guesses = std::ssize(choice.proposal) / job->rows();
+    for (int64_t n = 0; n <= guesses; ++n) expect(*job, job->queued + n);
+    ++job->queued;
+    choice.batch.push_back(job);
+  }
+  if (choice.batch.empty()) return true;
+  const bool samples = any([](Job& job) { return job.options.temperature > 0; });
+  samples ? model_.sample(rows) : model_.greedy(rows);
+  if (reports) model_.report(rows);
+  if (!choice.proposal.empty()) next_ = {};
+  choices_.push_back(std::move(choice));
+  return true;
+}
+
+void Generator::process(int64_t rows) {
+  bool on_device = false;
+  for (const JobPtr& job : next_.batch) {
+    if (job->options.constraint) {
+      job->mask.assign(mask_words(limits().vocabulary), 0);
+      on_behalf_of(*job, [&] { job->options.constraint->fill(job->mask); });
     }
-    queue_step();
+    if (job->has_ended()) continue;
+    if (job->processes_on_host()) {
+      std::vector<float> scores = model_.logits(rows);
+      on_behalf_of(*job, [&] { job->process_on_host(job->replies(), scores); });
+      model_.set_logits(scores);
+    } else {
+      model_.set_mask(job->sequences[0].slot, job->mask);
+      on_device |= job->processing || job->options.constraint;
+    }
+  }
+  if (on_device) model_.process(rows);
+}
+
+void Generator::search(Job& job) {
+  BeamDecoder& beams = beams_.try_emplace(&job, job).first->second;
+  std::vector<float> logits = model_.logits(beams.rows());
+  on_behalf_of(job, [&] {
+    const Finish finish = beams.advance(std::move(logits));
+    if (finish != Finish::None) end(job, finish);
   });
 }
 
-std::span<const int64_t> Generator::next() {
-  if (!searched_.empty()) {
-    tokens_ = std::move(searched_.back());
-    searched_.pop_back();
-    return tokens_;
+void Generator::expect(const Job& job, int64_t step) const {
+  for (int64_t row = 0; row < job.rows(); ++row) {
+    const int64_t slot = job.sequences[row].slot, position = job.position(row, step);
+    model_.log(slot, position) = kPending;
+    if (!job.options.logprobs) continue;
+    for (volatile float& x : model_.reported(slot, position)) x = kUnreported;
   }
-  if (std::ranges::all_of(rows_, &Row::ended)) return {};
-  interrupt_();
-  guarded([&] {
-    if (!speculate()) queue_ahead();
-    await_tokens(delivered_);
-    deliver();
-  });
-  return tokens_;
 }
 
-void Generator::stop() {
-  ++epoch_;
-  searched_.clear();
-  options_.processor = nullptr;
-  if (rows_.empty()) return;
-  guarded([&] { model_.session().synchronize(); });
-  // Steps that ran ahead have decoded more. But prefill gives a token other bits, so how far they
-  // got must not decide which of the two the next prompt's cache is from.
-  for (size_t row = 0; row < rows_.size(); ++row) {
-    const auto reply = std::span(texts_[row]).subspan(rows_[row].prompt_length);
-    for (int64_t step = 0; step + 1 < rows_[row].reply_length; ++step) {
-      fed_[row].push_back(reply[step]);
+// It is the oldest one.
+bool Generator::arrived(const Choice& choice) const {
+  for (const JobPtr& job : choice.batch) {
+    for (int64_t n = 0; n < job->rows() + std::ssize(choice.proposal); ++n) {
+      const int64_t row = n % job->rows(), slot = job->sequences[row].slot;
+      const int64_t position = job->position(row, job->delivered + n / job->rows());
+      if (model_.log(slot, position) == kPending) return false;
+      if (!job->options.logprobs) continue;
+      for (const volatile float& x : model_.reported(slot, position)) {
+        if (x == kUnreported) return false;
+      }
     }
-    caches_.extend(row, fed_[row]);
-  }
-  rows_.clear();
-}
-
-std::vector<float> Generator::logits(Prompts prompts, const NamedTensors& inputs) {
-  const Texts fed = checked(prompts, inputs, 0);
-  load(inputs, fed);
-  return guarded([&] {
-    caches_.adds_one_token(fed) ? caches_.decode(fed) : caches_.prefill(fed);
-    return model_.logits(std::ssize(fed));
-  });
-}
-
-std::vector<std::vector<float>> Generator::all_logits(Prompts prompts, const NamedTensors& inputs) {
-  const Texts fed = checked(prompts, inputs, 0);
-  load(inputs, fed);
-  std::vector<std::vector<float>> found(fed.size());
-  for (size_t row = 0; row < fed.size(); ++row) {
-    found[row].resize(fed[row].size() * limits().vocabulary);
-    // Without slots, a row is its own.
-    guarded([&] { caches_.score(limits().step_rows > 1 ? row : 0, fed[row], found[row]); });
-  }
-  return found;
-}
-
-bool Generator::processes_on_host() const {
-  return config_.no_repeat_ngram_size > 0 || options_.processor;
-}
-
-// Each prompt has as many of the replies, side by side.
-void Generator::process_on_host(Prompts replies, std::span<float> scores) const {
-  const size_t vocabulary = limits().vocabulary;
-  for (size_t n = 0; n < replies.size(); ++n) {
-    const size_t row = n / (replies.size() / fed_.size());
-    const auto own = scores.subspan(n * vocabulary, vocabulary);
-    std::vector<int64_t> text = texts_[row];
-    text.resize(fed_[row].size());
-    if (row < options_.padding.size()) {  // transformers counts it as text.
-      text.insert(text.begin(), options_.padding[row].begin(), options_.padding[row].end());
-    }
-    text.insert(text.end(), replies[n].begin(), replies[n].end());
-    ban_repeats(text, config_.no_repeat_ngram_size, own);
-    if (processing_) processing_->apply(row, replies[n], own);
-  }
-  if (options_.processor) options_.processor(replies, scores);
-}
-
-void Generator::choose(int64_t rows) {
-  if (processes_on_host()) {
-    Texts replies(rows);
-    for (int64_t row = 0; row < rows; ++row) {
-      replies[row].assign(texts_[row].begin() + rows_[row].prompt_length, texts_[row].end());
-      std::fill(replies[row].begin() + rows_[row].reply_length, replies[row].end(),
-                config_.pad_token);
-    }
-    std::vector<float> scores = model_.logits(rows);
-    process_on_host(replies, scores);
-    model_.set_logits(scores);
-  } else if (processing_) {
-    model_.process(rows);
-  }
-  options_.temperature > 0 ? model_.sample(rows) : model_.greedy(rows);
-}
-
-// How many more can be queued before one that takes a text past the rotary embedding's switch.
-int64_t Generator::steps_until_switch() const {
-  int64_t least = INT32_MAX;
-  for (const Row& row : rows_) {
-    const int64_t room = limits().rotary_switch.value_or(0) - row.prompt_length;
-    if (room >= 0 && room + 1 >= queued_) least = std::min(least, room + 1 - queued_);
-  }
-  return least;
-}
-
-// In place of a decode step. The text that crosses runs again from its start.
-void Generator::switch_caches() {
-  Texts texts = fed_;
-  for (size_t row = 0; row < texts.size(); ++row) {
-    auto& text = texts[row];
-    text.insert(text.end(), texts_[row].begin() + std::ssize(text), texts_[row].end());
-    caches_.extend(row, std::span(text).first(text.size() - 1));
-  }
-  caches_.prefill(texts);
-  caches_.release();
-}
-
-// The first token comes from the logits that prefill left.
-void Generator::queue_step() {
-  const int64_t rows = std::ssize(rows_);
-  if (has_guessed_) resume({});
-  if (steps_until_switch() == 0) {
-    switch_caches();
-  } else if (queued_ > 0) {
-    model_.decode(rows);
-    decoded_rows_ = rows;
-  }
-  choose(rows);
-  ++queued_;
-}
-
-void Generator::queue_ahead() {
-  const int64_t ahead = model_.asynchronous() && !processes_on_host() ? kStepsAhead : 0;
-  while (queued_ < std::min(delivered_ + 1 + ahead, options_.max_new_tokens)) {
-    // The first token waits neither for a graph to be captured nor for later steps to be queued.
-    if (delivered_ == 0 && (decoded_rows_ != std::ssize(rows_) || arrived(0))) return;
-    if (delivered_ < queued_ && steps_until_switch() == 0) return;
-    queue_step();
-  }
-}
-
-volatile int32_t& Generator::logged(size_t row, int64_t step) const {
-  return model_.log(static_cast<int64_t>(row), rows_[row].prompt_length + step);
-}
-
-bool Generator::arrived(int64_t step) const {
-  for (size_t row = 0; row < rows_.size(); ++row) {
-    if (logged(row, step) == kPending) return false;
   }
   return true;
 }
 
-void Generator::await_tokens(int64_t step) {
+void Generator::await(const Choice& choice, const Poll& poll) const {
   const auto patience = std::chrono::steady_clock::now() + kSpinTime;
-  while (!arrived(step)) {
+  while (!arrived(choice)) {
     if (std::chrono::steady_clock::now() < patience) continue;
-    if (model_.session().idle() && !arrived(step)) {
+    if (model_.session().idle() && !arrived(choice)) {
       model_.session().synchronize();  // An index out of range would be the better explanation.
-      fail("The program is malformed: it did not log new token ", step, ".");
+      fail("The program is malformed: it did not log new token ", choice.batch[0]->delivered, ".");
     }
-    interrupt_();
+    poll();
     std::this_thread::sleep_for(kSleepTime);
   }
-  // Metal goes on after a step that has failed, and a token from stale logits must not get out.
-  if (model_.session().program().device().info().uses_host_memory) model_.session().idle();
+  model_.session().check();
 }
 
-void Generator::deliver() {
-  const Generation& limits = model_.limits();
-  for (size_t row = 0; row < rows_.size(); ++row) {
-    if (rows_[row].ended) {
-      tokens_[row] = config_.pad_token;
-      texts_[row].push_back(texts_[row].back());
-      continue;
+void Generator::retire(const Poll& poll) {
+  await(choices_.front(), poll);
+  const Choice choice = std::move(choices_.front());
+  choices_.pop_front();
+  for (const JobPtr& job : choice.batch) {
+    const int64_t last = job->delivered + accept(*job, choice.proposal);
+    while (job->delivered <= last && !job->has_ended()) deliver(*job);
+    job->delivered = last + 1;
+    if (job->has_ended()) continue;
+    if (job->is_settled() && job->steps_until_switch() == 0) {
+      // In place of a decode step, the text that crosses runs again from its start.
+      for (int64_t row = 0; Sequence& sequence : job->sequences) {
+        caches_.extend(sequence.slot, job->fed_text(row, job->delivered - 1));
+        sequence.tokens = job->fed_text(row++, job->delivered);
+      }
+      caches_.trim(job->sequences);
+      job->is_prefilled = false;
     }
-    const int64_t token = tokens_[row] = logged(row, delivered_);
-    if (token < 0 || token >= limits.vocabulary) {
-      fail("The model chose ", token, ", which is not a token: its logits may have overflowed.\n",
-           "Compile with a wider dtype.");
-    }
-    texts_[row].push_back(token);
-    ++rows_[row].reply_length;
-    if (processing_) processing_->marks[row * limits.vocabulary + token] |= Processing::kSeen;
-    rows_[row].ended = delivered_ + 1 == options_.max_new_tokens ||
-                       std::ranges::count(config_.end_tokens, token) > 0;
+    consider_draft(job);
   }
-  ++delivered_;
 }
 
-// Whether the next token needs no more steps to be queued.
-bool Generator::speculate() {
-  if (has_guessed_ && delivered_ < queued_) return true;
-  const int64_t rows = std::ssize(rows_), vocabulary = model_.limits().vocabulary;
-  const int64_t most = std::min({limits().step_rows / rows, options_.max_new_tokens - queued_,
-                                 steps_until_switch()}) -
-                       1;
-  if (!drafter_ || delivered_ == 0 || most < 1 || processes_on_host()) return false;
-  if (texts_[0][0] < 0) return false;  // Embeddings are no text to guess from.
-  Drafter::Texts texts{texts_};
-  for (const Row& row : rows_) texts.live.push_back(!row.ended);
-  if (!drafter_->is_hopeful(texts)) return false;
-  if (delivered_ < queued_) return true;
-  std::vector<int64_t> proposal = drafter_->propose(texts, most);
-  for (int64_t& token : proposal) token = std::min(token, vocabulary - 1);
-  if (!proposal.empty()) check(proposal);
-  return !proposal.empty();
+void Generator::deliver(Job& job) {
+  std::vector<Token> tokens(job.rows());
+  for (int64_t row = 0; row < job.rows(); ++row) {
+    const int64_t slot = job.sequences[row].slot, position = job.position(row, job.delivered);
+    tokens[row].id = model_.log(slot, position);
+    if (!job.options.logprobs) continue;
+    const auto report = model_.reported(slot, position);
+    tokens[row].logprob = float{report[0]};
+    for (int64_t n = 0; n < std::min(*job.options.logprobs, limits().vocabulary); ++n) {
+      tokens[row].top.emplace_back(static_cast<int64_t>(report[1 + 2 * n]),
+                                   float{report[2 + 2 * n]});
+    }
+  }
+  on_behalf_of(job, [&] { job.deliver(std::move(tokens)); });
+  if (!job.has_ended() && job.outcome() != Finish::None) end(job, job.outcome());
 }
 
-void Generator::check(std::span<const int64_t> proposal) {
-  const int64_t rows = std::ssize(rows_), count = std::ssize(proposal) / rows;
-  resume(proposal);
-  model_.decode(rows * (count + 1));
-  choose(rows * (count + 1));
-  for (int64_t n = 0; n <= count; ++n) await_tokens(queued_ + n);
+int64_t Generator::room_for_guesses(const Job& job) const {
+  const int64_t left = job.options.max_new_tokens - job.queued;
+  return std::min({limits().step_rows / job.rows(), left, job.steps_until_switch()}) - 1;
+}
+
+// Embeddings are no text to guess from.
+void Generator::consider_draft(const JobPtr& job) {
+  is_hopeful_ = false;
+  if (!drafter_ || running_.size() > 1 || job->waits_for_host()) return;
+  if (is_given(job->texts[0][0]) || room_for_guesses(*job) < 1) return;
+  if (drafted_.lock() != job) drafter_->start(*job);
+  drafted_ = job;
+  is_hopeful_ = drafter_->is_hopeful({job->texts, job->is_live});
+}
+
+// How many of each row's guesses were right.
+int64_t Generator::accept(Job& job, std::span<const int64_t> proposal) {
+  if (proposal.empty() || job.has_ended()) return 0;
+  const int64_t rows = job.rows(), count = std::ssize(proposal) / rows;
+  const auto is_right = [&](int64_t n) {
+    const int64_t row = n % rows, position = job.position(row, job.delivered + n / rows);
+    return !job.is_live[row] || proposal[n] == model_.log(job.sequences[row].slot, position);
+  };
   int64_t right = 0;
-  while (right < std::ssize(proposal) &&
-         (rows_[right % rows].ended ||
-          proposal[right] == logged(right % rows, queued_ + right / rows)))
-    ++right;
+  while (right < std::ssize(proposal) && is_right(right)) ++right;
   const int64_t accepted = right / rows;
-  queued_ += accepted + 1;
+  for (int64_t n = 0; job.processing && n < accepted * rows; ++n) {
+    const int64_t row = n % rows, token = proposal[n];
+    int64_t times = 0;
+    if (job.processing->counts()) {
+      times = std::ranges::count(std::span(job.texts[row]).subspan(job.prompt_lengths[row]), token);
+      for (int64_t other = row; other <= n; other += rows) times += proposal[other] == token;
+    }
+    const uint8_t mark = job.processing->marks[row * limits().vocabulary + token];
+    model_.set_seen(job.sequences[row].slot, token, mark | Processing::kSeen, times);
+  }
+  job.queued += accepted;
   drafter_->learn(count, accepted);
-  speculation_ = {speculation_.steps + 1, speculation_.proposed + count,
-                  speculation_.accepted + accepted};
+  Speculation& total = job.speculation;
+  total = {total.steps + 1, total.proposed + count, total.accepted + accepted};
+  return accepted;
 }
 
-// Gives the device the last token of each text, and then these guesses. All steps are delivered.
-void Generator::resume(std::span<const int64_t> proposal) {
-  const int64_t rows = std::ssize(rows_);
-  LanguageModel::Rows next;
-  for (int64_t n = 0; n < rows + std::ssize(proposal); ++n) {
-    const auto& text = texts_[n % rows];
-    next.add(n < rows ? text.back() : proposal[n - rows], std::ssize(text) - 1 + n / rows,
-             n % rows);
+template <class Work>
+auto Generator::alone(const Work& work) {
+  try {
+    model_.session().synchronize();
+    choices_.clear();
+    next_ = {};
+    has_logits_ = false;
+    return work();
+  } catch (const Error&) {
+    abandon(nullptr);
+    throw;
   }
-  const bool had_guessed = std::exchange(has_guessed_, true);
-  model_.force(next);  // Which waits for any step that was interrupted.
-  if (had_guessed && processing_) model_.configure(*processing_);
-  const int64_t stale = std::min(model_.limits().step_rows, options_.max_new_tokens - queued_);
-  for (int64_t row = 0; row < rows; ++row) std::fill_n(&logged(row, queued_), stale, kPending);
-  has_guessed_ = !proposal.empty();
+}
+
+void Generator::load(Sequences sequences, const Poll& poll) {
+  caches_.trim(sequences);
+  while (caches_.load(sequences)) poll();
+}
+
+// Each has the slot of its number.
+std::vector<Sequence> Generator::sequences_for(Prompts prompts, const NamedTensors& inputs,
+                                               const Poll& poll) {
+  std::vector<Sequence> found;
+  const auto number = [](std::span<Sequence> all) {
+    for (int64_t slot = 0; Sequence& sequence : all) sequence.slot = slot++;
+  };
+  if (limits().source && prompts.empty()) {
+    Job job(model_, {}, {.max_new_tokens = 1, .config = "{}", .inputs = inputs});
+    number(job.sequences);
+    if (job.language_position) {
+      job.set_languages(alone([&] {
+        for (load(job.sequences, poll); !caches_.prefill(job.sequences);) poll();
+        return model_.logits(job.rows());
+      }));
+    }
+    return std::move(job.sequences);
+  }
+  number(found = read_sequences(model_.session().program().plan(), limits(), prompts, inputs, 0));
+  return found;
+}
+
+std::vector<float> Generator::logits(Prompts prompts, const NamedTensors& inputs,
+                                     const Poll& poll) {
+  const std::vector<Sequence> sequences = sequences_for(prompts, inputs, poll);
+  return alone([&] {
+    const bool decodes = caches_.adds_one_token(sequences);
+    load(sequences, poll);
+    if (decodes) caches_.decode(sequences);
+    while (!decodes && !caches_.prefill(sequences)) poll();
+    return model_.logits(std::ssize(sequences));
+  });
+}
+
+std::vector<std::vector<float>> Generator::all_logits(Prompts prompts, const NamedTensors& inputs,
+                                                      const Poll& poll) {
+  std::vector<Sequence> sequences = sequences_for(prompts, inputs, poll);
+  if (std::ranges::any_of(sequences, [](auto& x) { return x.inputs && x.inputs->blocks; })) {
+    fail<BadInput>("The tokens of the model's pictures see later ones, so they have no logits.");
+  }
+  std::vector<std::vector<float>> found;
+  for (Sequence& sequence : sequences) {
+    if (!limits().has_slots()) sequence.slot = 0;  // A row is its own.
+    found.emplace_back(sequence.tokens.size() * limits().vocabulary);
+    alone([&] {
+      load({&sequence, 1}, poll);
+      caches_.score(sequence, found.back(), poll);
+    });
+  }
+  return found;
 }
 
 }  // namespace fuseline

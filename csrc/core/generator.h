@@ -1,125 +1,119 @@
 #pragma once
 
+#include <deque>
+
+#include "core/beam_decoder.h"
+#include "core/caches.h"
 #include "core/drafter.h"
-#include "core/error.h"
-#include "core/extra_inputs.h"
-#include "core/request.h"
 
 namespace fuseline {
 
-// The token loop of a language model. A step reads its token and position from the device's
-// memory, so on a GPU a few steps are always queued, and the host only watches the log fill.
+// The token loop of a language model, for any number of jobs. A step decodes the last token of each
+// and chooses the next. It reads its tokens and positions from the device's memory, so on a GPU a
+// few steps are always queued, and the host only watches the log fill. That queue runs dry when a
+// job joins or leaves, or a chunk of a prompt takes its turn between two steps.
 //
-// With a drafter, the loop may instead let that queue run dry, and run a step with more rows: each
-// text's last token, and the guesses at its next ones. A choice is a function of a row's logits,
-// slot and position, and no row's bits depend on the others. So up to the first wrong guess, the
-// tokens are those that single steps would have given, sampled or not. The texts of a batch
-// advance together, as far as all their guesses were right.
+// A choice is a function of a row's logits, settings and position, and no row's bits depend on the
+// others or on its slot. A prefill's may, so no two jobs share one. Each job therefore gets the
+// tokens that it would get alone.
 //
-// A beam search, and processing that has to see the texts, wait for the logits of each step.
-//
-//   generator.start(prompts, {.max_new_tokens = 100});
-//   for (auto tokens = generator.next(); !tokens.empty(); tokens = generator.next()) show(tokens);
+// For the same reason, a step can check a drafter's guesses as further rows of a job that is alone.
+// Up to the first wrong guess, the tokens are those that single steps would have given. The texts
+// of a batch advance together, as far as all their guesses were right.
 //
 // One thread at a time may use it, and nothing else may use its session. It stays usable after
 // any exception, unless the device itself has failed.
 class Generator {
  public:
-  // Of the latest generation.
-  struct Speculation {
-    int64_t steps = 0, proposed = 0, accepted = 0;  // The steps are those that checked a proposal.
-  };
+  using JobPtr = std::shared_ptr<Job>;
 
-  // `interrupt` is called between chunks and tokens and in long waits. It may throw.
-  explicit Generator(
-      const std::shared_ptr<Session>& session, std::function<void()> interrupt = [] {},
-      LanguageModel::Role role = LanguageModel::Role::Model);
+  explicit Generator(const std::shared_ptr<Session>& session,
+                     LanguageModel::Role role = LanguageModel::Role::Model);
   Generator(const Generator&) = delete;
   Generator& operator=(const Generator&) = delete;
-  ~Generator() { abandon(); }
 
-  // How an encoder-decoder begins its reply to each source. It may have to detect their languages.
-  Texts decoder_prompts(const NamedTensors& inputs, std::string_view config);
+  const LanguageModel& model() const { return model_; }
 
-  // Replaces the generation in progress, and prefills what each row's cache lacks of its prompt.
-  // A beam search runs to its end here. A request that is refused changes nothing.
-  void start(Prompts prompts, const GenerationOptions& options);
-  // The next token of each row, valid until the next call; or none, once all rows have ended.
-  // A row gives its end token, and the pad token from then on.
-  std::span<const int64_t> next();
-  // Ends the generation, and waits for the steps that were queued.
-  void stop();
-  // Also forgets what the caches hold.
-  void reset();
+  // Jobs get their slots in this order.
+  void add(JobPtr job) { waiting_.push_back(std::move(job)); }
+  // Queues what it can, and waits for the oldest step. What goes wrong ends the jobs that it
+  // concerns, so this throws only what `poll` does, which is called in long waits.
+  void advance(const Poll& poll);
+  // Its slots keep the tokens of so many steps.
+  void cancel(Job& job, int64_t steps);
+  // Runs a job to its end, and throws its error.
+  void run(const JobPtr& job, const Poll& poll);
+  // No later job reuses what the caches hold, or what the present ones add to them.
+  void forget();
 
+  // These two need it to have no other job.
   // What follows each prompt, as float32[rows, vocabulary]. If every prompt adds one token to its
   // row's cache, they come from the decode method.
-  std::vector<float> logits(Prompts prompts, const NamedTensors& inputs = {});
+  std::vector<float> logits(Prompts prompts, const NamedTensors& inputs, const Poll& poll);
   // What follows each of their tokens: for each prompt, float32[length, vocabulary].
-  std::vector<std::vector<float>> all_logits(Prompts prompts, const NamedTensors& inputs = {});
-
-  // Changes whenever a generation is stopped or replaced.
-  int64_t epoch() const { return epoch_; }
-  const Generation& limits() const { return model_.limits(); }
-  const Speculation& speculation() const { return speculation_; }
+  std::vector<std::vector<float>> all_logits(Prompts prompts, const NamedTensors& inputs,
+                                             const Poll& poll);
 
  private:
-  struct Row {
-    int64_t prompt_length = 0;
-    int64_t reply_length = 0;  // So far.
-    bool ended = false;
+  using Batch = std::vector<JobPtr>;
+
+  // A choice that has been queued. With a proposal, its one job has a row for each guess too.
+  struct Choice {
+    Batch batch;
+    std::vector<int64_t> proposal;
   };
 
+  const Generation& limits() const { return model_.limits(); }
   template <class Work>
-  auto guarded(const Work& work);
-  void abandon() noexcept;
+  void on_behalf_of(Job& job, const Work& work);
+  template <class Work>
+  auto alone(const Work& work);
+  void end(Job& job, Finish finish, int64_t steps = INT64_MAX);
+  void abandon(const std::exception_ptr& error);
 
-  Texts checked(Prompts prompts, const NamedTensors& inputs, int64_t new_tokens) const;
-  void check_search(Prompts fed, const GenerationOptions& options,
-                    const GenerationConfig& config) const;
-  void load(const NamedTensors& inputs, Prompts fed);
+  std::vector<int64_t> free_slots() const;
+  void admit();
+  bool queue(const Poll& poll);
+  Batch next_batch() const;
+  bool prefill(const JobPtr& job);
+  void configure(Job& job);
+  bool decode(const Batch& batch, const Poll& poll);
+  void force(const Batch& batch);
+  bool choose();
+  void process(int64_t rows);
+  void search(Job& job);
 
-  bool processes_on_host() const;
-  void process_on_host(Prompts replies, std::span<float> scores) const;
-  void search();
+  void expect(const Job& job, int64_t step) const;
+  bool arrived(const Choice& choice) const;
+  void await(const Choice& choice, const Poll& poll) const;
+  void retire(const Poll& poll);
+  void deliver(Job& job);
 
-  int64_t steps_until_switch() const;
-  void switch_caches();
-  void choose(int64_t rows);
-  void queue_step();
-  void queue_ahead();
-  volatile int32_t& logged(size_t row, int64_t step) const;
-  bool arrived(int64_t step) const;
-  void await_tokens(int64_t step);
-  void deliver();
+  int64_t room_for_guesses(const Job& job) const;
+  void consider_draft(const JobPtr& job);
+  int64_t accept(Job& job, std::span<const int64_t> proposal);
 
-  bool speculate();
-  void check(std::span<const int64_t> proposal);
-  void resume(std::span<const int64_t> proposal);
+  std::vector<Sequence> sequences_for(Prompts prompts, const NamedTensors& inputs,
+                                      const Poll& poll);
+  void load(Sequences sequences, const Poll& poll);
 
   LanguageModel model_;
-  std::function<void()> interrupt_;
   bool is_draft_;
+  Caches caches_;  // A job's new tokens join them when it ends.
   std::unique_ptr<Drafter> drafter_;
-  Caches caches_;  // The tokens of the generation in progress join them at `stop`.
-  ExtraInputs extra_;
-  int64_t epoch_ = 0;
+
+  std::deque<JobPtr> waiting_;
+  Batch running_;
+  std::map<const Job*, BeamDecoder> beams_;
+  std::deque<Choice> choices_;
+  Choice next_;                 // The jobs whose rows the device has, in their order.
+  bool has_logits_ = false;     // Whether those wait for their choice.
+  bool has_prefilled_ = false;  // Since the last decode step.
+  int64_t turns_ = 0;
   int64_t decoded_rows_ = 0;  // In the latest decode step, whose graph is therefore at hand.
 
-  // The generation in progress. There is none if it has no rows.
-  std::vector<Row> rows_;
-  GenerationOptions options_;
-  GenerationConfig config_;
-  std::optional<Processing> processing_;
-  int64_t queued_ = 0, delivered_ = 0;  // Tokens of each row.
-  std::vector<int64_t> tokens_;
-  // Each prompt and the tokens that were delivered. A row that has ended repeats its last.
-  Texts texts_;
-  Texts fed_;       // The prompts as the steps took them.
-  Texts searched_;  // The tokens of a beam search that are still to be given, a step each, last
-                    // first.
-  bool has_guessed_ = false;  // Whether the device's rows, marks and log may hold wrong guesses.
-  Speculation speculation_;
+  std::weak_ptr<Job> drafted_;  // The job that the drafter has learned about.
+  bool is_hopeful_ = false;
 };
 
 }  // namespace fuseline

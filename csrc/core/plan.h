@@ -218,6 +218,9 @@ struct Generation {
   };
   std::optional<Pictures> pictures;
   std::optional<std::string> no_pictures;  // Why it takes none, if the model does.
+
+  // Whether a row can have any slot, and each slot its own settings.
+  bool has_slots() const { return step_rows > 1; }
 };
 
 struct Plan {

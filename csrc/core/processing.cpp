@@ -8,8 +8,23 @@
 namespace fuseline {
 namespace {
 
-// The name of a setting that changes the logits, if there is one.
+// The name of a setting that changes the logits and came with format version 3, if there is one.
+const char* penalty_in_use(const GenerationConfig& config) {
+  if (config.presence_penalty != 0) return "presence_penalty";
+  if (config.frequency_penalty != 0) return "frequency_penalty";
+  return config.logit_bias.empty() ? nullptr : "logit_bias";
+}
+
+// That of any which came with it.
+const char* control_in_use(const GenerationConfig& config, const GenerationOptions& options) {
+  if (config.min_p > 0 && options.temperature > 0) return "min_p";
+  if (options.logprobs) return "logprobs";
+  return options.constraint ? "a constraint" : penalty_in_use(config);
+}
+
+// That of any which changes the logits.
 const char* setting_in_use(const GenerationConfig& config) {
+  if (const char* name = penalty_in_use(config)) return name;
   if (config.repetition_penalty != 1) return "repetition_penalty";
   if (!config.suppress_tokens.empty()) return "suppress_tokens";
   if (!config.begin_suppress_tokens.empty()) return "begin_suppress_tokens";
@@ -46,8 +61,11 @@ bool is_token(int64_t id, size_t vocabulary) { return static_cast<size_t>(id) < 
 void Processing::apply(size_t row, std::span<const int64_t> reply, std::span<float> scores) const {
   const auto first = marks.begin() + static_cast<ptrdiff_t>(row * scores.size());
   std::vector<uint8_t> own(first, first + std::ssize(scores));
+  std::vector<int32_t> times(scores.size());
   for (const int64_t id : reply) {
-    if (is_token(id, own.size())) own[id] |= kSeen;
+    if (!is_token(id, own.size())) continue;
+    own[id] |= kSeen;
+    ++times[id];
   }
   const Schedule& schedule = schedules[row];
   const int64_t step = std::ssize(reply);
@@ -58,7 +76,9 @@ void Processing::apply(size_t row, std::span<const int64_t> reply, std::span<flo
                      (step < schedule.earliest_end_step && !forced ? kEnd : 0);
   for (size_t token = 0; token < scores.size(); ++token) {
     float& x = scores[token];
+    if (!bias.empty()) x += bias[token];
     if (own[token] & kSeen) x = x < 0 ? x * repetition_penalty : x / repetition_penalty;
+    if (times[token] > 0) x -= presence_penalty + frequency_penalty * times[token];
     if (forced) x = own[token] & forced ? 0 : kRuledOut;
     if (own[token] & banned) x = kRuledOut;
   }
@@ -71,8 +91,18 @@ void ban_repeats(std::span<const int64_t> text, int64_t size, std::span<float> s
   }
 }
 
+void apply_mask(std::span<const uint32_t> mask, std::span<float> scores) {
+  for (size_t token = 0; token < scores.size(); ++token) {
+    if (!allows(mask, token)) scores[token] = kRuledOut;
+  }
+}
+
 std::optional<Processing> plan_processing(const Generation& model, const GenerationConfig& config,
                                           Prompts prompts, const GenerationOptions& options) {
+  if (const char* name = control_in_use(config, options); name && !model.has_slots()) {
+    fail<BadInput>("Cannot generate: the file is of format version 1 or 2, whose language models ",
+                   "cannot apply ", name, ".\nCompile the model again.");
+  }
   const char* setting = setting_in_use(config);
   if (!setting) return std::nullopt;
   if (!model.config) {
@@ -81,8 +111,11 @@ std::optional<Processing> plan_processing(const Generation& model, const Generat
         "apply ",
         setting, ".\nCompile the model again.");
   }
-  Processing processing{config.repetition_penalty,
+  Processing processing{config.repetition_penalty, config.presence_penalty,
+                        config.frequency_penalty,
+                        std::vector<float>(config.logit_bias.empty() ? 0 : model.vocabulary),
                         std::vector<uint8_t>(prompts.size() * model.vocabulary)};
+  for (const auto& [token, bias] : config.logit_bias) processing.bias[token] = bias;
   for (size_t row = 0; row < prompts.size(); ++row) {
     const auto mark = [&](std::span<const int64_t> ids, Processing::Mark bit) {
       for (const int64_t id : ids) {

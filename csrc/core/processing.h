@@ -21,10 +21,12 @@ struct Processing {
     int32_t prompt_length, begin_step, earliest_end_step, forced_first_step, forced_last_step;
   };
 
-  float repetition_penalty = 1;
+  float repetition_penalty = 1, presence_penalty = 0, frequency_penalty = 0;
+  std::vector<float> bias;          // [vocabulary], or empty
   std::vector<uint8_t> marks;       // [rows, vocabulary]
   std::vector<Schedule> schedules;  // [rows]
 
+  bool counts() const { return presence_penalty != 0 || frequency_penalty != 0; }
   // What the method does, on the host: to the scores that follow a reply to that row's prompt.
   void apply(size_t row, std::span<const int64_t> reply, std::span<float> scores) const;
 };
@@ -32,8 +34,12 @@ struct Processing {
 // Rules out each token that would end a run of `size` tokens which the text has already.
 void ban_repeats(std::span<const int64_t> text, int64_t size, std::span<float> scores);
 
-// None if the logits stay as they are. Throws BadInput if they do not, and `model` has no
-// `process`.
+inline bool allows(std::span<const uint32_t> mask, size_t token) {
+  return (mask[token / 32] >> token % 32 & 1) != 0;
+}
+void apply_mask(std::span<const uint32_t> mask, std::span<float> scores);
+
+// None if the logits stay as they are. Throws BadInput if the file is too old for a setting.
 std::optional<Processing> plan_processing(const Generation& model, const GenerationConfig& config,
                                           Prompts prompts, const GenerationOptions& options);
 

@@ -30,6 +30,9 @@ void check_options(const GenerationOptions& options) {
   if (std::isnan(options.top_p) || options.top_p <= 0 || options.top_p > 1) {
     fail<BadInput>("top_p must be above 0 and at most 1, not ", options.top_p, ".");
   }
+  if (const int64_t top = options.logprobs.value_or(0); top < 0 || top > kMaxTopTokens) {
+    fail<BadInput>("logprobs must be from 0 to ", kMaxTopTokens, ", not ", top, ".");
+  }
 }
 
 std::string name_of_prompt(Prompts prompts, size_t row) {

@@ -13,8 +13,26 @@ using Prompts = std::span<const std::vector<int64_t>>;
 using Texts = std::vector<std::vector<int64_t>>;
 // What a model takes beside its prompts, by transformers' names. They are dense, and on the host.
 using NamedTensors = std::map<std::string, Tensor, std::less<>>;
-// Changes the scores [row, token] of what follows each reply so far.
-using LogitsProcessor = std::function<void(Prompts replies, std::span<float> scores)>;
+// Changes the scores [row, token] of what follows each reply so far. Each prompt has as many of the
+// replies, side by side.
+using LogitsProcessor =
+    std::function<void(Prompts prompts, Prompts replies, std::span<float> scores)>;
+
+// Says which tokens may come next.
+struct Constraint {
+  // The mask comes as zeros. Bit `i % 32` of word `i / 32` allows token `i`.
+  std::function<void(std::span<uint32_t> mask)> fill;
+  std::function<void(int64_t token)> accept;
+};
+
+constexpr int64_t kMaxTopTokens = 20;
+
+struct Token {
+  int64_t id = 0;
+  // If they were asked for. They are the model's own, before any setting has changed them.
+  std::optional<float> logprob;
+  std::vector<std::pair<int64_t, float>> top;
+};
 
 struct GenerationOptions {
   int64_t max_new_tokens = 64;
@@ -25,8 +43,11 @@ struct GenerationOptions {
   std::string config = "{}";  // Settings in place of the checkpoint's, as JSON.
   // The ids that were masked out of each prompt, if any were.
   Texts padding;
-  NamedTensors inputs;  // They need to last only until `start` returns.
+  NamedTensors inputs;  // They are copied.
   LogitsProcessor processor;
+  std::optional<int64_t> logprobs;  // How many of the likeliest tokens come with each.
+  std::optional<Constraint> constraint;
+  bool is_single = false;  // Whether a batch is refused, as it is with either of those two.
 };
 
 void check_ids(const Generation& limits, std::span<const int64_t> ids, const std::string& name);

@@ -253,6 +253,18 @@ bool Session::idle() {
   return executor_->idle();
 }
 
+void Session::check() {
+  const auto turn = take_turn();
+  // Metal goes on after a step that has failed.
+  if (program_->device().info().uses_host_memory) executor_->idle();
+  raise_flag("an earlier call");
+}
+
+void Session::post(std::byte* device, std::span<const std::byte> host) {
+  const auto turn = take_turn();
+  enqueue(*executor_, nullptr, [&] { executor_->post(device, host.data(), host.size()); });
+}
+
 void Session::upload(std::byte* device, std::span<const std::byte> host) {
   const auto turn = take_turn();
   enqueue(*executor_, nullptr, [&] { executor_->upload(device, host.data(), host.size()); });

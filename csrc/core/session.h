@@ -52,12 +52,16 @@ class Session {
   void synchronize(const char* which = "an earlier call");
   // Whether all calls have finished. Throws if the device has failed.
   bool idle();
+  // Throws if a call has met an index out of range so far. It does not wait.
+  void check();
 
   // The address of one of the plan's states. The host may touch it only if it is visible.
   std::byte* state(size_t index) const { return storage_.states[index]; }
   // Copies to or from the device's memory after all calls so far, and waits.
   void upload(std::byte* device, std::span<const std::byte> host);
   void download(std::span<std::byte> host, const std::byte* device);
+  // An upload that does not wait for them.
+  void post(std::byte* device, std::span<const std::byte> host);
 
  private:
   static void refuse_host_step(const HostStep& step, const Call& call);

@@ -11,7 +11,7 @@
 namespace fuseline::cuda {
 namespace {
 
-constexpr size_t max_recordings = 64;
+constexpr int64_t max_recordings = 64;        // Of each stretch of steps.
 constexpr int64_t max_unrolled_steps = 4096;  // More take too long to record.
 
 // The legacy default stream, which is PyTorch's default, is never destroyed or captured. So calls
@@ -135,9 +135,11 @@ class CudaExecutor final : public Executor {
       return *found;
     }
     const Gpu::Current current(gpu_);
-    if (recordings_.size() == max_recordings) {
+    const auto is_alike = [&](const Recording& other) { return other.has_steps_of(call); };
+    if (std::ranges::count_if(recordings_, is_alike) == max_recordings) {
       driver().cuStreamSynchronize(stream_);  // A queued call may still need its workspace.
-      recordings_.pop_back();
+      const auto oldest = std::find_if(recordings_.rbegin(), recordings_.rend(), is_alike);
+      recordings_.erase(std::next(oldest).base());
     }
     return recordings_.emplace_front(kernels_, workspace_, call, turns);
   }

@@ -71,7 +71,7 @@ void Recording::add(const Step& step, const Kernels& kernels, Workspace& workspa
 }
 
 bool Recording::serves(const Call& call, int64_t turns) const {
-  return call.steps.data() == first_ && turns == turns_ && std::ranges::equal(call.sizes(), sizes_);
+  return has_steps_of(call) && turns == turns_ && std::ranges::equal(call.sizes(), sizes_);
 }
 
 void Recording::replay(const Call& call, CUstream stream) {

@@ -23,6 +23,7 @@ class Recording {
   // current.
   Recording(const Kernels& kernels, Workspace& workspace, const Call& call, int64_t turns);
 
+  bool has_steps_of(const Call& call) const { return call.steps.data() == first_; }
   bool serves(const Call& call, int64_t turns) const;
   void replay(const Call& call, CUstream stream);
 

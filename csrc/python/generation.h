@@ -4,6 +4,6 @@
 
 namespace fuseline::python {
 
-void define_generator(pybind11::module_& module);
+void define_scheduler(pybind11::module_& module);
 
 }  // namespace fuseline::python

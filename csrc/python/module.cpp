@@ -32,14 +32,17 @@ Blob borrow(py::handle object) {
 }
 
 void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
-  const auto raise = [](std::string_view message) {
+  const auto raise = [](std::string_view message, const char* home = "fuseline.errors",
+                        const char* kind = "FuselineError") {
     // A message may quote a damaged file or a compiler's log, which need not be UTF-8.
     const py::object text = own(PyUnicode_DecodeUTF8(message.data(), message.size(), "replace"));
-    const py::object type = py::module_::import("fuseline.errors").attr("FuselineError");
+    const py::object type = py::module_::import(home).attr(kind);
     PyErr_SetObject(type.ptr(), text.ptr());
   };
   try {
     if (thrown) std::rethrow_exception(thrown);
+  } catch (const QueueFull& error) {
+    raise(error.what(), "fuseline.runtime.scheduler", "QueueFull");
   } catch (const Error& error) {
     raise(error.what());
   } catch (const std::bad_alloc&) {
@@ -178,7 +181,7 @@ PYBIND11_MODULE(_native, module) {
   define_bundles(module);
   define_cache(module);
   define_programs(module);
-  define_generator(module);
+  define_scheduler(module);
 }
 
 }  // namespace fuseline::python

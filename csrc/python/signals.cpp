@@ -3,6 +3,7 @@
 #include <ctime>
 
 #include "python/frameworks.h"
+#include "python/gil.h"
 
 namespace fuseline::python {
 namespace {
@@ -32,7 +33,7 @@ void SignalPoll::operator()() {
   const auto now = coarse_time();
   if (due_.count() == 0) due_ = now + kPollInterval;
   if (now < due_) return;
-  const py::gil_scoped_acquire acquired;
+  const WithGil acquired;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
   // No other thread runs handlers.
   due_ = on_main_thread() ? coarse_time() + kPollInterval : std::chrono::nanoseconds::max();

@@ -88,20 +88,43 @@ class Turns:
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
 
-class Generator:
-    """The token loop of a language model, for one thread at a time."""
+class Reply:
+    """The tokens of a request: one for each of its rows, step after step."""
+
+    @property
+    def finish_reason(self) -> str | None: ...
+    @property
+    def prompt_tokens(self) -> int: ...
+    @property
+    def cached_tokens(self) -> int: ...
+    def wait(self) -> bool:
+        """Waits for a token or the end. True if `read` has something to give or to raise."""
+
+    def read(self, most: int, /) -> list[tuple[int, float | None, list[tuple[int, float]]]]: ...
+    def ids(self, steps: int, /) -> list[int]:
+        """Waits for so many steps, or for the end."""
+
+    def cancel(self) -> None: ...
+    def fileno(self) -> int: ...
+
+class Scheduler:
+    """The token loop of a language model, for any number of threads."""
+
+    max_waiting: int
 
     def __init__(self, session: Session, /) -> None: ...
     @property
-    def epoch(self) -> int:
-        """Changes whenever a generation is stopped or replaced."""
+    def load(self) -> tuple[int, int, int]:
+        """The slots, and the requests that are running and waiting."""
 
     @property
     def speculation(self) -> tuple[int, int, int]:
         """The steps that checked a proposal, and the tokens proposed and accepted."""
 
-    def decoder_prompts(self, inputs: dict[str, Any], config: str, /) -> list[list[int]]: ...
-    def start(
+    def decoder_prompts(self, inputs: dict[str, Any], config: str, /) -> list[list[int]]:
+        """What an encoder-decoder that gets no prompts takes. -1 is a language to be detected."""
+
+    def submit(
         self,
         prompts: list[list[int]],
         max_new_tokens: int,
@@ -112,17 +135,16 @@ class Generator:
         config: str,
         padding: list[list[int]],
         inputs: dict[str, Any],
-        processor: Callable[[list[list[int]], bytearray], None] | None,
+        processor: Callable[[list[list[int]], list[list[int]], bytearray], None] | None,
+        logprobs: int | None,
+        constraint: object,
+        is_eager: bool,
         /,
-    ) -> None: ...
-    def next(self) -> list[int]:
-        """A token for each row, or none once all rows have ended."""
+    ) -> Reply:
+        """An eager request has one prompt, and runs whether or not it is read."""
 
-    def rest(self) -> list[int]:
-        """What `next` would give from here to the end, joined."""
-
-    def stop(self) -> None: ...
     def reset(self) -> None: ...
+    def stop_thread(self) -> None: ...
     def logits(
         self, prompts: list[list[int]], inputs: dict[str, Any], every: bool, /
     ) -> list[bytearray]:

@@ -163,13 +163,17 @@ def test_bad_requests_change_nothing(lm, call):
     assert work(lm, [*PROMPT, 0, 0]) == [5 + 2, 9]
 
 
-def test_stale_stream(lm):
-    for interfere in (lm.reset, lambda: lm.generate([1], 2), lambda: lm.stream([1])):
-        stream = lm.stream(PROMPT)
-        next(stream)
+def test_a_stream_outlasts_other_calls(lm):
+    for interfere in (
+        lm.reset,
+        lambda: assert_usable(lm),
+        lambda: lm.stream([1]),
+        lambda: lm._logits([1, 2]),
+    ):
+        stream = lm.stream(PROMPT, 30)
+        first = next(stream)
         interfere()
-        with pytest.raises(FuselineError, match="stream has ended"):
-            next(stream)
+        assert [first, *stream] == reply(PROMPT, 30)
 
 
 @pytest.mark.parametrize(("token", "message"), [(toy.SETS_FLAG, "index"), (toy.MUTE, "not log")])

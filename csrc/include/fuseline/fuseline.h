@@ -29,8 +29,9 @@ enum {
   FUSELINE_BAD_FILE = 2,     /* Absent, truncated, damaged, foreign, or of a later format. */
   FUSELINE_UNAVAILABLE = 3,  /* Loading needs a device, library, compiler or fallback function. */
   FUSELINE_OUT_OF_MEMORY = 4,
-  FUSELINE_FAILED = 5,     /* Anything else, such as an index out of range or a device's fault. */
-  FUSELINE_INTERRUPTED = 6 /* By fuseline_interrupt. */
+  FUSELINE_FAILED = 5,      /* Anything else, such as an index out of range or a device's fault. */
+  FUSELINE_INTERRUPTED = 6, /* By fuseline_interrupt. */
+  FUSELINE_QUEUE_FULL = 7   /* From fuseline_submit. */
 };
 
 /* The message of this thread's latest failure, or "". It lasts until its next failure. */
@@ -256,6 +257,94 @@ fuseline_status fuseline_generate_from(fuseline_session* session, const fuseline
                                        const char* config,
                                        int (*on_token)(void* context, int64_t token),
                                        void* context);
+
+/* ---- Many requests on one session of a language model ---- */
+
+/* Says which tokens may come next. Its functions run on the scheduler's thread, where they may wait
+ * for no reply. Each returns NULL, or a message, which is copied and fails the request. */
+typedef struct fuseline_constraint {
+  /* The mask comes as zeros. Bit `i % 32` of word `i / 32` allows token `i`. */
+  const char* (*fill)(void* context, uint32_t* mask, size_t words);
+  const char* (*accept)(void* context, int64_t token); /* Gets each new token. It may be NULL. */
+  void* context;                                       /* It must outlive the reply. */
+} fuseline_constraint;
+
+enum { FUSELINE_MAX_TOP_TOKENS = 20 };
+
+/* Up to `input_count`, these are the arguments of fuseline_generate_from. The rest may be zeros. */
+typedef struct fuseline_request {
+  const int64_t* prompt;
+  size_t length;
+  int64_t max_new_tokens;
+  fuseline_sampling sampling;
+  const char* config;
+  const fuseline_input* inputs;
+  size_t input_count;
+  int32_t logprobs;  /* Nonzero gives each token its log-probability. */
+  int32_t top_count; /* That, and so many of the likeliest tokens with theirs. */
+  const fuseline_constraint* constraint;
+} fuseline_request;
+
+/* Log-probabilities are the model's own, before any setting has changed them. */
+typedef struct fuseline_token {
+  int64_t id;
+  float logprob;
+  int32_t top_count;
+  int64_t top_ids[FUSELINE_MAX_TOP_TOKENS];
+  float top_logprobs[FUSELINE_MAX_TOP_TOKENS];
+} fuseline_token;
+
+typedef struct fuseline_reply fuseline_reply;
+
+/* Copies a request and returns at once. It runs on a thread of the session's own, whether or not
+ * anyone reads it, in the same steps as the others. It gets the tokens that it would get alone.
+ * Neither this nor the functions below take turns with the session's other calls, or heed
+ * fuseline_interrupt. A reply keeps what it needs of its session. On failure, `*reply` is NULL. */
+fuseline_status fuseline_submit(fuseline_session* session, const fuseline_request* request,
+                                fuseline_reply** reply);
+
+/* Takes up to `capacity` of the tokens that have arrived. With `wait`, it waits for one, so a count
+ * of 0 is the end. After the last token of a request that has failed, this fails with the cause. */
+fuseline_status fuseline_reply_read(fuseline_reply* reply, int32_t wait, fuseline_token* tokens,
+                                    size_t capacity, size_t* count);
+
+/* A file descriptor for poll, epoll or kqueue. It is readable while there is something to read,
+ * and from the end on. The reply owns it. */
+fuseline_status fuseline_reply_descriptor(fuseline_reply* reply, int* descriptor);
+
+typedef int32_t fuseline_finish;
+enum {
+  FUSELINE_FINISH_NONE = 0, /* Until all has been read. */
+  FUSELINE_FINISH_STOP = 1, /* Its last token is an end token. */
+  FUSELINE_FINISH_LENGTH = 2,
+  FUSELINE_FINISH_CANCELLED = 3,
+  FUSELINE_FINISH_FAILED = 4
+};
+
+typedef struct fuseline_progress {
+  fuseline_finish finish;
+  int64_t prompt_tokens;
+  int64_t cached_tokens; /* Those of them that its slot held. It is known by the first token. */
+} fuseline_progress;
+
+fuseline_status fuseline_reply_progress(fuseline_reply* reply, fuseline_progress* progress);
+
+/* Frees its slot, drops what is unread, and wakes a thread that waits for it. NULL is ignored. */
+void fuseline_reply_cancel(fuseline_reply* reply);
+
+/* Cancels it, and waits until its constraint can no longer be called. NULL is ignored. */
+void fuseline_reply_free(fuseline_reply* reply);
+
+typedef struct fuseline_occupancy {
+  int64_t slots;
+  int64_t running;
+  int64_t waiting;
+} fuseline_occupancy;
+
+fuseline_status fuseline_get_occupancy(fuseline_session* session, fuseline_occupancy* occupancy);
+
+/* How many requests may wait for a slot, before fuseline_submit refuses. It starts at 256. */
+fuseline_status fuseline_set_max_waiting(fuseline_session* session, int64_t count);
 
 /* NOLINTEND(modernize-use-using) */
 #pragma GCC visibility pop

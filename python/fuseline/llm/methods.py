@@ -18,6 +18,7 @@ from fuseline.compiler.ops.views import narrow, replaced, reshape
 from fuseline.llm import sampling
 from fuseline.llm.export import PREFIXES, STEP_ROWS, Sizes
 from fuseline.llm.limits import check_graph, check_sizes
+from fuseline.llm.logprobs import normalize, report
 from fuseline.llm.processing import process
 from fuseline.llm.step import Reading
 
@@ -56,13 +57,12 @@ class _Methods:
         return Value(State(self._prefix + name, None, visible), (), shape, dtype)
 
     def all(self) -> dict[str, Method]:
-        settings = self._state("settings", (3,), DType.FLOAT32)
-        seed = self._state("seed", (1,), DType.INT64)
-        given = [input_of("settings", (3,), DType.FLOAT32), input_of("seed", (1,), DType.INT64)]
+        slots = self._sizes.max_batch
+        settings = self._state("sampling", (slots, 4), DType.FLOAT32)
+        seed = self._state("seed", (slots, 2), DType.INT64)
         methods = {
             "decode": Method.of(self._decode(self._few), scalars=[self._few]),
             "prefill": Method.of(self._run_prompt()),
-            "configure": Method.of(Graph(given, [], {settings: given[0], seed: given[1]})),
         }
         if self._sizes.max_beams > 1:
             methods["fork"] = self._fork(methods["decode"].graphs[0])
@@ -76,7 +76,10 @@ class _Methods:
         if not self._prefix:
             states = self._logits, self._token, self._position, self._slot
             with originating(Origin("fuseline.process")):
-                by_rows["process"] = Graph([], [], process(*states, self._rows, self._log.shape[0]))
+                by_rows["process"] = Graph([], [], process(*states, self._rows, slots))
+            with originating(Origin("fuseline.logprobs")):
+                by_rows["normalize"] = Graph([], [], normalize(self._logits, self._rows))
+                by_rows["report"] = Graph([], [], report(*states, self._rows, slots))
         methods |= {name: Method.of(x, scalars=[self._rows]) for name, x in by_rows.items()}
         return {self._prefix + name: method for name, method in methods.items()}
 

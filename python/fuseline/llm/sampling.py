@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from fuseline.compiler.ir import scalar as sc
 from fuseline.compiler.ir.build import at, loop
@@ -84,31 +85,43 @@ def _threshold(
 
 
 def sample(logits: Value, settings: Value, seed: Value, position: Value, slot: Value) -> Value:
-    """`[rows, 1]`. `settings` is the temperature, top-p and top-k, as transformers means them."""
-    temperature, top_p, top_k = (at(settings, n) for n in range(3))
+    """`[rows, 1]`. A row whose temperature is 0 gets what `greedy` gives.
+
+    A slot's `settings` are the temperature, top-p and top-k, as transformers means them, and the
+    least gap below the best logit that min-p allows. Its `seed` comes with its row in its batch.
+    """
+
+    def of_slot(table: Value, column: int, b: Index) -> Scalar:
+        return at(table, sc.clamped(at(slot, b), table.shape[0]), column)
+
+    temperature, top_p, top_k, least_gap = (partial(of_slot, settings, n) for n in range(4))
     peak = reduce("maximum", logits, 1)
     gaps = loop(logits.shape, DType.FLOAT32, lambda b, v: at(logits, b, v) - at(peak, b, 0))
     lowest = reduce("minimum", gaps, 1)
-    least = _per_row(gaps, lambda b: apply("maximum", at(lowest, b, 0), temperature * -_NEGLIGIBLE))
+    least = _per_row(
+        gaps, lambda b: apply("maximum", at(lowest, b, 0), temperature(b) * -_NEGLIGIBLE)
+    )
 
     one = sc.const(1, DType.FLOAT32)
-    floor = _threshold(gaps, least, lambda *_: one, lambda _: where(top_k > 0, top_k, math.inf))
+    floor = _threshold(
+        gaps, least, lambda *_: one, lambda b: where(top_k(b) > 0, top_k(b), math.inf)
+    )
 
     def odds(b: Index, v: Index) -> Scalar:
         gap = at(gaps, b, v)
-        return where(gap >= at(floor, b), apply("exp", gap / temperature), 0)
+        return where(gap >= at(floor, b), apply("exp", gap / temperature(b)), 0)
 
     weights = loop(logits.shape, DType.FLOAT32, odds)
     mass = reduce("add", weights, 1)
 
     def wanted(b: Index) -> Scalar:
-        return where(top_p < 1, top_p * at(mass, b, 0), math.inf)
+        return where(top_p(b) < 1, top_p(b) * at(mass, b, 0), math.inf)
 
     nucleus = _threshold(gaps, least, lambda b, v: at(weights, b, v), wanted)
 
     def stream(b: Index) -> Scalar:
-        own, place = (sc.cast(at(x, b), DType.INT64) for x in (slot, position))
-        return mix(mix(mix(at(seed, 0)) + own) + place)
+        key, row = (of_slot(seed, n, b) for n in range(2))
+        return mix(mix(mix(key) + row) + sc.cast(at(position, b), DType.INT64))
 
     streams = loop(logits.shape[:1], DType.INT64, stream)
 
@@ -117,7 +130,8 @@ def sample(logits: Value, settings: Value, seed: Value, position: Value, slot: V
         bits = sc.cast(mix(at(streams, b) + sc.of_index(v)) & (1 << 23) - 1, DType.FLOAT32)
         noise = -apply("log", -apply("log", (bits + 0.5) * 2**-23))
         gap = at(gaps, b, v)
-        kept = gap >= apply("maximum", at(floor, b), at(nucleus, b))
-        return where(kept, gap / temperature + noise, -math.inf)
+        kept = gap >= apply("maximum", apply("maximum", at(floor, b), at(nucleus, b)), least_gap(b))
+        drawn = where(kept, gap / temperature(b) + noise, -math.inf)
+        return where(temperature(b) > 0, drawn, at(logits, b, v))
 
     return greedy(loop(logits.shape, DType.FLOAT32, noisy))

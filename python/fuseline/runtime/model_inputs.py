@@ -141,12 +141,16 @@ class ModelInputs:
         return "languages" in self._generation.get("source", ())
 
     def begin(self, decoder_prompts: Callable[[Arrays, str], Rows]) -> None:
-        """An encoder-decoder that was given no start of its reply takes its own."""
+        """An encoder-decoder that was given no start of its reply takes its own.
+
+        The runtime makes that again, once it has detected any language.
+        """
         if "source" in self._generation and self._own_start is None:
             settings = {
                 name: as_json(x) for name, x in self.settings.items() if name != "max_length"
             }
             self.batch = Batch(decoder_prompts(self.arrays, json.dumps(settings)), None)
+            self.batch.prompts = []
 
     @property
     def _shown(self) -> NDArray[np.int64]:
@@ -167,7 +171,7 @@ class ModelInputs:
             dropped &= (ends.cumsum(1) > ends) | (new == pad)
         return self.in_kind(np.where(dropped, pad, new)[:, : (~dropped).sum(1).max()])
 
-    def processor(self, given: Any) -> Callable[[Rows, bytearray], None] | None:
+    def processor(self, given: Any) -> Callable[[Rows, Rows, bytearray], None] | None:
         """`given` is one of transformers' logits processors, or a list of them."""
         processors = [*given] if isinstance(given, Iterable) else [] if given is None else [given]
         if not all(map(callable, processors)):
@@ -180,9 +184,10 @@ class ModelInputs:
                     f"logits_processor has a {kind}, and {name} is on too.\nPass {name}=None."
                 )
 
-        def process(replies: Rows, data: bytearray) -> None:
+        def process(starts: Rows, replies: Rows, data: bytearray) -> None:
             own = np.frombuffer(data, np.float32).reshape(len(replies), -1)
-            prompts = self._shown.repeat(len(replies) // len(self._shown), 0)
+            shown = np.array(starts, np.int64) if self._is_speech else self._shown
+            prompts = shown.repeat(len(replies) // len(shown), 0)
             ids, scores = np.hstack([prompts, np.array(replies, np.int64)]), own
             if torch := sys.modules.get("torch"):
                 device = getattr(self._like, "device", "cpu")

@@ -4,6 +4,7 @@ import json
 import math
 import operator
 import secrets
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
@@ -14,7 +15,7 @@ from fuseline.runtime.batch import Batch, Rows
 # The prompts, max_new_tokens, temperature, top_k, top_p, seed, other settings as JSON, and padding.
 Request = tuple[Rows, int, float, int, float, int, str, Rows]
 
-# transformers' other ways to narrow the choice in sampling. The runtime refuses them.
+# transformers' other ways to narrow the choice in sampling. The runtime applies only the first.
 FILTERS = ("min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 _GREEDY: Json = {"temperature": 0.0, "top_k": 0, "top_p": 1.0}
 _SAMPLING: Json = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # as in transformers
@@ -49,7 +50,7 @@ def read_request(
         config = dict(_GREEDY)
     config |= {name: x for name, x in given.items() if x is not None} | settings
     temperature = _number(config.pop("temperature"), "temperature")
-    top_k, top_p = _integer(config.pop("top_k"), "top_k"), _number(config.pop("top_p"), "top_p")
+    top_k, top_p = as_integer(config.pop("top_k"), "top_k"), _number(config.pop("top_p"), "top_p")
     if do_sample and temperature == 0:
         raise FuselineError("do_sample=True needs a temperature above 0.\nPass one, or drop it.")
     bans_repeats = as_json((generation.get("config", {}) | config).get("no_repeat_ngram_size"))
@@ -59,18 +60,18 @@ def read_request(
             "Pad on the left, or pass no_repeat_ngram_size=None."
         )
     if (total := config.pop("max_length", None)) is not None:
-        defaults = {"max_length": _integer(total, "max_length")}
+        defaults = {"max_length": as_integer(total, "max_length")}
     if max_new_tokens is None:
         max_new_tokens = _default_length(generation, defaults, batch)
     if isinstance(seed, int) and 1 << 63 <= seed < 1 << 64:
         seed -= 1 << 64  # PyTorch's seeds are unsigned.
     return (
         batch.prompts,
-        _integer(max_new_tokens, "max_new_tokens"),
+        as_integer(max_new_tokens, "max_new_tokens"),
         temperature if do_sample or do_sample is None else 0,
         top_k,
         top_p,
-        secrets.randbits(63) if seed is None else _integer(seed, "seed"),
+        secrets.randbits(63) if seed is None else as_integer(seed, "seed"),
         json.dumps({name: as_json(x) for name, x in config.items()}),
         batch.padding,
     )
@@ -81,6 +82,8 @@ def as_json(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple | set | range):
         return [as_json(x) for x in value]
+    if isinstance(value, Mapping):
+        return {str(as_json(key)): as_json(x) for key, x in value.items()}
     finite = isinstance(value, float) and math.isfinite(value)
     return value if finite or isinstance(value, int | str | None) else repr(value)
 
@@ -102,7 +105,7 @@ def _default_length(generation: Json, defaults: Json, batch: Batch) -> int:
     return min(length, max(room, 1))
 
 
-def _integer(value: Any, name: str) -> int:
+def as_integer(value: Any, name: str) -> int:
     try:
         number = operator.index(value)
     except TypeError:
