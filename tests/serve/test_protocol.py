@@ -42,7 +42,11 @@ def test_messages_of_each_form(server, tiny):
     parts = [{"type": "text", "text": x} for x in ("One", "two")]
     earlier = server.chat(HI).choices[0].message
     given = [{"role": "developer", "content": "Be brief."}, earlier.model_dump(), *user(parts)]
-    meant = [{"role": "system", "content": "Be brief."}, earlier.model_dump(), *user("One\ntwo")]
+    meant = [
+        {"role": "system", "content": "Be brief."},
+        earlier.model_dump(exclude_none=True),
+        *user("One\ntwo"),
+    ]
     assert server.chat(given, user="me", n=None).choices[0].message.content == tiny.text(meant, 12)
 
 
@@ -90,7 +94,7 @@ def test_endings(server, tiny):
     ids=str,
 )
 def test_sampling_settings_reach_the_model(server, tiny, settings):
-    usual = {"temperature": 1, "seed": 1}
+    usual = {"temperature": 1, "seed": 1, "logit_bias": {END: -100}}
     found = server.complete("The", max_tokens=60, extra_body=usual | settings).choices[0].text
     assert found == tiny.lm.generate("The", 60, **usual | settings)
     assert found != tiny.lm.generate("The", 60, **usual)

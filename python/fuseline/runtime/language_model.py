@@ -1,22 +1,23 @@
 """The object that `fuseline.llm.compile` and `fuseline.llm.load` return."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from fuseline.errors import FuselineError
 from fuseline.runtime.loading import Loaded
+from fuseline.runtime.scheduler import Reply
 from fuseline.runtime.text.detokenizer import Detokenizer
 from fuseline.runtime.token_model import TokenModel
 
 if TYPE_CHECKING:
-    from fuseline.runtime.scheduler import Reply
     from fuseline.runtime.text.codec import Codec
     from fuseline.runtime.text.grammar import Matcher
 
 DEFAULT_LENGTH = 4096
 Messages = Sequence[Mapping[str, Any]]
+Pieces = Generator[str, None, None]
 _FOR_TEXT = "stop", "json_schema", "regex"
 
 
@@ -41,7 +42,7 @@ class LanguageModel(TokenModel):
 
     def stream(
         self, input_ids: Any = None, max_new_tokens: int | None = None, **settings: Any
-    ) -> Iterator[Any]:
+    ) -> Generator[Any, None, None]:
         """Like `generate`, as the reply comes: whole characters for a text, or else tokens."""
         if isinstance(input_ids, str):
             ids = self._codec.tokenizer.encode(input_ids)
@@ -55,7 +56,7 @@ class LanguageModel(TokenModel):
     def chat(self, messages: Messages, stream: Literal[False] = False, **settings: Any) -> str: ...
 
     @overload
-    def chat(self, messages: Messages, stream: Literal[True], **settings: Any) -> Iterator[str]: ...
+    def chat(self, messages: Messages, stream: Literal[True], **settings: Any) -> Pieces: ...
 
     def chat(
         self,
@@ -65,7 +66,7 @@ class LanguageModel(TokenModel):
         max_new_tokens: int | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **settings: Any,
-    ) -> str | Iterator[str]:
+    ) -> str | Pieces:
         """The assistant's next message.
 
         Args:
@@ -111,7 +112,7 @@ class LanguageModel(TokenModel):
         json_schema: Mapping[str, Any] | None = None,
         regex: str | None = None,
         **settings: Any,
-    ) -> Iterator[str]:
+    ) -> Pieces:
         codec = self._codec
         matcher = self._matcher(json_schema, regex)
         if matcher and (stop or settings.keys() & {"eos_token_id", "constraint"}):
@@ -139,7 +140,7 @@ class LanguageModel(TokenModel):
         return self._codec.grammars.matcher(f"start: {rule}")
 
 
-def _read(reply: "Reply", detokenizer: Detokenizer, matcher: "Matcher | None") -> Iterator[str]:
+def _read(reply: Reply, detokenizer: Detokenizer, matcher: "Matcher | None") -> Pieces:
     seen: list[int] = []
 
     def tokens() -> Iterator[int]:
