@@ -14,10 +14,20 @@ from tests.serve.servers import NAME, Server, wait_until
 from tests.serve.test_guards import LONG
 from tests.serve.test_protocol import COMPLETIONS, HI
 
+pytestmark = pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")  # Ray's own
+
 
 @pytest.fixture
 def port(monkeypatch):
     """Of the router of a Ray that talks to nothing but loopback."""
+
+    def keep_replicas_on_loopback():
+        """Ray has no setting for the address of their gRPC port, which is every one."""
+        from ray.serve._private import replica
+
+        assert replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, _: server.add_insecure_port("127.0.0.1:0")
+
     with tempfile.TemporaryDirectory() as home, socket.socket() as probe:
         # Without this file, Ray asks the clouds' metadata addresses, even with statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
@@ -40,6 +50,7 @@ def port(monkeypatch):
             resources={"TPU": 0},  # whose kind it would ask a metadata address for
             object_store_memory=100 << 20,
             include_dashboard=False,
+            runtime_env={"worker_process_setup_hook": keep_replicas_on_loopback},
             _node_ip_address="127.0.0.1",
             _temp_dir=home,
         )

@@ -99,6 +99,5 @@ def test_soak(tiny):
         print(f"{dict(counts)}; MiB: {[round(x / 2**20, 1) for x in memory]}; files: {files}")
         assert memory[-1] - memory[0] < MOST_GROWTH and files[-1] <= files[0] + CLIENTS
         assert server.metric("fuseline_requests_total", status="500") == 0
-        with server.send(COMPLETIONS, LONG | {"n": SLOTS + WAITING}):
-            wait_until(lambda: server.metric("fuseline_running") == SLOTS)
+        assert len(server.complete(**LONG, n=SLOTS + WAITING).choices) == SLOTS + WAITING
     assert "Traceback" not in server.log
