@@ -93,7 +93,7 @@ def same(make, *args, **given):
         ({"begin_suppress_tokens": [*range(200)], "eos_token_id": None}, []),
         ({"do_sample": True, "top_k": 1, "temperature": 3.0, "num_return_sequences": 2}, []),
         ({"do_sample": True, "top_p": 1e-6}, []),
-        ({"do_sample": True, "min_p": 1.0, "top_k": 0}, ["MinPLogitsWarper"]),
+        ({"do_sample": True, "min_p": 1.0, "top_k": 0}, []),
         ({"no_repeat_ngram_size": 1}, []),
         (
             {"sequence_bias": [[[9], 9.0]], "repetition_penalty": 3.0},

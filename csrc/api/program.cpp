@@ -61,7 +61,10 @@ const Method& api::method_at(const Plan& plan, size_t index) {
 fuseline_program::fuseline_program(Bundle bundle, const char* device,
                                    std::span<const fuseline_fallback> given)
     : program(place(std::move(bundle), device)), fallbacks(program->plan(), given) {
-  if (program->plan().generation) return;
+  if (program->plan().generation) {
+    vocabulary = Vocabulary::read(program->header());
+    return;
+  }
   states = export_ports(program->plan().state_ports);
   for (const Method& method : program->plan().methods) {
     const fuseline_port* inputs = ports.emplace_back(export_ports(method.inputs)).data();
@@ -121,6 +124,25 @@ const fuseline_counted_axis* fuseline_counted_axes(const fuseline_program* progr
   const bool exists = program && method < program->counted.size();
   if (count) *count = exists ? program->counted[method].size() : 0;
   return exists ? program->counted[method].data() : nullptr;
+}
+
+const char* fuseline_tokenizer(const fuseline_program* program, size_t* size) {
+  const bool exists = program && program->vocabulary;
+  if (size) *size = exists ? program->vocabulary->tokenizer().size() : 0;
+  return exists ? program->vocabulary->tokenizer().c_str() : nullptr;
+}
+
+const char* fuseline_token_bytes(const fuseline_program* program, int64_t token, size_t* size) {
+  std::string_view bytes;
+  if (program && program->vocabulary && token >= 0) {
+    if (static_cast<size_t>(token) < program->vocabulary->size()) {
+      bytes = program->vocabulary->bytes_of(token);
+    } else if (token < program->program->plan().generation->vocabulary) {
+      bytes = "";
+    }
+  }
+  if (size) *size = bytes.size();
+  return bytes.data();
 }
 
 fuseline_status fuseline_output_shape(const fuseline_program* program, size_t method,

@@ -2,6 +2,7 @@
 
 #include "api/fallbacks.h"
 #include "core/program.h"
+#include "core/vocabulary.h"
 
 struct fuseline_program {
   fuseline_program(fuseline::Bundle bundle, const char* device,
@@ -10,6 +11,7 @@ struct fuseline_program {
   std::shared_ptr<const fuseline::Program> program;
   fuseline::api::Fallbacks fallbacks;
   // What the interface lends.
+  std::optional<fuseline::Vocabulary> vocabulary;
   std::vector<std::vector<fuseline_counted_axis>> counted;
   std::vector<std::vector<fuseline_port>> ports;
   std::vector<fuseline_method> methods;

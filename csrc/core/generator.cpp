@@ -353,7 +353,8 @@ bool Generator::arrived(const Choice& choice) const {
 }
 
 void Generator::await(const Choice& choice, const Poll& poll) const {
-  const auto patience = std::chrono::steady_clock::now() + kSpinTime;
+  const auto patience =
+      std::chrono::steady_clock::now() + (model_.asynchronous() ? kSpinTime : 0ms);
   while (!arrived(choice)) {
     if (std::chrono::steady_clock::now() < patience) continue;
     if (model_.session().idle() && !arrived(choice)) {

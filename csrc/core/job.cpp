@@ -57,7 +57,8 @@ Job::Job(const LanguageModel& model, Prompts prompts, GenerationOptions given)
     if (language_position) sequence.tokens.resize(*language_position);
   }
   if (rows() > 1 && (options.is_single || options.logprobs || options.constraint)) {
-    fail<BadInput>("The inputs must have a batch of one, not ", rows(), ".\nSubmit each by itself.");
+    fail<BadInput>("The inputs must have a batch of one, not ", rows(),
+                   ".\nSubmit each by itself.");
   }
   if (searches()) check_search(*this);
   processing = plan_processing(limits, config, texts, options);
@@ -128,10 +129,12 @@ void Job::deliver(std::vector<Token> tokens) {
     }
   }
   if (options.constraint) {
-    if (!allows(mask, tokens[0].id)) {
+    const int64_t id = tokens[0].id;
+    if (!allows(mask, id) ||
+        (processing && !processing->allows(0, delivered, processing->marks[id]))) {
       fail("The constraint and the other settings leave no choice for new token ", delivered, ".");
     }
-    options.constraint->accept(tokens[0].id);
+    options.constraint->accept(id);
   }
   for (int64_t row = 0; row < rows(); ++row) {
     if (is_live[row]) {

@@ -18,6 +18,10 @@ class Json::Parser {
     return json;
   }
 
+  static std::string unquoted(std::string_view text) { return Parser(text.substr(1)).string(); }
+
+  static constexpr size_t kLongString = 1 << 12;
+
  private:
   // Keeps the recursion within any thread's stack.
   static constexpr int kMaxDepth = 128;
@@ -53,7 +57,11 @@ class Json::Parser {
     Json json;
     if (accept("\"")) {
       json.kind_ = Kind::String;
-      json.string_ = string();
+      if (const size_t end = closing_quote(); end - at_ > kLongString) {
+        at_ = end + 1;
+      } else {
+        json.string_ = string();
+      }
     } else if (accept("{")) {
       json.kind_ = Kind::Object;
       json.items_ = sequence("}", [&] { return member(depth + 1); });
@@ -100,7 +108,14 @@ class Json::Parser {
     return json;
   }
 
-  // Reads from just after the opening quote.
+  // Both read from just after the opening quote.
+  size_t closing_quote() const {
+    for (size_t end = text_.find('"', at_); end != text_.npos; end = text_.find('"', end + 1)) {
+      if ((end - text_.find_last_not_of('\\', end - 1)) % 2 == 1) return end;
+    }
+    return at_;
+  }
+
   std::string string() {
     constexpr std::string_view kEscapes = "\"\\/bfnrt", kMeanings = "\"\\/\b\f\n\r\t";
     std::string result;
@@ -177,6 +192,7 @@ double Json::number() const {
 
 const std::string& Json::string() const {
   expect(Kind::String, "a string");
+  if (string_.empty() && text_.size() > Parser::kLongString) string_ = Parser::unquoted(text_);
   return string_;
 }
 

@@ -42,7 +42,8 @@ class Json {
   int64_t integer_ = 0;
   std::string_view text_;
   std::string key_;  // Of a member of an object.
-  std::string string_;
+  // A long one, such as a tokenizer, is unescaped only when it is asked for.
+  mutable std::string string_;
   std::vector<Json> items_;
 };
 

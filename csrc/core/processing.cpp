@@ -56,7 +56,22 @@ constexpr float kRuledOut = -std::numeric_limits<float>::infinity();
 // Padding need not be one, and embeddings are none.
 bool is_token(int64_t id, size_t vocabulary) { return static_cast<size_t>(id) < vocabulary; }
 
+// The mark that a token must have, if there is one, and those that it must not.
+std::pair<int, int> rules_at(const Processing::Schedule& schedule, int64_t step) {
+  using enum Processing::Mark;
+  const int forced = step == schedule.forced_last_step    ? kForcedLast
+                     : step == schedule.forced_first_step ? kForcedFirst
+                                                          : 0;
+  return {forced, kSuppressed | (step == schedule.begin_step ? kSuppressedAtBegin : 0) |
+                      (step < schedule.earliest_end_step && !forced ? kEnd : 0)};
+}
+
 }  // namespace
+
+bool Processing::allows(size_t row, int64_t step, uint8_t mark) const {
+  const auto [forced, banned] = rules_at(schedules[row], step);
+  return (mark & forced) == forced && (mark & banned) == 0;
+}
 
 void Processing::apply(size_t row, std::span<const int64_t> reply, std::span<float> scores) const {
   const auto first = marks.begin() + static_cast<ptrdiff_t>(row * scores.size());
@@ -67,13 +82,7 @@ void Processing::apply(size_t row, std::span<const int64_t> reply, std::span<flo
     own[id] |= kSeen;
     ++times[id];
   }
-  const Schedule& schedule = schedules[row];
-  const int64_t step = std::ssize(reply);
-  const int forced = step == schedule.forced_last_step    ? kForcedLast
-                     : step == schedule.forced_first_step ? kForcedFirst
-                                                          : 0;
-  const int banned = kSuppressed | (step == schedule.begin_step ? kSuppressedAtBegin : 0) |
-                     (step < schedule.earliest_end_step && !forced ? kEnd : 0);
+  const auto [forced, banned] = rules_at(schedules[row], std::ssize(reply));
   for (size_t token = 0; token < scores.size(); ++token) {
     float& x = scores[token];
     if (!bias.empty()) x += bias[token];

@@ -27,6 +27,8 @@ struct Processing {
   std::vector<Schedule> schedules;  // [rows]
 
   bool counts() const { return presence_penalty != 0 || frequency_penalty != 0; }
+  // Whether the marks let a row's token be chosen at that step.
+  bool allows(size_t row, int64_t step, uint8_t mark) const;
   // What the method does, on the host: to the scores that follow a reply to that row's prompt.
   void apply(size_t row, std::span<const int64_t> reply, std::span<float> scores) const;
 };

@@ -1,7 +1,7 @@
 // Continues a text: generate MODEL.fuse VOCABULARY.txt PROMPT
 //
-// A .fuse file holds no tokenizer. This one takes the longest piece that matches, from a file with
-// a line for each token id, where \n stands for a new line. A real host brings the model's own.
+// Its tokenizer takes the longest piece that matches, from a file with a line for each token id,
+// where \n stands for a new line. A real host gives `program.tokenizer()` to a library.
 #include <fstream>
 #include <fuseline/fuseline.hpp>
 #include <iostream>

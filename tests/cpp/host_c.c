@@ -9,6 +9,9 @@ _Static_assert(sizeof(fuseline_port) == 40 && offsetof(fuseline_port, min_shape)
 _Static_assert(sizeof(fuseline_method) == 40 && offsetof(fuseline_method, outputs) == 24, "");
 _Static_assert(sizeof(fuseline_fallback_call) == 64 && sizeof(fuseline_fallback) == 24, "");
 _Static_assert(sizeof(fuseline_sampling) == 24 && offsetof(fuseline_sampling, top_k) == 8, "");
+_Static_assert(sizeof(fuseline_request) == 88 && offsetof(fuseline_request, logprobs) == 72, "");
+_Static_assert(sizeof(fuseline_token) == 256 && offsetof(fuseline_token, top_ids) == 16, "");
+_Static_assert(sizeof(fuseline_constraint) == 24 && sizeof(fuseline_progress) == 24, "");
 
 #define CHECK(holds) \
   if (!(holds)) return printf("line %d: %s\n", __LINE__, fuseline_last_error()), 1
@@ -39,6 +42,20 @@ int main(void) {
   FAILS(BAD_ARGUMENT, "'session' is NULL", fuseline_get_state(NULL, NULL, 0, NULL));
   FAILS(BAD_ARGUMENT, "'session' is NULL", fuseline_set_state(NULL, NULL, 0, NULL));
   CHECK(!fuseline_states(NULL, NULL));
+  CHECK(!fuseline_tokenizer(NULL, NULL) && !fuseline_token_bytes(NULL, 0, NULL));
+  const fuseline_request request = {0};
+  fuseline_reply* reply = (fuseline_reply*)path;
+  fuseline_token token;
+  size_t count = 1;
+  FAILS(BAD_ARGUMENT, "'session' is NULL", fuseline_submit(NULL, &request, &reply));
+  FAILS(BAD_ARGUMENT, "'reply' is NULL", fuseline_reply_read(reply, 1, &token, 1, &count));
+  CHECK(!reply && count == 0);
+  FAILS(BAD_ARGUMENT, "'reply' is NULL", fuseline_reply_progress(NULL, NULL));
+  FAILS(BAD_ARGUMENT, "is NULL", fuseline_reply_descriptor(NULL, NULL));
+  FAILS(BAD_ARGUMENT, "'session' is NULL", fuseline_get_occupancy(NULL, NULL));
+  FAILS(BAD_ARGUMENT, "'session' is NULL", fuseline_set_max_waiting(NULL, 1));
+  fuseline_reply_cancel(NULL);
+  fuseline_reply_free(NULL);
   fuseline_interrupt(NULL);
   fuseline_program_free(NULL);
   fuseline_session_free(NULL);

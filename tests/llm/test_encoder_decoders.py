@@ -21,6 +21,7 @@ from tests.llm.families import (
     text,
 )
 from tests.llm.from_c import from_c
+from tests.llm.together import assert_as_alone
 
 LAYERS = {
     f"{side}_{name}": size
@@ -89,6 +90,18 @@ def test_another_source_is_never_taken_for_the_last(name, device):
     for source in (text(9), text(9, 2), text(9)[:, :1], text(48), text(9)):
         assert_close(lm.logits(source, **whole), model(source, **whole).logits)
         assert_same_tokens(lm, model, 12, input_ids=source, num_beams=1, **start)
+
+
+@grouped(["t5", "bart", "whisper"], ("cpu", "cuda"))
+def test_requests_that_share_steps(name, device):
+    _, lm = served(name, device)
+    if name == "whisper":
+        given = [{"input_features": sounds(n)[:1]} for n in range(3)]
+        given[1] |= {"language": "fr"}
+    else:
+        given = [{"input_ids": text(length, length)} for length in (9, 30, 4)]
+    replies = assert_as_alone(lm, [x | {"max_new_tokens": 9 - n} for n, x in enumerate(given)])
+    assert len({tuple(x[:7]) for x in replies}) == len(given)
 
 
 @grouped(["t5", "bart"])

@@ -217,10 +217,18 @@ def test_do_sample():
 
 
 def test_a_filter_that_is_not_implemented_matters_only_to_do_sample():
-    _, lm = checkpoint(min_p=0.1)
-    with pytest.raises(FuselineError, match=r"min_p to 0\.1"):
+    _, lm = checkpoint(typical_p=0.1)
+    with pytest.raises(FuselineError, match=r"typical_p to 0\.1"):
         lm.generate([5], 2, do_sample=True)
-    assert lm.generate([5], 2, do_sample=True, min_p=None)[0, -1] == 9
+    assert lm.generate([5], 2, do_sample=True, typical_p=None)[0, -1] == 9
+
+
+def test_do_sample_takes_the_checkpoints_min_p():
+    (_, lm), ids = checkpoint(min_p=1.0, temperature=9.0), tokens(1, 5)
+    greedy, sampled = [*lm.stream(ids, NEW)], {"do_sample": True, "seed": 0}
+    assert [*lm.stream(ids, NEW, **sampled)] == greedy
+    assert [token.id for token in lm.submit(ids, NEW, **sampled)] == greedy
+    assert [*lm.stream(ids, NEW, **sampled, min_p=None)] != greedy
 
 
 # A value that is on, and one beside None that is off.

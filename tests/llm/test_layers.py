@@ -18,6 +18,7 @@ from tests.llm.families import (
     grouped,
     text,
 )
+from tests.llm.together import assert_as_alone
 
 SWITCH = 24
 FACTORS = {
@@ -94,6 +95,16 @@ def test_logits_of_every_token(name, device):
     model, lm = served(name, device)
     for ids in (text(37, batch=2), text(5)):
         assert_close(lm.logits(ids), model(ids).logits)
+
+
+@grouped([*RECURRENT, "sinks and experts", "longrope"], ("cpu", "cuda"))
+def test_requests_that_share_steps(name, device):
+    """Under longrope, the second crosses the switch while the first is past it."""
+    _, lm = served(name, device)
+    sizes = (CHUNK + 9, 16), (SWITCH - 4, 9), (3, 9), (SWITCH, 4)
+    options = {"temperature": 0.5, "seed": 1, "frequency_penalty": 1.0}
+    requests = [{"input_ids": text(x, x), "max_new_tokens": n, **options} for x, n in sizes]
+    assert_as_alone(lm, requests)
 
 
 @grouped(RECURRENT, ("cpu", "cuda"))

@@ -17,6 +17,7 @@ from tests.llm.families import (
     random_model,
     text,
 )
+from tests.llm.together import assert_as_alone
 
 PICTURE, TOKENS = 255, 4
 VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
@@ -103,6 +104,18 @@ def test_a_batch_with_a_picture_across_the_end_of_a_chunk(name, device):
     assert_same_tokens(lm, model, 8, **given)
     ids = given.pop("input_ids")
     assert_close(lm._logits(ids, inputs=given), model(ids, **given).logits[:, -1])
+
+
+@grouped([*MODELS, "qwen3_vl"], ("cpu", "cuda"))
+def test_requests_that_share_steps(name, device):
+    _, lm = served(name, device)
+    if name == "qwen3_vl":
+        given = [with_grids([(2, 3)]), with_grids([(3, 1), (2, 2)]), with_grids([(1, 4)])]
+    else:
+        given = [with_pictures(name, text(CHUNK + 9), [[3, CHUNK]], seed) for seed in range(3)]
+    given.insert(2, {"input_ids": text(12)})
+    replies = assert_as_alone(lm, [x | {"max_new_tokens": 8} for x in given])
+    assert len({*map(tuple, replies)}) == len(given)
 
 
 def with_grids(*rows):

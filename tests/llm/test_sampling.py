@@ -12,7 +12,7 @@ SEEDS = 400  # each draws a token for every row of a batch
 COMMON = 15  # A token expected this often is missed once in three million runs.
 
 
-def distribution(model, prompt, temperature, top_k=None, top_p=None):
+def distribution(model, prompt, temperature, top_k=None, top_p=None, min_p=None):
     """The chance of each next token, by transformers' own rules."""
     import transformers
 
@@ -22,6 +22,8 @@ def distribution(model, prompt, temperature, top_k=None, top_p=None):
         scores = transformers.TopKLogitsWarper(top_k)(prompt, scores)
     if top_p:
         scores = transformers.TopPLogitsWarper(top_p)(prompt, scores)
+    if min_p:
+        scores = transformers.MinPLogitsWarper(min_p)(prompt, scores)
     return scores.softmax(-1)[0]
 
 
@@ -34,6 +36,7 @@ def distribution(model, prompt, temperature, top_k=None, top_p=None):
         {"temperature": 2.0, "top_k": 70},
         {"temperature": 0.35, "top_p": 0.6},
         {"temperature": 0.7, "top_k": 20, "top_p": 0.5},
+        {"temperature": 0.6, "top_k": 50, "min_p": 0.3},
     ],
     ids=lambda options: "-".join(f"{name}={value}" for name, value in options.items()),
 )

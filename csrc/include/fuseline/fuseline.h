@@ -161,6 +161,15 @@ fuseline_status fuseline_output_shape(const fuseline_program* program, size_t me
                                       const fuseline_tensor* inputs, size_t input_count,
                                       size_t output, int64_t* shape);
 
+/* A language model's tokenizer, as the text of tokenizer.json, with a zero after it. NULL if the
+ * file has none. It lasts until the program is freed. */
+const char* fuseline_tokenizer(const fuseline_program* program, size_t* size);
+
+/* What a token stands for, with no zero after it. It may be a part of a UTF-8 character, and is
+ * empty for an id that only pads the vocabulary. NULL if the file has no tokenizer, or the model no
+ * such token. It lasts until the program is freed. */
+const char* fuseline_token_bytes(const fuseline_program* program, int64_t token, size_t* size);
+
 /* ---- Sessions: working memory and a copy of the state ---- */
 
 typedef struct fuseline_session fuseline_session;

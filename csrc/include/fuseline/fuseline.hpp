@@ -11,9 +11,11 @@
 #include <initializer_list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -25,6 +27,7 @@ using Tensor = fuseline_tensor;
 using Port = fuseline_port;
 using Method = fuseline_method;
 using Sampling = fuseline_sampling;
+using Token = fuseline_token;
 using FallbackCall = fuseline_fallback_call;
 // By the operator's name.
 using Fallbacks = std::map<std::string, std::function<void(const FallbackCall&)>>;
@@ -150,6 +153,21 @@ class Program {
     return shape;
   }
 
+  // The text of a language model's tokenizer.json, if the file has it.
+  std::optional<std::string_view> tokenizer() const {
+    size_t size = 0;
+    const char* text = fuseline_tokenizer(handle_.get(), &size);
+    return text ? std::optional(std::string_view(text, size)) : std::nullopt;
+  }
+
+  // It may be a part of a UTF-8 character.
+  std::string_view token_bytes(int64_t token) const {
+    size_t size = 0;
+    if (const char* bytes = fuseline_token_bytes(handle_.get(), token, &size)) return {bytes, size};
+    throw Error(FUSELINE_BAD_ARGUMENT,
+                tokenizer() ? "The model has no such token." : "The file has no tokenizer.");
+  }
+
  private:
   friend class Session;
 
@@ -167,6 +185,111 @@ class Program {
 
   std::shared_ptr<Fallbacks> fallbacks_;
   std::shared_ptr<fuseline_program> handle_;
+};
+
+// Says which tokens may come next, as fuseline_constraint does.
+class Constraint {
+ public:
+  virtual ~Constraint() = default;
+  virtual void fill(std::span<uint32_t> mask) = 0;
+  virtual void accept(int64_t /*token*/) {}
+};
+
+// As fuseline_request. What it borrows has to last only until it is submitted.
+struct Request {
+  std::span<const int64_t> prompt{};
+  int64_t max_new_tokens = 64;
+  Sampling sampling{};
+  const char* config = nullptr;
+  std::span<const fuseline_input> inputs{};
+  std::optional<int32_t> logprobs{};  // How many of the likeliest tokens come with each.
+  std::shared_ptr<Constraint> constraint{};
+};
+
+// The tokens of a request, as they come. Destroying it cancels the request.
+//
+//   Reply reply = session.submit({.prompt = ids});
+//   while (const auto token = reply.next()) show(token->id);
+class Reply {
+ public:
+  // Waits for a token, or for the end.
+  std::optional<Token> next() {
+    Token token;
+    return take(true, token) ? std::optional(token) : std::nullopt;
+  }
+  // Takes one that has arrived, and never waits.
+  std::optional<Token> try_next() {
+    Token token;
+    return take(false, token) ? std::optional(token) : std::nullopt;
+  }
+
+  // Readable while a token has arrived, and from the end on.
+  int descriptor() {
+    int found = -1;
+    detail::check(fuseline_reply_descriptor(state_->handle, &found));
+    return found;
+  }
+
+  fuseline_progress progress() {
+    fuseline_progress found{};
+    detail::check(fuseline_reply_progress(state_->handle, &found));
+    return found;
+  }
+
+  void cancel() noexcept { fuseline_reply_cancel(state_->handle); }
+
+ private:
+  friend class Session;
+
+  struct State {
+    ~State() { fuseline_reply_free(handle); }
+
+    template <class Work>
+    static const char* guard(void* context, const Work& work) try {
+      work(*static_cast<State*>(context)->constraint);
+      return nullptr;
+    } catch (...) {
+      static_cast<State*>(context)->thrown = std::current_exception();
+      return "it threw an exception";
+    }
+
+    fuseline_reply* handle = nullptr;
+    std::shared_ptr<Constraint> constraint;
+    std::exception_ptr thrown;
+  };
+
+  Reply(fuseline_session* session, const Request& request) : state_(std::make_unique<State>()) {
+    state_->constraint = request.constraint;
+    const fuseline_constraint constraint{
+        [](void* context, uint32_t* mask, size_t words) {
+          return State::guard(context, [&](Constraint& own) { own.fill({mask, words}); });
+        },
+        [](void* context, int64_t token) {
+          return State::guard(context, [&](Constraint& own) { own.accept(token); });
+        },
+        state_.get()};
+    const fuseline_request plain{request.prompt.data(),
+                                 request.prompt.size(),
+                                 request.max_new_tokens,
+                                 request.sampling,
+                                 request.config,
+                                 request.inputs.data(),
+                                 request.inputs.size(),
+                                 request.logprobs.has_value(),
+                                 request.logprobs.value_or(0),
+                                 request.constraint ? &constraint : nullptr};
+    detail::check(fuseline_submit(session, &plain, &state_->handle));
+  }
+
+  bool take(bool waits, Token& token) {
+    size_t count = 0;
+    const fuseline_status status = fuseline_reply_read(state_->handle, waits, &token, 1, &count);
+    if (status == FUSELINE_FAILED && state_->thrown) std::rethrow_exception(state_->thrown);
+    detail::check(status);
+    return count > 0;
+  }
+
+  std::unique_ptr<State> state_;
 };
 
 // Working memory and a copy of the state. It keeps its program alive, and can only be moved.
@@ -233,6 +356,19 @@ class Session {
                                          prompt.size(), max_new_tokens, &sampling, config, call,
                                          &stops));
     if (thrown) std::rethrow_exception(thrown);
+  }
+
+  // Returns at once. The request shares the session's steps with any others.
+  [[nodiscard]] Reply submit(const Request& request) { return {handle_.get(), request}; }
+
+  fuseline_occupancy occupancy() {
+    fuseline_occupancy found{};
+    detail::check(fuseline_get_occupancy(handle_.get(), &found));
+    return found;
+  }
+
+  void set_max_waiting(int64_t count) {
+    detail::check(fuseline_set_max_waiting(handle_.get(), count));
   }
 
  private:

@@ -7,6 +7,7 @@ settings, the default lengths and the checks.
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -154,8 +155,10 @@ class Generating(GenerationMixin):
             return GenerationMixin.generate(self, *args, **kwargs)
         try:
             call, streamer = _prepared(self, args, kwargs)
-            with accelerator.language_model(call.need) as lm:
-                steps = _or_unsupported(call.start, lm)
+            with (
+                accelerator.language_model(call.need) as lm,
+                closing(_or_unsupported(call.start, lm)) as steps,
+            ):
                 return call.finish(steps, streamer)
         except UnsupportedCallError as error:
             cause = str(error)

@@ -18,6 +18,7 @@ _RANKS: dict[type, int] = {
     hf.SuppressTokensAtBeginLogitsProcessor: 4,
 }
 _WARPERS = {
+    "min_p": hf.MinPLogitsWarper,
     "top_p": hf.TopPLogitsWarper,
     "top_k": hf.TopKLogitsWarper,
     "temperature": hf.TemperatureLogitsWarper,

@@ -172,7 +172,7 @@ class TokenModel:
             presence_penalty: From -2 to 2. It is taken from the logit of each token in the reply.
             frequency_penalty: The same, for each time that the reply has the token.
             logit_bias: What is added to the logits of these ids, from -100 to 100.
-            logprobs: Gives each token its log-probability, and up to 20 of the likeliest with theirs.
+            logprobs: Gives each token its log-probability, and those of so many of the likeliest.
             constraint: Says which tokens may come next.
 
         Raises:

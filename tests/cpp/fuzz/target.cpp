@@ -113,7 +113,7 @@ void call(Session& session, const Method& method, int64_t Symbol::* bound) {
 void generate(const std::shared_ptr<Session>& session) {
   const std::vector<Method>& methods = session->program().plan().methods;
   Generator generator(session);
-  const Generation& limits = generator.limits();
+  const Generation& limits = generator.model().limits();
   GenerationOptions options{.max_new_tokens = 2};
   std::vector<Memory> memory;
   for (const Method& method : methods) {
@@ -127,9 +127,10 @@ void generate(const std::shared_ptr<Session>& session) {
   }
   Texts prompts{{0, 0, 0}};
   if (limits.pictures) prompts[0][1] = limits.pictures->token;
-  if (limits.source) prompts = generator.decoder_prompts(options.inputs, options.config);
-  generator.logits(prompts, options.inputs);
-  generator.start(prompts, options);
+  if (limits.source) prompts.clear();
+  generator.logits(prompts, options.inputs, [] {});
+  generator.add(std::make_shared<Job>(generator.model(), prompts, options));
+  generator.advance([] {});
 }
 
 void load(std::string_view file) try {

@@ -1,0 +1,55 @@
+"""Requests that are certain to meet in the scheduler, whatever the threads do."""
+
+import threading
+from contextlib import contextmanager
+
+
+class Gate:
+    """A constraint that allows all, and holds the scheduler up at one token."""
+
+    def __init__(self, at=0):
+        self.reached, self.opened, self._left = threading.Event(), threading.Event(), at
+
+    def __call__(self, _ids, scores):
+        """As a logits processor, which files of every version take."""
+        self.reached.set()
+        self.opened.wait()
+        return scores
+
+    def fill(self, mask):
+        if not self._left:
+            self(None, None)
+        mask[:] = 0xFFFFFFFF
+
+    def accept(self, token):
+        self._left -= 1
+
+
+@contextmanager
+def held(lm, **request):
+    """What is submitted meanwhile joins in the same turn, and finds every slot free."""
+    gate = Gate()
+    holder = lm.submit(**request | {"max_new_tokens": 1, "logits_processor": gate})
+    gate.reached.wait()
+    holder.cancel()
+    try:
+        yield
+    finally:
+        gate.opened.set()
+
+
+def ids_of(reply):
+    return [token.id for token in reply]
+
+
+def assert_as_alone(lm, requests):
+    """Each is the keywords of a call. Returns their tokens."""
+    expected = []
+    for request in requests:
+        lm.reset()
+        expected.append([*lm.stream(**request)])
+    with held(lm, **requests[0]):
+        lm.reset()
+        replies = [lm.submit(**request) for request in requests]
+    assert [ids_of(reply) for reply in replies] == expected
+    return expected
