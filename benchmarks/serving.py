@@ -167,6 +167,7 @@ def measure(model: Any, device: str, sizes: Sizes) -> dict[str, float]:
     """Medians of the rounds after a first one, but for the longest wait, which is their worst."""
     tokenizer = made_up_tokenizer(model.config.vocab_size)
     model.generation_config.eos_token_id = tokenizer.eos_token_id
+    model.get_output_embeddings().weight.detach()[tokenizer.eos_token_id] = 0  # so none ends early
     length = sizes.long_prompt + sizes.tokens
     lm = fuseline.llm.compile(model, length, sizes.clients, device, tokenizer=tokenizer)
     direct = generate_ms(lm, tokenizer.encode(prompt(0)), sizes)

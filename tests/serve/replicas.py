@@ -10,11 +10,17 @@ import openai
 import psutil
 import pytest
 
+from tests.harness import run_python
 from tests.serve.servers import NAME, Server, wait_until
 from tests.serve.test_guards import LONG
 from tests.serve.test_protocol import COMPLETIONS, HI
 
 pytestmark = pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")  # Ray's own
+BUILD = """
+import ray, sys
+from fuseline.serve.deployment import application
+print(application({"model": sys.argv[1]})._bound_deployment.num_replicas, ray.is_initialized())
+"""
 
 
 @pytest.fixture
@@ -74,9 +80,14 @@ def is_replica(process):
 
 
 def test_the_service_outlives_a_replica(tiny, port):
+    import ray
     from ray import serve
 
     from fuseline.serve.deployment import application
+
+    # As `serve run` builds it: from a process that has not connected.
+    address = ray.get_runtime_context().gcs_address
+    assert run_python("-c", BUILD, tiny.file, RAY_ADDRESS=address).split()[-2:] == ["1", "False"]
 
     serve.run(application({"model": str(tiny.file), "name": NAME, "replicas": "2"}))
     server, due = Server(port, "secret"), tiny.text(HI, 12)

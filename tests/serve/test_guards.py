@@ -79,9 +79,17 @@ def test_a_web_page_cannot_call(server, headers):
 def test_the_size_of_a_body(server, monkeypatch):
     with server.send(CHAT, b"", limits.BODY_BYTES + 1) as unsent:
         assert unsent.recv(12) == b"HTTP/1.1 413"
+    with pytest.raises(openai.APIStatusError, match="over 32 MiB"):
+        server.complete("a" * limits.BODY_BYTES)
     monkeypatch.setattr(limits, "BODY_BYTES", 100)
     assert server.http.post(CHAT, content=iter([b" " * 60] * 2)).status_code == 413
     assert server.http.post(CHAT, content=iter([b" " * 50] * 2)).status_code == 400
+
+
+def test_the_size_of_the_headers(server):
+    with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as endless:
+        endless.sendall(b"GET /health HTTP/1.1\r\nX: ".ljust(limits.HEADER_BYTES + 1, b"a"))
+        assert endless.recv(12) == b"HTTP/1.1 400"
 
 
 class Gate:

@@ -27,8 +27,9 @@ CITY |= {"type": "object", "additionalProperties": False}
 
 def test_text_is_transformers(tiny):
     due = [tiny.text(x, 40) for x in PROMPTS]
-    assert all(due) and tiny.lm.generate([*PROMPTS], 40) == due
+    assert all(due) and tiny.lm.generate([*PROMPTS] * 140, 40) == due * 140
     assert tiny.lm.generate(PROMPTS[0], max_new_tokens=40) == due[0]
+    assert tiny.lm.decode(tiny.lm.generate([5, 6], 30)[0, 2:]) == tiny.text([5, 6], 30)
     pieces = [*tiny.lm.stream(PROMPTS[1], 40)]
     assert len(pieces) > 9 and "".join(pieces) == due[1]
     for settings in ({"repetition_penalty": 1.5}, {"no_repeat_ngram_size": 1}):
@@ -78,6 +79,7 @@ def test_schemas_and_patterns(tiny):
         ("a", {"regex": "("}, "cannot be enforced"),
         ("a", {"regex": "a", "json_schema": {}}, "not both"),
         ("a", {"regex": "a", "stop": "b"}, "takes no stop"),
+        (["a", "b"], {}, "one text"),
         ([5, 6], {"stop": "b"}, "for a prompt that is text"),
     ],
 )
@@ -128,11 +130,14 @@ def command(*arguments, typed=None):
     return CliRunner().invoke(app, [*map(str, arguments), "--device", "cpu"], typed, None, False)
 
 
-def test_the_commands(tiny):
-    for model in (tiny.file, tiny.folder):
-        result = command("generate", model, "--prompt", "Hi", "--max-new-tokens", 9, "--json")
-        assert json.loads(result.stdout)["text"] == tiny.text(user("Hi"), 9)
+@pytest.mark.parametrize("kind", ["file", pytest.param("folder", marks=pytest.mark.exhaustive)])
+def test_the_generate_command(tiny, kind):
+    model = getattr(tiny, kind)
+    result = command("generate", model, "--prompt", "Hi", "--max-new-tokens", 9, "--json")
+    assert json.loads(result.stdout)["text"] == tiny.text(user("Hi"), 9)
 
+
+def test_the_chat_command(tiny):
     system = [{"role": "system", "content": "Be brief."}]
     first = tiny.text(asked := [*system, *user("Hi")], 9)
     second = tiny.text([*asked, {"role": "assistant", "content": first}, *user("And?")], 9)

@@ -1,11 +1,13 @@
 """The object that `fuseline.llm.compile` and `fuseline.llm.load` return."""
 
 import os
+from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from fuseline.errors import FuselineError
+from fuseline.runtime.batch import Batch
 from fuseline.runtime.loading import Loaded
 from fuseline.runtime.scheduler import Reply
 from fuseline.runtime.text.detokenizer import Detokenizer
@@ -35,8 +37,12 @@ class LanguageModel(TokenModel):
         if isinstance(input_ids, str):
             return "".join(self.stream(input_ids, max_new_tokens, **settings))
         if _are_texts(input_ids):
-            streams = [self.stream(x, max_new_tokens, **settings) for x in input_ids]
-            return [*map("".join, streams)]
+            texts, streams = [], deque[Iterator[str]]()
+            for prompt in input_ids:
+                if len(streams) == self.load.slots:
+                    texts.append("".join(streams.popleft()))
+                streams.append(self.stream(prompt, max_new_tokens, **settings))
+            return [*texts, *map("".join, streams)]
         _refuse_text_settings(settings)
         return super().generate(input_ids, max_new_tokens, **settings)
 
@@ -90,6 +96,14 @@ class LanguageModel(TokenModel):
         ids = codec.tokenizer.encode_chat(rendered)
         pieces = self._pieces(ids, max_new_tokens, is_chat=True, **settings)
         return pieces if stream else "".join(pieces)
+
+    def decode(self, ids: Any) -> str:
+        """The text of one row of token ids, without special tokens."""
+        tokenizer, rows = self._codec.tokenizer, Batch(ids, None).prompts
+        if len(rows) != 1 or not all(0 <= x < len(tokenizer.bytes) for x in rows[0]):
+            raise FuselineError(f"decode takes one row of ids below {len(tokenizer.bytes)}.")
+        detokenizer = Detokenizer(tokenizer.bytes, strips_space=tokenizer.strips_space)
+        return "".join(detokenizer.stream(rows[0]))
 
     @cached_property
     def _codec(self) -> "Codec":

@@ -73,6 +73,7 @@ def _sampling(request: GenerationRequest, generation: Json) -> dict[str, Any]:
     if settings["top_p"] == 0:  # which leaves the likeliest token alone
         settings |= {"temperature": 0.0, "top_p": 1.0}
     return settings | {
+        "num_beams": None,  # A search neither samples nor streams.
         "presence_penalty": request.presence_penalty,
         "frequency_penalty": request.frequency_penalty,
         "logit_bias": {int(token): x for token, x in request.logit_bias.items()} or None,

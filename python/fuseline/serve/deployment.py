@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import fields
 from typing import Any
 
@@ -39,11 +40,11 @@ def application(args: Mapping[str, Any]) -> Any:
     """
     given = _typed(args)
     replicas, options = given.pop("replicas", None), Options(**given)
-    gpus = int(ray.cluster_resources().get("GPU", 0))
+    gpus, nodes = _cluster()
     on_gpus = options.device == "cuda" or (options.device == "auto" and gpus > 0)
     if options.device.startswith("cuda:"):
         raise FuselineError("Ray gives each replica its GPU. Pass device=cuda.")
-    devices = gpus if on_gpus else sum(x["Alive"] for x in ray.nodes())
+    devices = gpus if on_gpus else nodes
     if not (replicas or devices):
         raise FuselineError("The cluster has no GPU yet. Pass replicas, for Ray to wait for them.")
     deployment = serve.deployment(
@@ -57,6 +58,16 @@ def application(args: Mapping[str, Any]) -> Any:
         logging_config={"enable_access_log": False},
     )
     return deployment.bind(options, os.environ.get("FUSELINE_API_KEY") or None)
+
+
+def _cluster() -> tuple[int, int]:
+    """Its GPUs and its nodes. `serve run` builds an application before it connects."""
+    try:
+        connection = nullcontext() if ray.is_initialized() else ray.init("auto")
+    except ConnectionError:
+        raise FuselineError("No Ray cluster runs. Start one with `ray start --head`.") from None
+    with connection:
+        return int(ray.cluster_resources().get("GPU", 0)), sum(x["Alive"] for x in ray.nodes())
 
 
 def _typed(args: Mapping[str, Any]) -> dict[str, Any]:

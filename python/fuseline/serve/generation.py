@@ -29,7 +29,9 @@ class GenerationService(Service):
             chat = Chat(lm, self.metrics)
             self.endpoints["/v1/chat/completions"] = self._endpoint(ChatRequest, chat.answer)
         lm._codec.prepare_grammars()
-        lm.generate("Hello", 2)  # A checkpoint that no request could use fails here.
+        lm.generate(
+            "Hello", 1, num_beams=None
+        )  # A checkpoint that no request could use fails here.
 
     def _endpoint(self, kind: type[R], answer: Callable[[R], Response]) -> Endpoint:
         def prepare(body: bytes) -> Response:

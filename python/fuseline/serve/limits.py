@@ -1,6 +1,7 @@
 """What a request may ask for. docs/serving.md states each, and those of a grammar."""
 
 BODY_BYTES = 32 << 20
+HEADER_BYTES = 64 << 10
 MESSAGES = 4096
 CHOICES = 128  # `n` times the prompts
 STOP_STRINGS, STOP_LENGTH = 32, 1024

@@ -23,17 +23,39 @@ _IDLE_SECONDS = 75  # Longer than clients keep a connection, so that none is clo
 
 
 class _Connection(HttpToolsProtocol):
-    """Drops a client that has stopped reading. uvicorn would wait for it, even to shut down."""
+    """uvicorn alone takes headers of any size, and waits forever for a client that has stalled."""
 
     _timer: asyncio.TimerHandle | None = None
+    _head_bytes: int | None = 0  # while headers are due
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         transport.set_write_buffer_limits(0)
-        # uvicorn starts this only after a first request.
-        self.timeout_keep_alive_task = self.loop.call_later(
-            self.timeout_keep_alive, self.timeout_keep_alive_handler
-        )
+        self._await_headers()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_bytes is None or self.transport.is_closing():
+            return
+        self._head_bytes += len(data)
+        if self._head_bytes > limits.HEADER_BYTES:
+            self.send_400_response(f"The headers are over {limits.HEADER_BYTES >> 10} KiB.")
+        else:
+            self._await_headers()
+
+    def on_message_begin(self) -> None:
+        self._head_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def _await_headers(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.timeout_keep_alive_task = self.loop.call_later(
+                self.timeout_keep_alive, self.timeout_keep_alive_handler
+            )
 
     def pause_writing(self) -> None:
         super().pause_writing()

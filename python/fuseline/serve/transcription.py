@@ -13,7 +13,6 @@ from fuseline.errors import FuselineError
 from fuseline.format.flat import Json
 from fuseline.llm.processor import stored_processor
 from fuseline.runtime.language_model import LanguageModel
-from fuseline.runtime.text.detokenizer import Detokenizer
 from fuseline.serve import limits
 from fuseline.serve.errors import ApiError, json_response
 from fuseline.serve.protocol import TranscriptionRequest
@@ -58,14 +57,13 @@ class SavedRecognizer:
             )
         features = self._features(sound.at(rate), sampling_rate=rate)["input_features"]
         settings: dict[str, Any] = {"language": language.lower()} if language else {}
-        codec = self._lm._codec
         tokens = self._lm.generate(
             input_features=np.asarray(features),
-            max_new_tokens=codec.room_after(0),
+            max_new_tokens=self._lm._codec.room_after(0),
             num_beams=beams,
             **settings,
         )
-        return {"text": "".join(Detokenizer(codec.tokenizer.bytes).stream(tokens[0])).strip()}
+        return {"text": self._lm.decode(tokens).strip()}
 
 
 class TranscriptionService(Service):
