@@ -109,7 +109,7 @@ class LanguageModel(TokenModel):
     def _codec(self) -> "Codec":
         if self._loaded.text is None:
             raise FuselineError(
-                "The model has no tokenizer, so it takes only token ids.\n"
+                "The model has no tokenizer, so it takes only input_ids, and got a str.\n"
                 "Compile it with tokenizer=."
             )
         from fuseline.runtime.text.codec import Codec
