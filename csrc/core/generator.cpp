@@ -14,8 +14,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Enough to cover a hiccup of the host. Each is wasted when an end token comes.
-constexpr int64_t kStepsAhead = 3;
+// Enough to cover a hiccup of the host. Each is wasted when an end token comes, and a job that
+// joins waits for all. Among several jobs, one joins often, and no reader holds the loop up.
+constexpr int64_t kStepsAhead = 3, kSharedStepsAhead = 1;
 // In the log and in a report, what the device has yet to write.
 constexpr int32_t kPending = std::numeric_limits<int32_t>::min();
 constexpr float kUnreported = 0.5;
@@ -155,7 +156,8 @@ void Generator::admit() {
 // Queues half a step, or a chunk. Returns whether more may follow before the host has a look.
 bool Generator::queue(const Poll& poll) {
   if (has_logits_) return choose();
-  if (std::ssize(choices_) > (model_.asynchronous() ? kStepsAhead : 0)) return false;
+  const int64_t ahead = running_.size() > 1 ? kSharedStepsAhead : kStepsAhead;
+  if (std::ssize(choices_) > (model_.asynchronous() ? ahead : 0)) return false;
   if (!choices_.empty() && !choices_.back().proposal.empty()) return false;
   const Batch batch = next_batch();
   const auto feeding = std::ranges::find(running_, false, &Job::is_prefilled);

@@ -31,7 +31,8 @@ std::shared_ptr<Scheduler> Scheduler::create(const std::shared_ptr<Session>& ses
   return {new Scheduler(session), destroy};
 }
 
-// Each reply has been dropped, so its thread is about to go. One of its callbacks may be the caller.
+// Each reply has been dropped, so its thread is about to go. One of its callbacks may be the
+// caller.
 void Scheduler::destroy(Scheduler* scheduler) {
   Lock lock = lock_process();
   if (scheduler->is_lost()) return;
@@ -121,12 +122,12 @@ void Scheduler::reset() {
   for (const RequestPtr& request : requests_) request->precedes_reset = true;
 }
 
-void Scheduler::stop_thread() {
+void Scheduler::stop_thread(const Poll& poll) {
   Lock lock = lock_process();
   if (is_lost()) return;
   fork_depth_ = fork_depth();
   allows_thread_ = false;
-  while (has_thread_ && driver_ != std::this_thread::get_id()) sleep(lock, [] {});
+  while (has_thread_ && driver_ != std::this_thread::get_id()) sleep(lock, poll);
 }
 
 Scheduler::Load Scheduler::load() { return load(enter()); }

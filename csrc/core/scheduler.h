@@ -39,7 +39,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // No later request reuses what the caches hold.
   void reset();
   // Waits for its thread to go. From then on, requests advance only while a reader waits.
-  void stop_thread();
+  void stop_thread(const Poll& poll = [] {});
 
   Load load();
   int64_t max_waiting();

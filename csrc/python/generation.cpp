@@ -176,7 +176,9 @@ void define_scheduler(py::module_& module) {
       .def("submit", &submit, py::keep_alive<0, 1>())
       .def("logits", &logits)
       .def("reset", [](SchedulerHandle& self) { self.scheduler->reset(); })
-      .def("stop_thread", [](SchedulerHandle& self) { self.scheduler->stop_thread(); }, Released());
+      .def(
+          "stop_thread", [](SchedulerHandle& self) { self.scheduler->stop_thread(SignalPoll()); },
+          Released());
 }
 
 }  // namespace fuseline::python

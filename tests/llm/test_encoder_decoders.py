@@ -100,8 +100,8 @@ def test_requests_that_share_steps(name, device):
         given[1] |= {"language": "fr"}
     else:
         given = [{"input_ids": text(length, length)} for length in (9, 30, 4)]
-    replies = assert_as_alone(lm, [x | {"max_new_tokens": 9 - n} for n, x in enumerate(given)])
-    assert len({tuple(x[:7]) for x in replies}) == len(given)
+    requests = [x | {"max_new_tokens": 9} for x in given]
+    assert_as_alone(lm, requests, logprobs=None if name == "bart" else 0)  # which searches
 
 
 @grouped(["t5", "bart"])

@@ -104,7 +104,7 @@ def test_requests_that_share_steps(name, device):
     sizes = (CHUNK + 9, 16), (SWITCH - 4, 9), (3, 9), (SWITCH, 4)
     options = {"temperature": 0.5, "seed": 1, "frequency_penalty": 1.0}
     requests = [{"input_ids": text(x, x), "max_new_tokens": n, **options} for x, n in sizes]
-    assert_as_alone(lm, requests)
+    assert_as_alone(lm, requests, logprobs=0)
 
 
 @grouped(RECURRENT, ("cpu", "cuda"))

@@ -111,11 +111,12 @@ def test_requests_that_share_steps(name, device):
     _, lm = served(name, device)
     if name == "qwen3_vl":
         given = [with_grids([(2, 3)]), with_grids([(3, 1), (2, 2)]), with_grids([(1, 4)])]
+        for n, x in enumerate(given):
+            x["input_ids"][0, 0] = n + 3  # A prefix from the cache would round otherwise.
     else:
-        given = [with_pictures(name, text(CHUNK + 9), [[3, CHUNK]], seed) for seed in range(3)]
-    given.insert(2, {"input_ids": text(12)})
-    replies = assert_as_alone(lm, [x | {"max_new_tokens": 8} for x in given])
-    assert len({*map(tuple, replies)}) == len(given)
+        given = [with_pictures(name, text(CHUNK + 9), [[0, CHUNK]], seed) for seed in range(3)]
+    given.insert(2, {"input_ids": text(12, 9)})
+    assert_as_alone(lm, [x | {"max_new_tokens": 8} for x in given], logprobs=0)
 
 
 def with_grids(*rows):

@@ -6,6 +6,7 @@ import itertools
 import select
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -233,6 +234,20 @@ def test_a_lone_stream_runs_on_its_readers_thread_and_only_as_it_is_read(small):
     assert len([*itertools.islice(stream, 3)]) == 3 and small.load.running == 1
     stream.close()
     assert threads == [threading.get_ident()] * 3 and small.load.running == 0
+
+
+def test_a_callback_may_hold_the_last_reference_to_its_model(small):
+    gate, gone, threads = Gate(), threading.Event(), []
+    gate.lm = small.session()
+    weakref.finalize(
+        gate.lm._scheduler, lambda: threads.append(threading.get_ident()) or gone.set()
+    )
+    reply, opened = gate.lm.submit([3], 9, constraint=gate), gate.opened
+    gate.reached.wait()
+    del gate, reply
+    opened.set()
+    gone.wait()
+    assert threads != [threading.get_ident()]
 
 
 def test_ctrl_c_while_a_call_waits_for_its_turn(small):

@@ -42,14 +42,19 @@ def ids_of(reply):
     return [token.id for token in reply]
 
 
-def assert_as_alone(lm, requests):
-    """Each is the keywords of a call. Returns their tokens."""
+def assert_as_alone(lm, requests, logprobs=None):
+    """Each is the keywords of a call. With `logprobs`, it holds for every bit of those.
+
+    No two may have the same reply, or a mix-up would not show.
+    """
     expected = []
     for request in requests:
         lm.reset()
-        expected.append([*lm.stream(**request)])
+        expected.append([*lm.submit(**request, logprobs=logprobs)])
+        lm.reset()
+        assert [*lm.stream(**request)] == ids_of(expected[-1])
+    assert all(expected.count(x) == 1 for x in expected)
     with held(lm, **requests[0]):
         lm.reset()
-        replies = [lm.submit(**request) for request in requests]
-    assert [ids_of(reply) for reply in replies] == expected
-    return expected
+        replies = [lm.submit(**request, logprobs=logprobs) for request in requests]
+    assert [[*reply] for reply in replies] == expected

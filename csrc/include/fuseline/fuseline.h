@@ -102,7 +102,7 @@ fuseline_status fuseline_load(const char* path, const char* device,
                               fuseline_program** program);
 
 /* The same for a file's bytes, which must stay as they are until the program and all its sessions
- * are freed. If they are aligned to 64, the CPU uses the weights where they lie. */
+ * and replies are freed. If they are aligned to 64, the CPU uses the weights where they lie. */
 fuseline_status fuseline_load_memory(const void* data, size_t size, const char* device,
                                      const fuseline_fallback* fallbacks, size_t fallback_count,
                                      fuseline_program** program);
