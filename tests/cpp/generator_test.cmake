@@ -1,0 +1,1 @@
+target_compile_definitions(generator_test PRIVATE FUSELINE_FILES="${PROJECT_SOURCE_DIR}/tests/files")
