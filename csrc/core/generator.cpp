@@ -191,11 +191,18 @@ Generator::Batch Generator::next_batch() const {
 bool Generator::prefill(const JobPtr& job) {
   has_prefilled_ = true;
   next_ = {};
-  const std::span sequences(job->sequences);
-  bool has_loaded = true;
-  on_behalf_of(*job, [&] { has_loaded = caches_.load(sequences); });
-  if (has_loaded) return false;
-  if (!job->is_configured && !job->language_position) configure(*job);
+  on_behalf_of(*job, [&] { job->is_prefilled = feed(*job); });
+  if (!job->is_prefilled) return false;
+  next_.batch = {job};
+  if (job->queued > 0) force(next_.batch);  // `process` reads the last token.
+  return has_logits_ = true;
+}
+
+// Runs a source, a picture or a chunk. Returns whether that has left the job's logits.
+bool Generator::feed(Job& job) {
+  const Sequences sequences = job.sequences;
+  if (caches_.load(sequences)) return false;
+  if (!job.is_configured && !job.language_position) configure(job);
   int64_t lacking = 0;
   for (const Sequence& x : sequences) lacking += std::ssize(x.tokens) - caches_.reusable(x);
   // A draft is a token or two behind. A model's own bits must not turn on how far it is behind.
@@ -204,15 +211,13 @@ bool Generator::prefill(const JobPtr& job) {
   } else if (!caches_.prefill(sequences)) {
     return false;
   }
-  if (job->language_position) {
-    job->set_languages(model_.logits(job->rows()));
+  if (job.language_position) {
+    job.set_languages(model_.logits(job.rows()));
     caches_.trim(sequences);
     return false;
   }
   for (const Sequence& sequence : sequences) caches_.release(sequence.slot);
-  next_.batch = {job};
-  if (job->queued > 0) force(next_.batch);  // `process` reads the last token.
-  return job->is_prefilled = has_logits_ = true;
+  return true;
 }
 
 void Generator::configure(Job& job) {
@@ -278,7 +283,10 @@ bool Generator::choose() {
   if (any([](Job& job) { return job.waits_for_host() && !job.is_settled(); })) return false;
   has_logits_ = false;
   if (!any([](Job&) { return true; })) return true;
-  if (batch[0]->searches()) return search(*batch[0]), false;
+  if (batch[0]->searches()) {
+    search(*batch[0]);
+    return false;
+  }
   const int64_t rows = rows_of(batch) + std::ssize(next_.proposal);
   const bool reports = any([](Job& job) { return job.options.logprobs.has_value(); });
   if (reports) model_.normalize(rows);

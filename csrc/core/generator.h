@@ -76,6 +76,7 @@ class Generator {
   bool queue(const Poll& poll);
   Batch next_batch() const;
   bool prefill(const JobPtr& job);
+  bool feed(Job& job);
   void configure(Job& job);
   bool decode(const Batch& batch, const Poll& poll);
   void force(const Batch& batch);
