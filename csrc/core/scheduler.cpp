@@ -221,14 +221,14 @@ void Scheduler::sweep(Lock& lock) {
   while (true) {
     const auto found = std::ranges::find(requests_, true, &Request::is_dropped);
     if (found == requests_.end()) return;
-    const RequestPtr request = *found;
+    const Request* request = found->get();
     if (const auto& job = request->job) {
       const int64_t steps = request->read / request->rows;
       const Unlocked unlocked(lock);
       generator_.cancel(*job, steps);
       job->error = nullptr;
     }
-    std::erase(requests_, request);
+    std::erase_if(requests_, [&](const RequestPtr& other) { return other.get() == request; });
   }
 }
 
