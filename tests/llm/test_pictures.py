@@ -17,6 +17,7 @@ from tests.llm.families import (
     random_model,
     text,
 )
+from tests.llm.together import assert_as_alone
 
 PICTURE, TOKENS = 255, 4
 VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
@@ -103,6 +104,19 @@ def test_a_batch_with_a_picture_across_the_end_of_a_chunk(name, device):
     assert_same_tokens(lm, model, 8, **given)
     ids = given.pop("input_ids")
     assert_close(lm._logits(ids, inputs=given), model(ids, **given).logits[:, -1])
+
+
+@grouped([*MODELS, "qwen3_vl"], ("cpu", "cuda"))
+def test_requests_that_share_steps(name, device):
+    _, lm = served(name, device)
+    if name == "qwen3_vl":
+        given = [with_grids([(2, 3)]), with_grids([(3, 1), (2, 2)]), with_grids([(1, 4)])]
+        for n, x in enumerate(given):
+            x["input_ids"][0, 0] = n + 3  # A prefix from the cache would round otherwise.
+    else:
+        given = [with_pictures(name, text(CHUNK + 9), [[0, CHUNK]], seed) for seed in range(3)]
+    given.insert(2, {"input_ids": text(12, 9)})
+    assert_as_alone(lm, [x | {"max_new_tokens": 8} for x in given], logprobs=0)
 
 
 def with_grids(*rows):
