@@ -1,5 +1,7 @@
 """Products that multiply in FP8, against PyTorch on the same rounded rows and weights."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -150,13 +152,17 @@ def test_the_report_counts_the_rounding_of_rows(always):
 
 
 @pytest.mark.cuda
+@torch.no_grad()
 def test_a_language_model_prefills_in_fp8_and_decodes_without(always):
     model = decoder("llama").bfloat16()
     lm = fuseline.llm.compile(model, 64, device="cuda", quantize="fp8", calibrate=False)
-    ids = text(20)
-    with torch.no_grad():
-        exact = model.float()(ids).logits[:, -1]
+    ids, layers = text(20), [x for x in model.modules() if isinstance(x, nn.Linear)]
     prefilled, decoded = lm._logits(ids), lm.logits(ids)[:, -1]
-    near, far = ((x - exact).norm() / exact.norm() for x in (decoded, prefilled))
-    assert [*lm.report.weight_formats] == ["fp8"] and not prefilled.equal(decoded)
-    assert near < 0.1 and far < 0.15
+    for layer in layers:
+        layer.weight.copy_(round_trip(layer.weight, FORMATS["fp8"]))
+    exact, eager = (x(ids).logits[:, -1] for x in (copy.deepcopy(model).float(), model))
+    for layer in layers:
+        layer.register_forward_pre_hook(lambda _, x: rows_in_fp8(x[0]))
+    errors = [(x - exact).norm() for x in (decoded, eager, prefilled, model(ids).logits[:, -1])]
+    assert errors[0] < 2 * errors[1] < errors[2] < 2 * errors[3]
+    assert [*lm.report.weight_formats] == ["fp8"]

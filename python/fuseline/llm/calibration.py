@@ -18,6 +18,7 @@ from fuseline.errors import FuselineError, FuselineWarning
 from fuseline.format.flat import Json
 from fuseline.llm import encoders
 from fuseline.llm.limits import text_config
+from fuseline.llm.tokenizer import own_tokenizer
 from fuseline.progress import stage
 
 _TEXTS, _LENGTH = 32, 128  # that the model samples
@@ -44,8 +45,8 @@ def _sampled(model: Any, count: int, length: int, **inputs: Any) -> Tensor:
 def _tokens(model: Any, text: Any) -> Tensor:
     if isinstance(text, str):
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
-        except (OSError, ValueError) as error:
+            tokenizer = own_tokenizer(model)
+        except FuselineError as error:
             raise FuselineError("its tokenizer is not found: give calibrate token ids.") from error
         text = tokenizer(text).input_ids
     try:

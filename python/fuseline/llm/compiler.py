@@ -119,6 +119,7 @@ class Compilation:
             role: load_pretrained(x, options.dtype) if isinstance(x, str | os.PathLike) else x
             for role, x in given.items()
         }
+        settings = settings.for_model(models["model"])
         for target in targets:
             target.layouts.lossless = options.lossless
         with compile_turn():
@@ -144,7 +145,7 @@ class Compilation:
                 _check_vocabularies(own.vocabulary, roles[-1].vocabulary)
                 recipe = sizes, options.lossless, own.fault, [x.recipe for x in roles]
                 calibration = None
-                if (format := FORMATS.get(options.quantize or "")) and not own.fault:
+                if (format := FORMATS.get(settings.quantize or "")) and not own.fault:
                     how = format, settings.calibrate, sizes.max_length, targets[0].gpu
                     calibration = calibrate(own.model, exported.parameters, *how)
                 self.compiled = compile_model(

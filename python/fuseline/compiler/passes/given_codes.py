@@ -55,7 +55,7 @@ def keep_given_codes(graph: Graph) -> None:
             return value.op.decompose(value)
         where = value.origin.module.partition(".parametrizations")[0]
         warnings.warn(
-            f"The weight of '{where}' is stored unpacked, as the model does more than multiply by it.",
+            f"The weight of '{where}' is stored unpacked, as it is not only multiplied by.",
             FuselineWarning,
             stacklevel=1,
         )
