@@ -36,10 +36,9 @@ Constraint import_constraint(const fuseline_constraint& given) {
   const auto check = [](const char* message) {
     if (message) fail("The constraint has failed: ", message);
   };
-  return {[=](std::span<uint32_t> mask) {
-            check(given.fill(given.context, mask.data(), mask.size()));
-          },
-          [=](int64_t token) { check(given.accept ? given.accept(given.context, token) : nullptr); }};
+  return {
+      [=](std::span<uint32_t> mask) { check(given.fill(given.context, mask.data(), mask.size())); },
+      [=](int64_t token) { check(given.accept ? given.accept(given.context, token) : nullptr); }};
 }
 
 std::unique_ptr<Reply> submit(Scheduler& scheduler, const fuseline_request& request,
@@ -98,8 +97,9 @@ fuseline_status fuseline_generate_from(fuseline_session* session, const fuseline
   return in_turn(session, [&](fuseline_session& self) {
     Scheduler& scheduler = scheduler_of(session);
     required(on_token, "on_token");
-    const fuseline_request request{prompt, length, max_new_tokens,
-                                   sampling ? *sampling : fuseline_sampling{}, config, inputs, input_count};
+    const fuseline_request request{
+        prompt, length, max_new_tokens, sampling ? *sampling : fuseline_sampling{},
+        config, inputs, input_count};
     const auto reply = submit(scheduler, request, Scheduler::Pace::AsRead);
     while (reply->wait(self.poll)) {
       self.poll();
@@ -140,9 +140,8 @@ fuseline_status fuseline_reply_progress(fuseline_reply* reply, fuseline_progress
 }
 
 fuseline_status fuseline_reply_descriptor(fuseline_reply* reply, int* descriptor) {
-  return guarded([&] {
-    *required(descriptor, "descriptor") = required(reply, "reply")->reply->descriptor();
-  });
+  return guarded(
+      [&] { *required(descriptor, "descriptor") = required(reply, "reply")->reply->descriptor(); });
 }
 
 void fuseline_reply_cancel(fuseline_reply* reply) {

@@ -58,7 +58,7 @@ class Job {
   std::optional<size_t> language_position;  // Until the languages are known.
 
   bool is_prefilled = false, is_configured = false;
-  bool is_forgotten = false;  // Whether it is to leave nothing in its slots.
+  bool is_forgotten = false;          // Whether it is to leave nothing in its slots.
   int64_t queued = 0, delivered = 0;  // Steps.
   int64_t last_turn = 0;
   // Each prompt and the tokens that were delivered. A row that has ended repeats its last.
