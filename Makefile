@@ -124,7 +124,7 @@ endef
 ADDRESS := address,undefined
 
 sanitize-host: $(TOOLS)
-	$(call sanitized,address,$(ADDRESS),host_c host_calls host_process fuzz)
+	$(call sanitized,address,$(ADDRESS),host_c host_calls host_process host_requests generator_test fuzz)
 
 sanitize: $(TOOLS) $(NVIDIA_HEADERS)
 	$(call sanitized,address,$(ADDRESS))

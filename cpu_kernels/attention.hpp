@@ -34,11 +34,10 @@ __attribute__((noinline)) void product(const float (*a)[A], const float (*b)[B],
   const float* rows[MR];
   FL_UNROLL for (int m = 0; m < MR; ++m) rows[m] = a[m];
   Tile<MR, NV> tile;
+  // A sum goes on from c, so its bits do not depend on where the steps are cut.
+  if (Add) tile.each([&](Floats& sum, int m, int n) { sum = load_floats(c[m] + column + n); });
   for (int64_t k = from; k < to; ++k) tile.add(rows, k, b[k] + column);
-  tile.each([&](Floats& sum, int m, int n) {
-    float* out = c[m] + column + n;
-    store_floats(out, Add ? load_floats(out) + sum : sum);
-  });
+  tile.each([&](Floats& sum, int m, int n) { store_floats(c[m] + column + n, sum); });
 }
 
 // exp(x) for x <= 0. Denormal weights would slow the products and change no sum, so they are zero.
@@ -243,10 +242,10 @@ struct Attention {
           if (seen[m] == 0) continue;
           score(op, b, h, start + row + m, first, seen[m], scores[m]);
           softmax(row + m, seen[m], scores[m]);
-          // Past the end of a cache a value may be NaN, which a zero weight would not hide.
-          weigh<1>(row, m, seen[0], seen[m]);
         }
         weigh<MR>(row, 0, 0, seen[0]);
+        // Past the end of a cache a value may be NaN, which a zero weight would not hide.
+        for (int m = 1; m < least(MR, rows - row); ++m) weigh<1>(row, m, seen[0], seen[m]);
       }
     }
     Floats hidden[value_width / lanes] = {};

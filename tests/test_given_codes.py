@@ -175,6 +175,16 @@ def test_siblings_of_one_format_are_one_product():
     assert program.report.weight_formats == {"int4": 1, "int6": 1}
 
 
+@pytest.mark.filterwarnings("error::fuseline.FuselineWarning")
+@torch.no_grad()
+def test_another_dtype_keeps_the_codes():
+    given = {"0.weight": KINDS["awq"][0](16, 256)}
+    plain, model = both(nn.Sequential(nn.Linear(256, 16)), given, torch.float32)
+    program = fuseline.compile(model, (x := whole(3, 256),), device="cpu", dtype=torch.float16)
+    Oracle(plain, "cpu", torch.float16).check(program, x)
+    assert program.report.weight_formats == {"int4": 1} and model[0].weight.dtype is torch.float32
+
+
 @pytest.mark.parametrize(("kind", "tokens"), [("awq", 2), ("q6_k", 9), ("fp8 in blocks", 9)])
 @torch.no_grad()
 def test_experts(device, kind, tokens):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import fuseline
 from tests.llm.families import assert_close, config_of, random_model
 from tests.llm.published import (
     EXPERTS,
@@ -25,6 +26,7 @@ from tests.llm.published import (
     write_folder,
     write_fp8,
 )
+from tests.tools.test_commands import fuseline as command
 
 KEPT = sorted(x.parent.name for x in FILES.glob("*/config.json"))
 UP = "model.layers.0.mlp.up_proj"
@@ -338,3 +340,8 @@ def test_without_the_library(monkeypatch):
         monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.delitem(sys.modules, "fuseline.llm.checkpoints.compressed", raising=False)
     refused(FILES / CT, r"fuseline\[compressed-tensors\]")
+
+
+def test_a_forward_pass_from_the_command_line(tmp_path):
+    command(f"compile {FILES / 'awq'} --dtype float16 --target cpu --out {tmp_path / 'a.fuse'}")
+    assert fuseline.load(tmp_path / "a.fuse", "cpu").report.weight_formats.keys() == {"int4"}

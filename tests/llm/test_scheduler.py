@@ -132,6 +132,17 @@ def test_a_request_takes_the_slot_that_holds_most_of_its_prompt(lm):
     assert ids_of(again := lm.submit(prompts[0], 1)) and again.cached_tokens == 13
 
 
+@on_cpu
+def test_a_prompt_that_is_reused_changes_no_bit(lm):
+    prompt = text(2 * CHUNK + 7)
+    fresh = [*lm.submit(prompt, 4, logprobs=3)]
+    for length in (1, 5, CHUNK + 3):
+        lm.reset()
+        lm.generate(prompt[:, :length], 1)
+        reply = lm.submit(prompt, 4, logprobs=3)
+        assert [*reply] == fresh and reply.cached_tokens == length
+
+
 def test_the_queue_is_bounded_and_a_cancelled_request_leaves_at_once(small):
     small.max_waiting, expected = 1, [*small.stream([3], 9)]
     with held(small, input_ids=[1]):

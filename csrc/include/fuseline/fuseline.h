@@ -166,8 +166,8 @@ fuseline_status fuseline_output_shape(const fuseline_program* program, size_t me
 const char* fuseline_tokenizer(const fuseline_program* program, size_t* size);
 
 /* What a token stands for, with no zero after it. It may be a part of a UTF-8 character, and is
- * empty for an id that only pads the vocabulary. NULL if the file has no tokenizer, or the model no
- * such token. It lasts until the program is freed. */
+ * empty for a special token, or an id that only pads the vocabulary. NULL if the file has no
+ * tokenizer, or the model no such token. It lasts until the program is freed. */
 const char* fuseline_token_bytes(const fuseline_program* program, int64_t token, size_t* size);
 
 /* ---- Sessions: working memory and a copy of the state ---- */

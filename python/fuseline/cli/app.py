@@ -86,7 +86,7 @@ def generate(
     device: Device = "auto",
     dtype: Dtype = None,
     quantize: Quantize = None,
-    calibrate: Annotated[bool, Option(help="Fit int4 to text that the model samples.")] = True,
+    calibrate: Annotated[bool, Option(help="Fit codes to text that the model samples.")] = True,
     draft: Draft = None,
     max_length: Annotated[
         int | None, Option(min=1, help="Tokens in the cache. By default, enough for the reply.")

@@ -26,7 +26,7 @@ Device = Annotated[str, Option(help="cuda, cuda:1, metal, cpu or auto.")]
 Dtype = Annotated[
     Literal["float32", "float16", "bfloat16"] | None, Option(help="Of weights and compute.")
 ]
-Quantize = Annotated[Literal["int8", "int4", "fp8"] | None, Option(help="Of weights only.")]
+Quantize = Annotated[Literal["int8", "int4", "fp8"] | None, Option(help="The format of weights.")]
 Kept = Annotated[
     list[str] | None, Option(help="A module that --dtype leaves alone. It may repeat.")
 ]

@@ -106,14 +106,18 @@ def _pretrained(name: str, given: Given, flags: SizeFlags) -> Source:
     import torch
 
     from fuseline.compiler.frontend.example_tensors import tensor_of
+    from fuseline.llm.pretrained import load_as
 
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         own = getattr(
             transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel
         )
-        model = own.from_pretrained(name, dtype=torch.float32, trust_remote_code=False).eval()
-    except (OSError, ValueError, ImportError) as error:
+        if getattr(config, "quantization_config", None):
+            model = load_as(own, name, config, torch.float32).eval()
+        else:
+            model = own.from_pretrained(name, dtype=torch.float32, trust_remote_code=False).eval()
+    except (OSError, ValueError, ImportError, FuselineError) as error:
         raise FuselineError(f"cannot load the model '{name}': {error}") from None
     each = inspect.signature(model.forward).parameters.values()
     parameters = [x.name for x in each if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]

@@ -10,13 +10,14 @@ from fuseline.llm.options import Options
 from fuseline.native.device import resolve_device
 from fuseline.progress import showing_progress
 from fuseline.runtime.language_model import DEFAULT_LENGTH, LanguageModel, load
+from fuseline.runtime.scheduler import QueueFull, Reply, Token
 
 if TYPE_CHECKING:
     import torch
 
     from fuseline.compiler.frontend.example import Example
 
-__all__ = ["LanguageModel", "build", "compile", "load"]
+__all__ = ["LanguageModel", "QueueFull", "Reply", "Token", "build", "compile", "load"]
 
 
 def compile(
@@ -46,7 +47,7 @@ def compile(
         device: "cuda", "cuda:1", "metal", "cpu", or "auto" for the first of these that is present.
         dtype: The type of weights and cache, if not the model's own.
         quantize: "int8", "int4" or "fp8", for the weights of linear layers.
-        calibrate: What int4's codes are fitted to: True for text that the model samples, or a list
+        calibrate: What the codes are fitted to: True for text that the model samples, or a list
             of texts, of token ids or of a processor's results. False rounds plainly.
         draft: What guesses the next few tokens, for one step to check: "lookup" takes them from
             the text so far, and a smaller model with the same tokenizer generates them. The tokens

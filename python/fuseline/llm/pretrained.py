@@ -47,9 +47,9 @@ def _load_unpacked(kind: Any, name: str, options: dict[str, Any]) -> Any:
     return model
 
 
-def _load_with_config(name: str, dtype: torch.dtype | None) -> Any:
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    kind, quantization = _kind(config), _take_quantization(config)
+def load_as(kind: Any, name: str, config: Any, dtype: torch.dtype | None) -> Any:
+    """A model of any class, with its codes if it is quantised."""
+    quantization = _take_quantization(config)
     options: dict[str, Any] = {"dtype": dtype or "auto", "trust_remote_code": False}
     if quantization and quantization.get("quant_method") == "mxfp4":
         return _load_unpacked(kind, name, options)
@@ -72,7 +72,8 @@ def _load_gguf(location: Location, dtype: torch.dtype | None) -> Any:
 def _load(name: str, dtype: torch.dtype | None) -> Any:
     if (location := named_gguf(name)) is None:
         try:
-            return _load_with_config(name, dtype)
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            return load_as(_kind(config), name, config, dtype)
         except (OSError, ValueError, FuselineError):  # A repo of GGUF may have a config.json too.
             if (location := only_gguf(name)) is None:
                 raise

@@ -16,6 +16,7 @@ from fuseline.compiler.frontend.export import with_signature_of
 from fuseline.compiler.frontend.python_state.finder import current_state
 from fuseline.compiler.frontend.python_state.snapshot import Snapshot
 from fuseline.compiler.frontend.pytree_nodes import register_among
+from fuseline.compiler.frontend.quantized_weights import Dequantized
 from fuseline.compiler.frontend.type_promotion import (
     TypePromotion,
     cast_floats,
@@ -87,6 +88,9 @@ class MixedPrecision:
         check_paths(keep_float32, [x for x, _ in module.named_modules(remove_duplicate=False)])
         self._kept = [*keep_float32, *kept_by_the_model(module, dtype)]
         self.module = _copy(module, dtype, self._kept)
+        wide = {x for part in _kept_modules(self.module, self._kept) for x in part.modules()}
+        for part in (x for x in self.module.modules() if isinstance(x, Dequantized)):
+            part.dtype = torch.float32 if part in wide else dtype
         self._dtype, self._results = dtype, results
         self._own_type = next((p.dtype for p in module.parameters() if p.is_floating_point()), None)
         self._meeting = TypePromotion(dtype)

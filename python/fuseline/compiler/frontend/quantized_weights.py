@@ -90,7 +90,7 @@ def _stored(weight: QuantizedWeight) -> tuple[BlockFormat, Tensor, Tensor]:
     return format, codes, scales.flatten(-2).to(next(exact, torch.float32))
 
 
-class _Dequantized(nn.Module):
+class Dequantized(nn.Module):
     """The parametrisation. It holds no tensor but while it is registered."""
 
     def __init__(self, weight: QuantizedWeight, dtype: torch.dtype, transposed: bool) -> None:
@@ -98,20 +98,20 @@ class _Dequantized(nn.Module):
         self.format, codes, scales = _stored(weight)
         self.parts = [x.reshape(-1, *x.shape[-2:]).view(torch.uint8) for x in (codes, scales)]
         self._shape, self._transposed = tuple(weight.codes.shape), transposed
-        self._arguments = scales.dtype, self._shape[-1], dtype
+        self._scale_type, self.dtype = scales.dtype, dtype
 
     def right_inverse(self, _weight: Tensor) -> tuple[Tensor, ...]:
         return tuple(self.parts)
 
     def forward(self, codes: Tensor, scales: Tensor) -> Tensor:
-        own = self.format
-        given = codes, scales, *self._arguments, own.name, own.group, own.shift, own.zero
+        own, sizes = self.format, (self._scale_type, self._shape[-1], self.dtype)
+        given = codes, scales, *sizes, own.name, own.group, own.shift, own.zero
         weight: Tensor = torch.ops.fuseline.dequantize(*given).view(self._shape)
         return weight.mT if self._transposed else weight
 
 
 def kinds_of_codes(model: nn.Module) -> set[str]:
-    return {x.format.name for x in model.modules() if isinstance(x, _Dequantized)}
+    return {x.format.name for x in model.modules() if isinstance(x, Dequantized)}
 
 
 def attach(
@@ -122,7 +122,7 @@ def attach(
 ) -> None:
     """Makes it the parameter of that name in each module, where it reads as a tensor of `dtype`."""
     lowerings()  # defines the operator
-    parametrization = _Dequantized(weight, dtype, transposed)
+    parametrization = Dequantized(weight, dtype, transposed)
     first = None
     for module, name in owners:
         setattr(module, name, nn.Parameter(torch.empty(0), requires_grad=False))
