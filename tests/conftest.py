@@ -61,6 +61,15 @@ def pytest_configure(config):
         importlib.import_module("tests.cuda.cards").take_portable_forms()
 
 
+# These have no test of CUDA, and import libraries that a machine with a GPU may lack.
+HOST_ONLY = "serve", "test_pretrained_generate.py", "test_transcribe.py"
+
+
+def pytest_ignore_collect(collection_path, config):
+    wants_cuda = config.option.markexpr.split(" and ")[0] == "cuda"
+    return (wants_cuda and collection_path.name in HOST_ONLY) or None
+
+
 def take_types_in_turn(items):
     """Of a shared case's types, `make test` gives one to emulated Metal and another to NVRTC."""
     variants = defaultdict(list)
