@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy
 import pytest
 
+from fuseline import _native
 from tests.harness import CUDA_TARGET, run_python
 
 ROOT = Path(__file__).parents[1]
@@ -37,6 +38,12 @@ try:
 except fuseline.FuselineError as error:
     print(error)
 """
+
+
+def test_the_library_that_ships_is_small():
+    """The tests of C++ build theirs unoptimised, which more than doubles it."""
+    sizes = [x.stat().st_size for x in Path(_native.__file__).parent.glob("lib/libfuseline*")]
+    assert 100_000 < max(sizes) <= 2_000_000
 
 
 @pytest.mark.exhaustive

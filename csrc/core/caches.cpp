@@ -1,6 +1,7 @@
 #include "core/caches.h"
 
 #include <algorithm>
+#include <bit>
 #include <tuple>
 
 namespace fuseline {
@@ -61,6 +62,26 @@ void Caches::place(std::span<Sequence> sequences, std::span<const int64_t> free)
     is_placed[row] = is_taken[slot] = true;
     sequences[row].slot = slot;
   }
+  if (sequences.size() == 1) spare(sequences[0], free);
+}
+
+// All chats begin alike, and each would overwrite the last.
+void Caches::spare(Sequence& sequence, std::span<const int64_t> free) {
+  const Generation& limits = model_.limits();
+  if (!model_.can_fork() || limits.recurrent || limits.source || sequence.inputs) return;
+  const Slot& match = slots_[sequence.slot];
+  const int64_t oldest = std::ranges::min(free, {}, [&](int64_t n) { return slots_[n].last_used; });
+  const int64_t kept = reusable(sequence), lost = std::ssize(match.tokens) - kept;
+  if (oldest == sequence.slot || kept == 0 || lost <= (slots_[oldest].tokens.empty() ? 1 : kept)) {
+    return;
+  }
+  const int32_t source[] = {static_cast<int32_t>(sequence.slot)};
+  const int32_t target[] = {static_cast<int32_t>(oldest)};
+  // Each length is a graph.
+  model_.fork(source, target, static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(kept))));
+  slots_[oldest] = {.tokens = {match.tokens.begin(), match.tokens.begin() + kept},
+                    .is_long = match.is_long};
+  sequence.slot = oldest;
 }
 
 bool Caches::adds_one_token(Sequences sequences) const {

@@ -15,7 +15,8 @@ class Caches {
   void clear(int64_t slot) { slots_[slot] = {}; }
 
   // Gives each sequence that one of the `free` slots which holds most of it. Among equals, it is
-  // the one that has been free for longest.
+  // the one that has been free for longest. If the slot would lose more than it keeps, or another
+  // is empty, a lone sequence gets a copy of that part instead.
   void place(std::span<Sequence> sequences, std::span<const int64_t> free);
   // How many of its tokens its slot can keep. The last always runs, for its logits.
   int64_t reusable(const Sequence& sequence) const { return reusable(sequence, sequence.slot); }
@@ -53,6 +54,7 @@ class Caches {
   bool holds_inputs(const Sequence& sequence, int64_t slot) const;
   int64_t shared_prefix(const Sequence& sequence, int64_t slot) const;
   int64_t reusable(const Sequence& sequence, int64_t slot) const;
+  void spare(Sequence& sequence, std::span<const int64_t> free);
   void prepare(const Sequence& sequence);
   int64_t fed_id(const Sequence& sequence, int64_t position) const;
 

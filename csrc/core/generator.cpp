@@ -42,6 +42,11 @@ Generator::Generator(const std::shared_ptr<Session>& session, LanguageModel::Rol
   }
 }
 
+// A queued prefill reads the model's memory, which goes before the session does.
+Generator::~Generator() {
+  if (!model_.session().program().device().inherited()) abandon(nullptr);
+}
+
 // For work whose failure leaves the other jobs as they were.
 template <class Work>
 void Generator::on_behalf_of(Job& job, const Work& work) {

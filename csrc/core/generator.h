@@ -31,6 +31,7 @@ class Generator {
                      LanguageModel::Role role = LanguageModel::Role::Model);
   Generator(const Generator&) = delete;
   Generator& operator=(const Generator&) = delete;
+  ~Generator();
 
   const LanguageModel& model() const { return model_; }
 

@@ -63,7 +63,7 @@ LanguageModel::LanguageModel(std::shared_ptr<Session> session, Role role)
       logits_(state("logits", most_rows_, checked_multiply(limits_.vocabulary, sizeof(float)))),
       log_(reinterpret_cast<int32_t*>(state(
           "log", limits_.max_batch, checked_multiply(limits_.max_length, sizeof(int32_t)), true))),
-      fork_(limits_.max_beams > 1 ? &method("fork") : nullptr),
+      fork_(limits_.max_beams > 1 || has_method("fork") ? &method("fork") : nullptr),
       configure_(limits_.has_slots() ? nullptr : &method("configure")),
       modes_(setting("modes", 1, sizeof(int32_t), false)),
       offsets_(setting("offsets", 3 * limits_.max_length, sizeof(int32_t), false)) {
@@ -92,6 +92,10 @@ LanguageModel::LanguageModel(std::shared_ptr<Session> session, Role role)
   report_ = &method("report");
   const int64_t each = limits_.step_rows * kReportSize * sizeof(float);
   reports_ = reinterpret_cast<float*>(state("reports", limits_.max_batch, each, true));
+}
+
+bool LanguageModel::has_method(const std::string& name) const {
+  return std::ranges::count(session_->program().plan().methods, prefix_ + name, &Method::name) > 0;
 }
 
 const Method& LanguageModel::method(const std::string& name) const {

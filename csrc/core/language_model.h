@@ -40,6 +40,7 @@ class LanguageModel {
                std::span<const int32_t> ahead);
   // Copies slots, up to a length. No target is a source.
   void fork(std::span<const int32_t> sources, std::span<const int32_t> targets, int64_t length);
+  bool can_fork() const { return fork_ != nullptr; }
 
   // The settings of a slot. Each does nothing unless the model reads it.
   void set_modes(int64_t slot, int32_t modes) { write(modes_, slot, std::array{modes}); }
@@ -92,6 +93,7 @@ class LanguageModel {
     const int64_t offset = slot * setting.row_bytes + first * sizeof(all[0]);
     session_->post(setting.address + offset, std::as_bytes(all));
   }
+  bool has_method(const std::string& name) const;
   const Method& method(const std::string& name) const;
   std::byte* state(const std::string& name, int64_t rows, int64_t row_bytes,
                    bool visible = false) const;

@@ -60,10 +60,10 @@ class LateExecutor final : public Executor {
 
   void run(const Call& call) override {
     if (call.method.name == "decode") queue.decoded_rows.push_back(call.symbols[0]);
-    const auto later = [this, &method = call.method, &storage = call.storage,
+    const auto later = [this, &method = call.method, steps = call.steps, &storage = call.storage,
                         symbols = std::vector(call.symbols.begin(), call.symbols.end()),
                         inputs = std::vector(call.inputs.begin(), call.inputs.end())] {
-      cpu_->run({method, method.steps, storage, symbols, inputs, {}, {}, [] {}});
+      cpu_->run({method, steps, storage, symbols, inputs, {}, {}, [] {}});
     };
     queue.entries.push_back({call.method.name, later});
   }

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import fuseline
 from fuseline import FuselineError
@@ -130,6 +131,25 @@ def test_a_request_takes_the_slot_that_holds_most_of_its_prompt(lm):
         assert reply.cached_tokens == len(texts[n]) - 1
     assert ids_of(stranger := lm.submit([2, 2], 1)) and stranger.cached_tokens == 0
     assert ids_of(again := lm.submit(prompts[0], 1)) and again.cached_tokens == 13
+
+
+@everywhere
+def test_conversations_that_begin_alike_keep_their_slots(lm):
+    texts = [prompt(3, 9) + prompt(12, n) for n in range(3)]
+    for turn in range(2):
+        for n, own in enumerate(texts):
+            reply = lm.submit(own, 3)
+            new = ids_of(reply)
+            assert new == [*lm.session().stream(own, 3)]
+            assert reply.cached_tokens == (len(own) - 2 if turn else 3 * (n > 0))
+            own += [*new, 8]
+
+
+def test_a_processor_runs_in_its_callers_modes(small):
+    with torch.inference_mode():
+        calls = torch.zeros(())
+        reply = small.submit([3, 4], 5, logits_processor=lambda _, x: x + calls.add_(1))
+    assert len(ids_of(reply)) == calls
 
 
 @on_cpu

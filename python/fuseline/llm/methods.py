@@ -64,7 +64,7 @@ class _Methods:
             "decode": Method.of(self._decode(self._few), scalars=[self._few]),
             "prefill": Method.of(self._run_prompt()),
         }
-        if self._sizes.max_beams > 1:
+        if self._sizes.slots > 1:
             methods["fork"] = self._fork(methods["decode"].graphs[0])
         by_rows = {} if self._rows is self._few else {"decode_batch": self._decode(self._rows)}
         sample = partial(

@@ -1,8 +1,10 @@
 """From what a tokenizer or a processor gives, to the prompts and the inputs of the runtime."""
 
+import contextvars
 import json
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,6 +54,16 @@ def _array(name: str, value: Any, dtype: str | None) -> NDArray[Any]:
         return np.ascontiguousarray(array, dtype)
     except (TypeError, ValueError, RuntimeError) as error:
         raise FuselineError(f"{name} cannot be read: {error}.") from None
+
+
+def _as_here(function: Callable[..., None]) -> Callable[..., None]:
+    """For the scheduler's thread: with this one's context variables, and PyTorch's modes."""
+    if torch := sys.modules.get("torch"):
+        function = (
+            torch.enable_grad()(function) if torch.is_grad_enabled() else torch.no_grad()(function)
+        )
+        function = torch.inference_mode(torch.is_inference_mode_enabled())(function)
+    return partial(contextvars.copy_context().run, function)
 
 
 class ModelInputs:
@@ -198,4 +210,4 @@ class ModelInputs:
                 raise FuselineError(f"a logits_processor must return scores of {list(own.shape)}.")
             own[:] = _array("a logits_processor's result", scores, "float32")
 
-        return process if processors else None
+        return _as_here(process) if processors else None

@@ -23,10 +23,10 @@ class Replica:
     def __init__(self, options: Options, api_key: str | None) -> None:
         from fuseline.serve.app import make_app
         from fuseline.serve.models import open_service
-        from fuseline.serve.server import settle_heap
+        from fuseline.serve.server import avoid_stalls
 
         self._application = make_app(open_service(options), api_key)
-        settle_heap()
+        avoid_stalls()
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._application

@@ -119,7 +119,7 @@ def serve(
     """Until SIGTERM or Ctrl-C, after which the requests that have arrived are still answered."""
     with bind(host, port, api_key) as listener:  # first, since a compile takes a while
         server = make_server(make_app(open_service(options), api_key))
-        settle_heap()
+        avoid_stalls()
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again at the end.
         listener.listen()
         address = f"[{host}]" if ":" in host else host
@@ -127,7 +127,8 @@ def serve(
         server.run([listener])
 
 
-def settle_heap() -> None:
-    """A collection that walked all of torch and transformers would stall every stream."""
+def avoid_stalls() -> None:
+    """No stream should wait for a collection of torch's objects, nor a grammar for the GIL."""
     gc.collect()
     gc.freeze()
+    sys.setswitchinterval(1e-4)

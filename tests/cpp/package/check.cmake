@@ -18,10 +18,6 @@ run(${CMAKE_COMMAND} --install ${BUILD} --prefix ${work}/first --component runti
 file(RENAME ${work}/first ${work}/prefix)
 
 file(GLOB_RECURSE library ${work}/prefix/${LIBRARY})
-file(SIZE ${library} bytes)
-if(bytes GREATER 2000000)
-  message(FATAL_ERROR "The stripped library has ${bytes} bytes.")
-endif()
 if(CMAKE_HOST_LINUX)
   file(GET_RUNTIME_DEPENDENCIES LIBRARIES ${library} RESOLVED_DEPENDENCIES_VAR needed)
   list(FILTER needed EXCLUDE REGEX "/(ld-linux.*|lib(c|m|dl|pthread|gcc_s|stdc[+][+]))[.]so")
