@@ -136,7 +136,10 @@ def test_a_huge_text_is_refused_unread():
 @pytest.mark.parametrize("make", MADE[:2])
 def test_only_whole_characters_come(make):
     codec = codec_of(make())
-    ids, table = codec.tokenizer.encode_plain("ß🙂한국"), codec.tokenizer.bytes
+    ids, table = (
+        codec.tokenizer._backend.encode("ß🙂한국", add_special_tokens=False).ids,
+        codec.tokenizer.bytes,
+    )
     assert len(ids) >= 12
     assert [*Detokenizer(table, strips_space=True).stream(ids)] == [*"ß🙂한국"]
     assert [*Detokenizer(table, strips_space=True).stream(ids[:-1])] == [*"ß🙂한"]

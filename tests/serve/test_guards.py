@@ -198,3 +198,10 @@ def test_sigterm_lets_replies_finish(tiny):
         assert [*chunks][-1].usage.completion_tokens == 2 * SLOTS * 1000
         assert server.process.wait(PATIENCE) == 0
     assert "private" not in server.log
+
+
+def test_unfinished_bodies_are_bounded_together(server, monkeypatch):
+    monkeypatch.setattr(limits, "ARRIVING_BYTES", 100)
+    with server.send("/v1/completions", b" " * 200, length=1000) as connection:
+        assert b" 429 " in connection.recv(100)
+    assert server.complete("Hi").choices

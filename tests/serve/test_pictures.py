@@ -130,3 +130,10 @@ def test_refusals(seeing, tmp_path):
     assert server.metric("fuseline_requests_total", path="/health") == 0
     with pytest.raises(openai.BadRequestError, match="no tool calls"):
         server.chat(user("a"), tools=[{"type": "function", "function": {"name": "a"}}])
+
+
+def test_a_picture_is_taken_as_a_viewer_shows_it():
+    from fuseline.serve.pictures import _as_seen
+
+    given = Image.new("RGBA", (1, 1), (0, 0, 0, 0)), Image.new("I;16", (1, 1), 0x4000)
+    assert [_as_seen(x).getpixel((0, 0)) for x in given] == [(255, 255, 255), (64, 64, 64)]

@@ -144,7 +144,8 @@ def test_t5_translates(tmp_path):
     assert lm.generate(prompt) == lm.generate(prompt, num_beams=3) == "Das Haus ist klein."
     lm.save(path := tmp_path / "t5.fuse")
     with in_thread(path) as server:
-        assert server.complete(prompt).choices[0].text == "Das Haus ist klein."
+        reply = server.complete(prompt)
+        assert (reply.choices[0].text, reply.usage.prompt_tokens) == ("Das Haus ist klein.", 11)
 
 
 @pytest.mark.exhaustive

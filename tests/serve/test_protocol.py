@@ -267,3 +267,21 @@ def test_refusals(server, changes, param, message):
 def test_bad_bodies(server, body):
     response = server.http.post(COMPLETIONS, content=body)
     assert response.status_code == 400 and response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (schema({"type": "object"}) | {"stop": ","}, "could cut a reply short"),
+        (schema({"enum": [1234567890123456789]}), "too large to be enforced"),
+        ({"extra_body": {"chat_template_kwargs": {"continue_final_message": True}}}, "continue_"),
+    ],
+)
+def test_what_could_not_be_honoured_is_refused(server, settings, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        server.chat(HI, **settings)
+
+
+def test_the_choices_of_neighbouring_seeds_differ(server):
+    replies = [server.chat(HI, seed=seed, n=2, temperature=2) for seed in (0, 1)]
+    assert len({y.message.content for x in replies for y in x.choices}) == 4

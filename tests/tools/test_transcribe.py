@@ -21,6 +21,23 @@ def test_channels_are_mixed_and_resampled(tmp_path, name, rate):
     np.testing.assert_allclose(samples[500:-500], tone(16_000)[500:-500] / 2, atol=1e-3)
 
 
+@pytest.mark.parametrize("name", ["a.mp3", "a.ogg"])
+def test_recordings_that_were_joined_are_heard_to_their_end(tmp_path, name):
+    parts = []
+    for size in (0.5, 0.3):
+        soundfile.write(tmp_path / name, size * tone(48_000), 48_000)
+        parts.append((tmp_path / name).read_bytes())
+    (tmp_path / name).write_bytes(b"".join(parts))
+    assert read_sound(tmp_path / name).seconds == pytest.approx(2, abs=0.15)
+
+
+def test_a_playlist_opens_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    soundfile.write("tone.wav", tone(16_000), 16_000)
+    (tmp_path / "list.wav").write_text("ffconcat version 1.0\nfile tone.wav\n")
+    assert "Cannot read 'list.wav' as sound" in fuseline("transcribe bert list.wav", code=1)
+
+
 def test_bad_files_and_models(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text.wav").write_text("These are words, and no sound.")

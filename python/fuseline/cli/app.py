@@ -49,6 +49,7 @@ Temperature = Annotated[float, Option(min=0, help="0 takes the likeliest token."
 TopK = Annotated[int, Option(min=0, help="Sample among this many tokens; 0 is all.")]
 TopP = Annotated[float, Option(min=0, max=1, help="Sample within this probability.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+Calibrate = Annotated[bool, Option(help="Fit codes to text that the model samples.")]
 Draft = Annotated[
     str | None, Option(help="Guesses tokens ahead: 'lookup', or a smaller model's name.")
 ]
@@ -86,7 +87,7 @@ def generate(
     device: Device = "auto",
     dtype: Dtype = None,
     quantize: Quantize = None,
-    calibrate: Annotated[bool, Option(help="Fit codes to text that the model samples.")] = True,
+    calibrate: Calibrate = True,
     draft: Draft = None,
     max_length: Annotated[
         int | None, Option(min=1, help="Tokens in the cache. By default, enough for the reply.")
@@ -144,6 +145,7 @@ def chat(
     device: Device = "auto",
     dtype: Dtype = None,
     quantize: Quantize = None,
+    calibrate: Calibrate = True,
     draft: Draft = None,
     max_length: Context = None,
     tokenizer: Tokenizer = None,
@@ -156,7 +158,12 @@ def chat(
         if model.endswith(".fuse"):
             lm = _saved(model, device, tokenizer, dtype, quantize, draft, max_length)
         else:
-            options = {"device": device, "quantize": quantize, "draft": draft}
+            options = {
+                "device": device,
+                "quantize": quantize,
+                "calibrate": calibrate,
+                "draft": draft,
+            }
             length = max_length or DEFAULT_LENGTH
             lm = reply.compile_model(model, length, dtype, tokenizer=tokenizer, **options)
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
@@ -183,6 +190,7 @@ def serve(
     device: Device = "auto",
     dtype: Dtype = None,
     quantize: Quantize = None,
+    calibrate: Calibrate = True,
     draft: Draft = None,
     tokenizer: Tokenizer = None,
 ) -> None:
@@ -191,7 +199,7 @@ def serve(
         from fuseline.serve.options import Options
 
         sizes = max_length, max_batch, max_waiting
-        options = Options(model, name, device, dtype, quantize, *sizes, draft, tokenizer)
+        options = Options(model, name, device, dtype, quantize, *sizes, draft, tokenizer, calibrate)
         try:
             from fuseline.serve import server
         except ModuleNotFoundError as error:
@@ -206,7 +214,7 @@ def serve(
 @app.command()
 def transcribe(
     model: Annotated[str, Argument(help="A speech model's Hugging Face name or folder.")],
-    file: Annotated[Path, Argument(help="A recording of any length: WAV, FLAC, Ogg or MP3.")],
+    file: Annotated[Path, Argument(help="A recording of any length: WAV, MP3, M4A and others.")],
     language: Annotated[
         str | None, Option(help="Such as 'de' or 'german'. By default it is detected.")
     ] = None,

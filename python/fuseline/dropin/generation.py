@@ -35,6 +35,18 @@ class _Preparing:
     ) -> dict[str, Any]:
         return inputs | {name: source}
 
+    def _maybe_prepare_encoder_kwargs_for_generation(
+        self,
+        inputs_tensor: Any,
+        model_kwargs: dict[str, Any],
+        model_input_name: str,
+        *_: Any,
+        **__: Any,
+    ) -> dict[str, Any]:
+        """The same in later versions, which would run a vision model here too."""
+        source = {model_input_name: inputs_tensor} if self.config.is_encoder_decoder else {}
+        return model_kwargs | source
+
     def _prepare_decoder_input_ids_for_generation(self, **given: Any) -> Any:
         inputs, name = given["model_kwargs"], given["model_input_name"]
         source = {name: inputs.pop(name)}

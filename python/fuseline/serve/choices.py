@@ -44,7 +44,10 @@ class Choice:
 class Choices:
     """They are read whether or not the client keeps up, so a stop string frees a slot at once."""
 
-    def __init__(self, choices: Sequence[Choice], per_prompt: int, metrics: Metrics) -> None:
+    def __init__(
+        self, choices: Sequence[Choice], per_prompt: int, prompt_tokens: int, metrics: Metrics
+    ) -> None:
+        self._prompt_tokens = prompt_tokens
         self.all, self._per_prompt, self._metrics = choices, per_prompt, metrics
         self._start = time.perf_counter()
         self._open: dict[Choice, int] = {}  # with their file descriptors
@@ -81,7 +84,7 @@ class Choices:
 
     def usage(self) -> Json:
         replies = [x.reply for x in self.all[:: self._per_prompt]]
-        prompt, new = sum(x.prompt_tokens for x in replies), sum(x.tokens for x in self.all)
+        prompt, new = self._prompt_tokens, sum(x.tokens for x in self.all)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": new,

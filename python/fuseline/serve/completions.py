@@ -19,6 +19,7 @@ from fuseline.serve.metrics import Metrics
 from fuseline.serve.protocol import CompletionRequest, GenerationRequest
 from fuseline.serve.responses import GenerationResponse
 
+_APART = 0x9E3779B97F4A7C15  # sets the seeds of a request's choices apart from those of others
 _DEFAULT_TOKENS = 16  # the protocol's
 _DEFAULT_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
 
@@ -38,6 +39,8 @@ class Plan(NamedTuple):
 
 def submit(lm: LanguageModel, request: GenerationRequest, plan: Plan, metrics: Metrics) -> Choices:
     codec, settings = lm._codec, _sampling(request, lm._generation) | (plan.inputs or {})
+    if request.stop and request.has_pattern:
+        raise ApiError("A stop string could cut a reply short of its schema or regex.", "stop")
     lengths = [_reply_length(codec, len(x), plan) for x in plan.prompts]
     matcher = codec.grammars.matcher(plan.grammar) if plan.grammar else None
     strips_space = codec.strips_space(is_chat=plan.is_chat)
@@ -49,7 +52,7 @@ def submit(lm: LanguageModel, request: GenerationRequest, plan: Plan, metrics: M
                     ids,
                     length,
                     attention_mask=[1] * len(ids),
-                    seed=None if request.seed is None else request.seed ^ n,
+                    seed=None if request.seed is None else request.seed ^ n * _APART % 2**63,
                     logprobs=plan.logprobs,
                     constraint=matcher and matcher.copy(),
                     **settings,
@@ -62,7 +65,7 @@ def submit(lm: LanguageModel, request: GenerationRequest, plan: Plan, metrics: M
         for choice in choices:
             choice.reply.cancel()
         raise
-    return Choices(choices, request.n, metrics)
+    return Choices(choices, request.n, sum(map(len, plan.prompts)), metrics)
 
 
 def _sampling(request: GenerationRequest, generation: Json) -> dict[str, Any]:

@@ -82,4 +82,6 @@ def _typed(args: Mapping[str, Any]) -> dict[str, Any]:
             if not str(value).isdecimal():
                 raise FuselineError(f"{name} must be a whole number, not {value!r}.")
             typed[name] = int(value)
+        if name == "calibrate":
+            typed[name] = str(value).lower() not in ("false", "0", "no")
     return typed

@@ -8,6 +8,7 @@ from pydantic_core import to_json
 
 from fuseline.errors import FuselineError
 from fuseline.format.flat import Json
+from fuseline.runtime.text.tokenizer import Unenforceable
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
@@ -38,6 +39,8 @@ def overloaded() -> ApiError:
 
 def failure(error: Exception) -> ApiError:
     """Logs where it happened, but not its message, which may quote a prompt."""
+    if isinstance(error, Unenforceable):
+        return ApiError(str(error))
     place = "".join(traceback.format_tb(error.__traceback__))
     logging.getLogger("fuseline.serve").error("%s in\n%s", type(error).__name__, place)
     known = isinstance(error, FuselineError)

@@ -1,6 +1,7 @@
 """The endpoints of a model that generates text."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from fastapi import Request, Response
@@ -18,6 +19,8 @@ R = TypeVar("R", bound=GenerationRequest)
 class GenerationService(Service):
     def __init__(self, name: str, lm: LanguageModel, max_waiting: int) -> None:
         super().__init__(name, _THREADS, lm.load.slots + max_waiting)
+        # A grammar may take seconds to compile, and cannot be stopped.
+        self._grammars = ThreadPoolExecutor(_THREADS, "fuseline-grammars")
         self.lm, lm.max_waiting = lm, max_waiting
         self.metrics.gauge("slots", "The most replies at a time.", lambda: lm.load.slots)
         self.metrics.gauge("running", "Replies that have a slot.", lambda: lm.load.running)
@@ -29,17 +32,21 @@ class GenerationService(Service):
             chat = Chat(lm, self.metrics)
             self.endpoints["/v1/chat/completions"] = self._endpoint(ChatRequest, chat.answer)
         lm._codec.prepare_grammars()
-        lm.generate(
-            "Hello", 1, num_beams=None
-        )  # A checkpoint that no request could use fails here.
+        # A checkpoint that no request could use fails here.
+        lm.generate("Hello", 1, num_beams=None)
 
     def _endpoint(self, kind: type[R], answer: Callable[[R], Response]) -> Endpoint:
-        def prepare(body: bytes) -> Response:
+        def prepare(body: bytes) -> Response | R:
             self.check_name((request := kind.parse(body)).model)
-            return answer(request)
+            return (
+                request if request.has_pattern or getattr(request, "tools", ()) else answer(request)
+            )
 
         async def endpoint(request: Request) -> Response:
             body = await request.body()
-            return await self.run(lambda _: prepare(body))
+            found = await self.run(lambda _: prepare(body))
+            if isinstance(found, Response):
+                return found
+            return await self.run(lambda _: answer(found), self._grammars)
 
         return endpoint

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fuseline.serve import limits
-from fuseline.serve.errors import ApiError, failure
+from fuseline.serve.errors import ApiError, failure, overloaded
 from fuseline.serve.metrics import Metrics
 
 _CLIENT_LEFT = 499  # as nginx counts it
@@ -35,6 +35,7 @@ class Guard:
 
     def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
         self._app, self._api_key, self._metrics = app, api_key, metrics
+        self._arriving = 0  # bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -58,7 +59,7 @@ class Guard:
         try:
             headers = Headers(scope=scope)
             self._admit(scope, headers)
-            if (body := await _read_body(headers, receive)) is not None:
+            if (body := await self._read_body(headers, receive)) is not None:
                 work = asyncio.ensure_future(self._app(scope, _replay(body), sending))
                 watcher = asyncio.ensure_future(watch(work))
                 try:
@@ -93,22 +94,27 @@ class Guard:
                     "The API key is missing or wrong.", status=401, code="invalid_api_key"
                 )
 
-
-async def _read_body(headers: Headers, receive: Receive) -> bytes | None:
-    """None if the client has left."""
-    declared, body = int(headers.get("content-length", 0)), bytearray()
-    while max(declared, len(body)) <= limits.BODY_BYTES:
+    async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
+        """None if the client has left."""
+        declared, body, start = int(headers.get("content-length", 0)), bytearray(), time.monotonic()
         try:
-            async with asyncio.timeout(limits.STALL_SECONDS):
-                message = await receive()
+            while max(declared, len(body)) <= limits.BODY_BYTES:
+                late = max(time.monotonic() - start - len(body) / limits.LEAST_RATE, 0)
+                async with asyncio.timeout(limits.STALL_SECONDS - late):
+                    message = await receive()
+                if message["type"] == "http.disconnect":
+                    return None
+                body += message.get("body", b"")
+                self._arriving += len(message.get("body", b""))
+                if not message.get("more_body") and len(body) <= limits.BODY_BYTES:
+                    return bytes(body)
+                if self._arriving > limits.ARRIVING_BYTES:
+                    raise overloaded()
         except TimeoutError:
             raise ApiError("The request's body has stopped arriving.", status=408) from None
-        if message["type"] == "http.disconnect":
-            return None
-        body += message.get("body", b"")
-        if not message.get("more_body") and len(body) <= limits.BODY_BYTES:
-            return bytes(body)
-    raise ApiError(f"The request's body is over {limits.BODY_BYTES >> 20} MiB.", status=413)
+        finally:
+            self._arriving -= len(body)
+        raise ApiError(f"The request's body is over {limits.BODY_BYTES >> 20} MiB.", status=413)
 
 
 def _replay(body: bytes) -> Receive:

@@ -1,6 +1,8 @@
 """What a request may ask for. docs/serving.md states each, and those of a grammar."""
 
 BODY_BYTES = 32 << 20
+ARRIVING_BYTES = 512 << 20  # of all the bodies that are on their way
+LEAST_RATE = 16 << 10  # bytes a second of a body, after the first `STALL_SECONDS`
 HEADER_BYTES = 64 << 10
 MESSAGES = 4096
 CHOICES = 128  # `n` times the prompts

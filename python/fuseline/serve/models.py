@@ -40,6 +40,7 @@ def open_service(options: Options) -> Service:
         options.max_batch or _SLOTS,
         draft=options.draft,
         max_beams=1,
+        calibrate=options.calibrate,
         tokenizer=options.tokenizer,
         **options.for_compile(),
     )

@@ -20,6 +20,7 @@ class Options:
     max_waiting: int = 128
     draft: str | None = None
     tokenizer: str | None = None
+    calibrate: bool = True
 
     def __post_init__(self) -> None:
         if self.dtype not in (None, "float32", "float16", "bfloat16"):

@@ -34,6 +34,16 @@ def _opened(url: str) -> Image.Image:
         raise ApiError("A picture is no PNG, JPEG, WebP or GIF in base64.", "messages") from None
 
 
+def _as_seen(picture: Image.Image) -> Image.Image:
+    """Pillow would clip 16 bits, and show whatever lies under a transparent pixel."""
+    if picture.mode == "I;16":
+        picture = picture.point(lambda x: x / 256)
+    if not picture.has_transparency_data:
+        return picture.convert("RGB")
+    white = Image.new("RGBA", picture.size, "white")
+    return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
+
+
 class Pictures:
     def __init__(self, codec: Codec) -> None:
         self._codec = codec
@@ -60,7 +70,7 @@ class Pictures:
             message = f"A picture may be {limits.PICTURE_ASPECT} times as long as it is wide."
             raise ApiError(message, "messages")
         try:
-            return [ImageOps.exif_transpose(x).convert("RGB") for x in pictures]
+            return [_as_seen(ImageOps.exif_transpose(x)) for x in pictures]
         except (OSError, ValueError, SyntaxError) as error:
             raise ApiError(f"A picture is damaged: {error}.", "messages") from None
 

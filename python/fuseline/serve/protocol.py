@@ -93,6 +93,10 @@ class GenerationRequest(Object):
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
     regex: Annotated[str, Field(min_length=1)] | None = None
 
+    @property
+    def has_pattern(self) -> bool:
+        return self.regex is not None
+
 
 class CompletionRequest(GenerationRequest):
     prompt: str | Some[str] | Some[TokenId] | Some[Some[TokenId]]
@@ -122,6 +126,7 @@ class ImagePart(Object):
 class FunctionCall(Object):
     name: str
     arguments: str
+    parsed_arguments: Any = None  # This and `parsed` are what OpenAI's client makes of a reply.
 
 
 class ToolCall(Object):
@@ -138,6 +143,7 @@ class Message(Object):
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
     tool_call_id: str | None = None
     annotations: list[Any] = []
+    parsed: Any = None
 
 
 class Function(Object):
@@ -193,6 +199,10 @@ class ChatRequest(GenerationRequest):
     prompt_cache_retention: str = ""
     safety_identifier: str = ""
     service_tier: str = "auto"
+
+    @property
+    def has_pattern(self) -> bool:
+        return self.regex is not None or self.response_format.type != "text"
 
 
 class EmbeddingRequest(Object):

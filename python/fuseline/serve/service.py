@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import TypeVar
 
 from fastapi import Request, Response
@@ -33,14 +33,14 @@ class Service:
             message = f"The model '{name[:200]}' is not here. This server has '{self.name}'."
             raise ApiError(message, "model", status=404, code="model_not_found")
 
-    async def run(self, job: Callable[[threading.Event], T]) -> T:
+    async def run(self, job: Callable[[threading.Event], T], pool: Executor | None = None) -> T:
         """The job's event is set once nobody waits for its result."""
         if self._jobs >= self._capacity:
             raise overloaded()
         self._jobs += 1
         abandoned = threading.Event()
         try:
-            return await asyncio.wrap_future(self._pool.submit(job, abandoned))
+            return await asyncio.wrap_future((pool or self._pool).submit(job, abandoned))
         except ApiError:
             raise
         except QueueFull:

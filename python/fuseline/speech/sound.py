@@ -1,8 +1,9 @@
 """Reading a sound file, and resampling it."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,14 +11,18 @@ from numpy.typing import NDArray
 from fuseline.errors import FuselineError
 
 try:
-    import soundfile
+    import av
     import soxr
-except (ImportError, OSError) as error:  # the second, if libsndfile is missing
+except ImportError as error:
     raise FuselineError(
-        f'Reading sound needs soundfile and soxr: pip install ".[audio]". {error}'
+        f'Reading sound needs av and soxr: pip install ".[audio]". {error}'
     ) from error
 
-_BLOCK = 1 << 20  # samples at a time, as a header's count of them may be wrong
+# FFmpeg also reads playlists, and would open what they name.
+_CONTAINERS = {
+    "format_whitelist": "aac,aiff,au,caf,flac,matroska,mov,mp3,ogg,w64,wav",
+    "protocol_whitelist": "none",
+}
 
 
 class Sound(NamedTuple):
@@ -35,27 +40,36 @@ class Sound(NamedTuple):
 def read_sound(path: Path) -> Sound:
     try:
         with path.open("rb") as file:
-            return decode_sound(file.fileno(), str(path))
+            return decode_sound(file, str(path))
     except OSError as error:
         raise FuselineError(f"Cannot read '{path}': {error.strerror}.") from None
 
 
+def _frames(file: BinaryIO) -> Iterator[Any]:
+    with av.open(file, "r", container_options=_CONTAINERS, metadata_errors="ignore") as container:
+        for packet in container.demux(audio=0):
+            try:
+                yield from packet.decode()
+            except av.InvalidDataError:
+                if container.format.name != "mp3":  # where tags may lie between the frames
+                    raise
+
+
 def decode_sound(
-    file: BinaryIO | int, name: str, most_seconds: float = math.inf, most_samples: float = math.inf
+    file: BinaryIO, name: str, most_seconds: float = math.inf, most_samples: float = math.inf
 ) -> Sound:
-    blocks, frames = [], 0
+    blocks, count, rate, to_floats = [], 0, 0, av.AudioResampler("fltp")
     try:
-        with soundfile.SoundFile(file, closefd=False) as sound:
-            rate, channels = sound.samplerate, sound.channels
-            most = min(most_seconds * rate, most_samples / channels)
-            while len(block := sound.read(_BLOCK // channels, "float32", always_2d=True)):
-                if (frames := frames + len(block)) > most:
-                    raise FuselineError(f"'{name}' is longer than {most / rate:,.0f} s.")
-                blocks.append(block.mean(1))
-    except soundfile.LibsndfileError as error:
+        for frame in (y for x in _frames(file) for y in to_floats.resample(x)):
+            block, rate = frame.to_ndarray(), frame.rate
+            most = min(most_seconds * rate, most_samples / len(block))
+            if (count := count + frame.samples) > most:
+                raise FuselineError(f"'{name}' is longer than {most / rate:,.0f} s.")
+            blocks.append(block.mean(0))
+    except (av.FFmpegError, IndexError, ValueError):
         raise FuselineError(
-            f"Cannot read '{name}' as sound: {error.error_string}\n"
-            "Convert it to WAV, FLAC, Ogg or MP3."
+            f"Cannot read '{name}' as sound of one rate.\n"
+            "Convert it to WAV, FLAC, Ogg, MP3, M4A or WebM."
         ) from None
     if not blocks:
         raise FuselineError(f"'{name}' has no samples.")

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.errors import FuselineError
-from fuseline.runtime.text.tokenizer import Tokenizer
+from fuseline.runtime.text.tokenizer import Tokenizer, Unenforceable
 
 try:
     import llguidance
@@ -44,7 +44,15 @@ def json_rule(schema: Mapping[str, Any], *, strict: bool = True) -> str:
         raise FuselineError(f"The schema is not JSON: {error}.") from None
     if len(text) > SCHEMA_BYTES:
         raise FuselineError(f"The schema is over {SCHEMA_BYTES >> 10} KiB.")
+    if strict:
+        json.loads(text, parse_int=_check_integer)
     return f"%json {text}"
+
+
+def _check_integer(digits: str) -> None:
+    """llguidance rounds a schema's numbers to doubles."""
+    if float(digits) != int(digits):
+        raise FuselineError(f"The schema's integer {digits[:40]} is too large to be enforced.")
 
 
 def regex_rule(pattern: str) -> str:
@@ -75,7 +83,10 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise FuselineError(f"The reply cannot be held to its grammar: {_cause(self._matcher)}")
+            raise Unenforceable(
+                "The schema or the pattern is too complex, or needs a character that the model "
+                f"cannot write: {_cause(self._matcher)}"
+            )
 
 
 def _cause(matcher: llguidance.LLMatcher) -> str:

@@ -70,6 +70,8 @@ class ChatTemplate:
         """The text for `Tokenizer.encode_chat`, whose special tokens are all the template's own."""
         if isinstance(messages, str | Mapping) or not messages:
             raise FuselineError('messages must be a list, as [{"role": "user", "content": "Hi"}].')
+        if (variables or {}).get("continue_final_message"):
+            raise FuselineError("continue_final_message is not supported. Use a raw prompt.")
         context = {**(variables or {}), "messages": [*map(self._fitted, messages)]}
         escape, specials = self._tokenizer.escape, self._tokenizer.special_pattern.findall
         usual = _map_strings(escape, context)

@@ -14,6 +14,10 @@ except ImportError:
     raise FuselineError('Text needs the package tokenizers: pip install ".[text]".') from None
 
 
+class Unenforceable(FuselineError):
+    """A grammar has failed in mid-reply."""
+
+
 class PromptTooLong(FuselineError):
     """A prompt, with its reply, does not fit in the model's `max_length`."""
 
@@ -79,11 +83,6 @@ class Tokenizer:
                 "as a special token."
             )
         return [self._meant.get(x, x) for x in ids]
-
-    def encode_plain(self, text: str) -> list[int]:
-        """With no special token, read or added."""
-        ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
-        return ids
 
     def escape(self, text: str, *, parts_too: bool = False) -> str:
         """Hides the special tokens that it spells. With `parts_too`, also their beginnings."""
