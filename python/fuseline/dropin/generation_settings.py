@@ -47,8 +47,10 @@ def _setting(x: Any, frame: Frame, earlier: dict[str, Any]) -> tuple[str, Any] |
         return token_ids(tokens, frame.vocabulary)
 
     kind, width = type(x), frame.width
-    if kind is hf.RepetitionPenaltyLogitsProcessor and not x.prompt_ignore_length:
-        return "repetition_penalty", x.penalty
+    if kind is hf.RepetitionPenaltyLogitsProcessor:
+        ignored = x.prompt_ignore_length  # a number, or one for each row
+        if ignored is None or not torch.as_tensor(ignored).any():
+            return "repetition_penalty", x.penalty
     if kind is hf.NoRepeatNGramLogitsProcessor and not frame.has_gaps:
         return "no_repeat_ngram_size", x.ngram_size
     if kind is hf.MinLengthLogitsProcessor and ids(x.eos_token_id) == frame.end_tokens:
