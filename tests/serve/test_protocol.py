@@ -285,3 +285,14 @@ def test_what_could_not_be_honoured_is_refused(server, settings, cause):
 def test_the_choices_of_neighbouring_seeds_differ(server):
     replies = [server.chat(HI, seed=seed, n=2, temperature=2) for seed in (0, 1)]
     assert len({y.message.content for x in replies for y in x.choices}) == 4
+
+
+def test_the_bounds_of_64_bits_are_taken(server):
+    bounded = {
+        "type": "integer",
+        "minimum": 2**62 + 1,
+        "maximum": 2**63 - 1,
+        "examples": [2**62 + 1],
+    }
+    reply = server.chat(HI, max_tokens=30, **schema(bounded))
+    assert 2**62 < int(reply.choices[0].message.content) < 2**63

@@ -5,6 +5,7 @@ import pytest
 import soundfile
 import transformers
 
+from fuseline import FuselineError
 from fuseline.cli.transcript import as_text
 from fuseline.speech.sound import read_sound
 from tests.tools.test_commands import fuseline
@@ -21,14 +22,30 @@ def test_channels_are_mixed_and_resampled(tmp_path, name, rate):
     np.testing.assert_allclose(samples[500:-500], tone(16_000)[500:-500] / 2, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["a.mp3", "a.ogg"])
-def test_recordings_that_were_joined_are_heard_to_their_end(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "second"), [("a.mp3", 48_000), ("a.mp3", 32_000), ("a.ogg", 48_000)]
+)
+def test_recordings_that_were_joined_are_heard_to_their_end(tmp_path, name, second):
     parts = []
-    for size in (0.5, 0.3):
-        soundfile.write(tmp_path / name, size * tone(48_000), 48_000)
+    for rate in (48_000, second):
+        soundfile.write(tmp_path / name, tone(rate) / 2, rate)
         parts.append((tmp_path / name).read_bytes())
     (tmp_path / name).write_bytes(b"".join(parts))
     assert read_sound(tmp_path / name).seconds == pytest.approx(2, abs=0.15)
+
+
+def test_a_cut_end_is_forgiven_and_damage_is_not(tmp_path):
+    for name in ("a.wav", "a.flac"):
+        soundfile.write(tmp_path / name, np.tile(tone(16_000), 5) / 2, 16_000)
+    (tmp_path / "a.wav").write_bytes((tmp_path / "a.wav").read_bytes()[: 44 + 16_384 + 1])
+    assert len(read_sound(tmp_path / "a.wav").samples) == 8192
+    data = (tmp_path / "a.flac").read_bytes()
+    for count in (1, len(data) // 10):
+        start = len(data) // 2
+        spoilt = bytes(x ^ 0x55 for x in data[start : start + count])
+        (tmp_path / "a.flac").write_bytes(data[:start] + spoilt + data[start + count :])
+        with pytest.raises(FuselineError, match="damaged"):
+            read_sound(tmp_path / "a.flac")
 
 
 def test_a_playlist_opens_nothing(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -45,34 +46,52 @@ def read_sound(path: Path) -> Sound:
         raise FuselineError(f"Cannot read '{path}': {error.strerror}.") from None
 
 
-def _frames(file: BinaryIO) -> Iterator[Any]:
+def _frames(container: Any) -> Iterator[Any]:
+    """A recording may be cut within its last packet, and an MP3 may have tags between frames."""
+    stream, damage = container.streams.audio[0], None
+    stream.codec_context.options = (
+        {"err_detect": "crccheck+explode"} if stream.name == "flac" else {}
+    )
+    for packet in container.demux(stream):
+        if damage and packet.size and container.format.name != "mp3":
+            raise damage
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError as error:
+            damage = error
+
+
+def _blocks(file: BinaryIO, name: str, most_seconds: float, most_samples: float) -> Iterator[Sound]:
     with av.open(file, "r", container_options=_CONTAINERS, metadata_errors="ignore") as container:
-        for packet in container.demux(audio=0):
-            try:
-                yield from packet.decode()
-            except av.InvalidDataError:
-                if container.format.name != "mp3":  # where tags may lie between the frames
-                    raise
+        if not container.streams.audio:
+            raise FuselineError(f"'{name}' has no sound.")
+        count, seconds, to_floats = 0, 0.0, av.AudioResampler("fltp")
+        for frame in (y for x in _frames(container) for y in to_floats.resample(x)):
+            block = frame.to_ndarray()
+            count, seconds = count + frame.samples, seconds + frame.samples / frame.rate
+            if seconds > (most := min(most_seconds, most_samples / len(block) / frame.rate)):
+                raise FuselineError(f"'{name}' is longer than {most:,.0f} s.")
+            yield Sound(block.mean(0), frame.rate)
+        # Its parser passes over what it cannot read.
+        if container.format.name == "flac" and count < (container.streams.audio[0].duration or 0):
+            raise FuselineError(f"'{name}' is damaged or cut short.")
 
 
 def decode_sound(
     file: BinaryIO, name: str, most_seconds: float = math.inf, most_samples: float = math.inf
 ) -> Sound:
-    blocks, count, rate, to_floats = [], 0, 0, av.AudioResampler("fltp")
+    """Recordings that were joined may differ in their rates."""
     try:
-        for frame in (y for x in _frames(file) for y in to_floats.resample(x)):
-            block, rate = frame.to_ndarray(), frame.rate
-            most = min(most_seconds * rate, most_samples / len(block))
-            if (count := count + frame.samples) > most:
-                raise FuselineError(f"'{name}' is longer than {most / rate:,.0f} s.")
-            blocks.append(block.mean(0))
-    except (av.FFmpegError, IndexError, ValueError):
+        runs = groupby(_blocks(file, name, most_seconds, most_samples), lambda x: x.rate)
+        parts = [Sound(np.concatenate([x.samples for x in run]), rate) for rate, run in runs]
+    except (av.FFmpegError, ValueError) as error:
         raise FuselineError(
-            f"Cannot read '{name}' as sound of one rate.\n"
-            "Convert it to WAV, FLAC, Ogg, MP3, M4A or WebM."
+            f"Cannot read '{name}' as sound: {getattr(error, 'strerror', error)}\n"
+            "WAV, FLAC, Ogg, MP3, M4A and WebM can be read, unless they are damaged."
         ) from None
-    if not blocks:
+    if not parts:
         raise FuselineError(f"'{name}' has no samples.")
-    if not np.isfinite(samples := np.concatenate(blocks)).all():
+    rate = min(x.rate for x in parts)
+    if not np.isfinite(samples := np.concatenate([x.at(rate) for x in parts])).all():
         raise FuselineError(f"'{name}' has samples that are not finite.")
     return Sound(samples, rate)

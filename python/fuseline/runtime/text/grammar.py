@@ -1,6 +1,7 @@
 """Holds a reply to a JSON schema or a regular expression, with masks from llguidance."""
 
 import json
+import math
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,8 @@ _STACK_BYTES, _STACK_LOCK = 512 << 20, threading.Lock()
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # The model chooses among all tokens that match. Looking ahead for forced text has no bound in time.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
+_BOUNDS = dict.fromkeys(("minimum", "exclusiveMinimum"), math.inf)
+_BOUNDS |= dict.fromkeys(("maximum", "exclusiveMaximum"), -math.inf)
 
 
 def json_rule(schema: Mapping[str, Any], *, strict: bool = True) -> str:
@@ -44,15 +47,23 @@ def json_rule(schema: Mapping[str, Any], *, strict: bool = True) -> str:
         raise FuselineError(f"The schema is not JSON: {error}.") from None
     if len(text) > SCHEMA_BYTES:
         raise FuselineError(f"The schema is over {SCHEMA_BYTES >> 10} KiB.")
-    if strict:
-        json.loads(text, parse_int=_check_integer)
-    return f"%json {text}"
+    exact = json.loads(text, object_hook=_in_doubles)
+    return f"%json {json.dumps(exact, ensure_ascii=False, separators=(',', ':'))}"
 
 
-def _check_integer(digits: str) -> None:
-    """llguidance rounds a schema's numbers to doubles."""
-    if float(digits) != int(digits):
-        raise FuselineError(f"The schema's integer {digits[:40]} is too large to be enforced.")
+def _in_doubles(part: dict[str, Any]) -> dict[str, Any]:
+    """llguidance rounds a schema's numbers to doubles. A bound moves inwards instead."""
+
+    def refuse_rounded(digits: str) -> None:
+        if float(digits) != int(digits):
+            raise FuselineError(f"The schema's integer {digits[:40]} is too large to be enforced.")
+
+    values = (part.get(x) for x in ("enum", "const", "multipleOf"))
+    json.loads(json.dumps([x for x in values if not isinstance(x, dict)]), parse_int=refuse_rounded)
+    for key, inwards in _BOUNDS.items():
+        if isinstance(x := part.get(key), int) and (near := float(str(x))) != x:
+            part[key] = near if (near > x) == (inwards > 0) else math.nextafter(near, inwards)
+    return part
 
 
 def regex_rule(pattern: str) -> str:
