@@ -1,8 +1,8 @@
 // Quantised weights in strips. compiler/ops/weight_formats.py defines the formats.
 //
-// A word has the codes of its even weights in its low half, and the odd ones in its high half. Codes
-// of 6 bits are four such words of nibbles, and two of their high bits. A header is the scales of
-// its 128 columns, as S.
+// A word has the codes of its even weights in its low half, and the odd ones in its high half.
+// Codes of 6 bits are four such words of nibbles, and two of their high bits. A header is the
+// scales of its 128 columns, as S.
 #pragma once
 
 #include "strips.cuh"
@@ -60,7 +60,8 @@ struct ScaledCodes : GroupWords<F::bits, F::header * sizeof(S) / 4> {
   FL_INLINE float scaled(int column, float total, float sum, float rest) const {
     const float own = scale(column / 4), product = fmaf(own * unit, total, rest);
     if constexpr (!needs_sum) return product;
-    return fmaf(is_unsigned ? fmaf(-bias, own, offset(column / 4)) : offset(column / 4), sum, product);
+    return fmaf(is_unsigned ? fmaf(-bias, own, offset(column / 4)) : offset(column / 4), sum,
+                product);
   }
 
  private:
@@ -99,7 +100,8 @@ struct ScaledCodes : GroupWords<F::bits, F::header * sizeof(S) / 4> {
   template <int Bits = F::bits == 6 ? 4 : F::bits, int First = 0>
   FL_INLINE uint32_t from(int weight) const {
     constexpr int per_word = 32 / Bits;
-    return this->codes[First + weight / per_word] >> (weight % per_word / 2 * Bits + weight % 2 * 16);
+    return this->codes[First + weight / per_word] >>
+           (weight % per_word / 2 * Bits + weight % 2 * 16);
   }
 
   FL_INLINE uint32_t unsigned_into(int weight, uint32_t rest) const {

@@ -109,7 +109,8 @@ struct WarpSums<uint8_t, M, N> {
       Accumulator part[N] = {};
 #pragma unroll
       for (int h = 0; h < 4; ++h) {
-        const Fragment left = load_fragment(a.at(row + 16 * m + lane % 16, 32 * h + lane / 16 * 16));
+        const Fragment left =
+            load_fragment(a.at(row + 16 * m + lane % 16, 32 * h + lane / 16 * 16));
 #pragma unroll
         for (int n = 0; n < N; ++n) {
           mma_e4m3(part[n], left, right[n][h / 2][h % 2 * 2], right[n][h / 2][h % 2 * 2 + 1]);
