@@ -27,7 +27,7 @@ def test_every_check_passes_and_every_template_is_reached():
     assert ("metal3.1, emulated" in result.stdout) == (metal_build() == "emulated")
     headers = {kernel.header for call in written.call_args_list for kernel in call.args[1]}
     assert headers == {
-        f"{x}.metal" for x in ("prelude", "gemm", "gemv", "attention", "decode_attention")
+        f"{x}.metal" for x in ("prelude", "gemm", "gemv", "attention", "decode_attention", "sort")
     }
 
 
