@@ -96,7 +96,8 @@ class Peer:
 class Ours:
     def __init__(self, quantize: str, dtype: torch.dtype) -> None:
         model = shaped(SHAPE, "cpu", dtype)
-        self.lm = fuseline.llm.compile(model, max_length=512, device="cpu", quantize=quantize)
+        rounding = {"quantize": quantize, "calibrate": False}  # as in the reference
+        self.lm = fuseline.llm.compile(model, max_length=512, device="cpu", **rounding)
         self.weight_bytes = self.lm.report.weight_bytes
         reference = Reference(model, [START], quantize)
         ids = reference.texts[START]
