@@ -38,9 +38,8 @@ class GenerationService(Service):
     def _endpoint(self, kind: type[R], answer: Callable[[R], Response]) -> Endpoint:
         def prepare(body: bytes) -> Response | R:
             self.check_name((request := kind.parse(body)).model)
-            return (
-                request if request.has_pattern or getattr(request, "tools", ()) else answer(request)
-            )
+            has_tools = isinstance(request, ChatRequest) and bool(request.tools)
+            return request if request.has_pattern or has_tools else answer(request)
 
         async def endpoint(request: Request) -> Response:
             body = await request.body()
