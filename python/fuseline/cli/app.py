@@ -121,7 +121,7 @@ def generate(
             seed=seed,
             **settings,
         )
-        pieces = reply.decode(lm._codec, watch.timing(tokens))
+        pieces = lm._codec.decode(watch.timing(tokens))
         if as_json:
             show(True, {"text": "".join(pieces), **watch.figures(lm.report.weight_bytes)}, "")
             return

@@ -9,7 +9,6 @@ import fuseline.llm
 from fuseline.errors import FuselineError
 from fuseline.runtime.language_model import LanguageModel
 from fuseline.runtime.text.codec import Codec
-from fuseline.runtime.text.detokenizer import Detokenizer
 
 # Prompts of a similar length then share their compiled kernels.
 _LENGTH_STEP = 256
@@ -69,11 +68,6 @@ def encode(codec: Codec, prompt: str) -> list[int]:
     if not codec.has_template:
         return codec.tokenizer.encode(prompt)
     return codec.tokenizer.encode_chat(codec.template.render([{"role": "user", "content": prompt}]))
-
-
-def decode(codec: Codec, tokens: Iterable[int]) -> Iterator[str]:
-    tokenizer = codec.tokenizer
-    return Detokenizer(tokenizer.bytes, strips_space=tokenizer.strips_space).stream(tokens)
 
 
 class Stopwatch:

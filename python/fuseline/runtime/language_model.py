@@ -102,8 +102,7 @@ class LanguageModel(TokenModel):
         tokenizer, rows = self._codec.tokenizer, Batch(ids, None).prompts
         if len(rows) != 1 or not all(0 <= x < len(tokenizer.bytes) for x in rows[0]):
             raise FuselineError(f"decode takes one row of ids below {len(tokenizer.bytes)}.")
-        detokenizer = Detokenizer(tokenizer.bytes, strips_space=tokenizer.strips_space)
-        return "".join(detokenizer.stream(rows[0]))
+        return "".join(self._codec.decode(rows[0]))
 
     @cached_property
     def _codec(self) -> "Codec":

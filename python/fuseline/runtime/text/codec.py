@@ -1,11 +1,13 @@
 """All that a model has for text. Each part is made when it is first needed."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from fuseline.errors import FuselineError
 from fuseline.format.flat import Json
+from fuseline.runtime.text.detokenizer import Detokenizer
 from fuseline.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -35,6 +37,11 @@ class Codec:
         """Takes about a second, which the first schema is then spared."""
         with suppress(FuselineError):
             self.grammars  # noqa: B018
+
+    def decode(self, tokens: Iterable[int]) -> Iterator[str]:
+        """A text from its start, in whole characters."""
+        tokenizer = self.tokenizer
+        return Detokenizer(tokenizer.bytes, strips_space=tokenizer.strips_space).stream(tokens)
 
     def room_after(self, prompt: int) -> int:
         """The most tokens of a reply. An encoder-decoder's begins after a start of its own."""
