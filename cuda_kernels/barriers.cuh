@@ -26,6 +26,13 @@ FL_INLINE void prefetch_bulk(const void* from, int bytes) {
                : "memory");
 }
 
+// True in one lane of a whole warp. A copy that another test guards is issued in a loop over lanes.
+FL_INLINE bool is_elected() {
+  int found;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(found));
+  return found;
+}
+
 // A kernel's parameter that describes matrices to the copy engine. docs/format.md has its fields.
 struct alignas(64) TensorMap {
   uint64_t opaque[16];
@@ -33,7 +40,15 @@ struct alignas(64) TensorMap {
   FL_INLINE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 };
 
-// A phase is over when all the arrivals have come, and all the bytes that it expects.
+// The same place in the shared memory of that block of the cluster.
+FL_INLINE uint32_t address_in(uint32_t rank, const void* place) {
+  uint32_t address = shared_address(place);
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// A phase is over when all the arrivals have come, and all the bytes that it expects. A copy for
+// several `Blocks` of a cluster goes to the same place in each, and reports to each one's barrier.
 struct Barrier {
   uint64_t state;
 
@@ -43,6 +58,12 @@ struct Barrier {
 
   FL_INLINE void arrive() {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // At the same barrier in that block of the cluster.
+  FL_INLINE void arrive_in(uint32_t rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, this))
+                 : "memory");
   }
 
   // Arrives once this thread's copy_async calls have landed, and does not wait for that.
@@ -62,9 +83,7 @@ struct Barrier {
   // Writes 2 or 4 floats to another block of the cluster, whose own barrier expects them.
   template <int N>
   FL_INLINE void send(uint32_t rank, float* to, const float* x) {
-    uint32_t target = shared_address(to), barrier = address();
-    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(target) : "r"(rank));
-    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(barrier) : "r"(rank));
+    const uint32_t target = address_in(rank, to), barrier = address_in(rank, this);
 #define FL_SEND "st.async.shared::cluster.mbarrier::complete_tx::bytes"
     if constexpr (N == 2) {
       asm volatile(FL_SEND ".v2.f32 [%0], {%2, %3}, [%1];"
@@ -83,28 +102,39 @@ struct Barrier {
   // Of a multiple of 16 aligned bytes, which the barrier expects. On sm_120, a copy to the
   // cluster's memory calls the driver, which reserves gigabytes of stack. The other form needs
   // CUDA 12.8.
-  template <bool Once>
+  template <bool Once, int Blocks = 1>
   FL_INLINE void copy_bulk(void* to, const void* from, int bytes) {
-    asm volatile(
 #if __CUDA_ARCH__ >= 1000
-        "cp.async.bulk.shared::cta"
+#define FL_TO "cp.async.bulk.shared::cta"
 #else
-        "cp.async.bulk.shared::cluster"
+#define FL_TO "cp.async.bulk.shared::cluster"
 #endif
-        ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-        :
-        : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(address()), "l"(cache_policy<Once>())
-        : "memory");
+#define FL_COPY(how, mask)                                                       \
+  asm volatile(FL_TO ".global.mbarrier::complete_tx::bytes" how                  \
+                     ".L2::cache_hint [%0], [%1], %2, [%3], " mask "%4;"         \
+               :                                                                 \
+               : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(address()), \
+                 "l"(cache_policy<Once>()), "h"(uint16_t((1 << Blocks) - 1))     \
+               : "memory")
+    if constexpr (Blocks == 1) FL_COPY("", "");
+    if constexpr (Blocks > 1) FL_COPY(".multicast::cluster", "%5, ");
+#undef FL_COPY
+#undef FL_TO
   }
 
   // A box of the matrix that begins at `start`, swizzled, with zeros outside the matrix.
+  template <int Blocks = 1>
   FL_INLINE void copy_box(void* to, const TensorMap& map, int start, int row, int column) {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-        "[%0], [%1, {%2, %3, %4}], [%5];"
-        :
-        : "r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(start), "r"(address())
-        : "memory");
+#define FL_COPY(how, mask)                                                                       \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" how \
+               " [%0], [%1, {%2, %3, %4}], [%5]" mask ";"                                        \
+               :                                                                                 \
+               : "r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(start),          \
+                 "r"(address()), "h"(uint16_t((1 << Blocks) - 1))                                \
+               : "memory")
+    if constexpr (Blocks == 1) FL_COPY("", "");
+    if constexpr (Blocks > 1) FL_COPY(".multicast::cluster", ", %6");
+#undef FL_COPY
   }
 
   // For the end of the current phase, or of the one before it. They are counted from 0.

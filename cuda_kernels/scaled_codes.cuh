@@ -169,10 +169,13 @@ struct Fp8Group {
   FL_INLINE Fragment fragment(int half) const {
     const uint32_t lane = threadIdx.x % 32;
     const uint32_t* first = words + 128 * half + lane / 4 * 16 + lane % 2 * 8;
-    const Fragment low = load_lanes<4>(first), high = load_lanes<4>(first + 4);
+    const uint32_t swap = lane / 8 % 2;  // Rows that are two apart are in the same banks.
+    const Fragment one = load_lanes<4>(first + 4 * swap),
+                   other = load_lanes<4>(first + 4 - 4 * swap);
+    const uint32_t picks = (lane & 2 ? 0x7531 : 0x6420) ^ swap * 0x4444;
     Fragment bytes;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) bytes[i] = __byte_perm(low[i], high[i], lane & 2 ? 0x7531 : 0x6420);
+    for (int i = 0; i < 4; ++i) bytes[i] = __byte_perm(one[i], other[i], picks);
     return bytes;
   }
 

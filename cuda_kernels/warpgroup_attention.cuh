@@ -302,7 +302,7 @@ FL_INLINE void warpgroup_attention(const Op& op, const Maps&... maps) {
 
   if (const uint32_t warp = uniform(threadIdx.x / 32); warp < 4) {
     if constexpr (Few > 0) release_registers<Few>();
-    if (threadIdx.x >= loaders) return;
+    if (mapped && (warp > 0 || !is_elected())) return;
     for_each_tile<Tile, Persists>(op, [&](const Tile& tile, uint32_t round, uint32_t past) {
       load_tile<Overlaps>(shared, tile, round, past, maps...);
     });

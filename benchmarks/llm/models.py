@@ -33,8 +33,9 @@ USUAL, LARGEST = "Qwen2.5-1.5B", "Qwen3-8B"  # among dense models
 ON_HOST = "Qwen3-30B-A3B"  # for which the card has no room beside its program
 IN_MXFP4 = "gpt-oss-20b"  # whose experts are published so
 # To about the size of all that the layers add. Otherwise a near tie in one router changes every
-# later choice, eager's own logits are noise, and no mistake would show.
-EMBEDDING_GAINS = {IN_MXFP4: 750, ON_HOST: 100}
+# later choice, or a rounding to FP8 grows from layer to layer, until eager's own logits are noise
+# and no mistake would show.
+EMBEDDING_GAINS = {IN_MXFP4: 750, ON_HOST: 100, LARGEST: 400}
 CHECKED_STEPS = 4
 MOST_NOISE = 0.15  # in eager's logits, for a check against them to mean anything
 CHUNK = 2048  # In float32, PyTorch may build the whole score matrix of a prompt.

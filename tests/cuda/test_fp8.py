@@ -72,12 +72,24 @@ def test_rows_of_every_size_and_count(always, dtype):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("shape", [(32, 1), (96, 3), (128, 2), (192, 2)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (32, 1, (1, 1), True),
+        (96, 3, (1, 2), False),
+        (128, 2, (2, 1), True),
+        (128, 3, (1, 1), False),
+        (192, 2, (1, 2), True),
+        (256, 2, (2, 1), False),
+    ],
+    ids=str,
+)
 @torch.no_grad()
 def test_each_tiling(always, monkeypatch, shape):
     def forced(arch, _units, format, in_fp8, rows):
         usual = strip_tiling.strip_tiling(arch, 2, format, in_fp8, rows)
-        return strip_tiling.StripTiling(*shape, format, 2, 1) if hasattr(usual, "groups") else usual
+        own = strip_tiling.StripTiling(*shape[:2], format, 2, 1, *shape[2:])
+        return own if hasattr(usual, "groups") else usual
 
     monkeypatch.setattr("fuseline.compiler.backends.cuda.strip_gemm.strip_tiling", forced)
     model = net(lambda m, x, y: m.layer(x) + y, layer=uneven(nn.Linear(456, 200))).half()
@@ -108,6 +120,14 @@ def test_rows_are_rounded_by_what_makes_them():
     variant = built_variant("cuda:sm_90", model, (x,), quantize="fp8", calibrate=False)
     labels = [step["label"] for step in variant["methods"][0]["steps"]]
     assert labels == ["rms_norm_linear", "linear", "silu_mul_linear", "linear_add"]
+
+
+def test_rows_are_rounded_by_their_activation_function():
+    layers = nn.Linear(1024, 2048), nn.GELU(), nn.Linear(2048, 2048)
+    x, model = torch.zeros(8, 512, 1024).half(), nn.Sequential(*layers).half().eval()
+    variant = built_variant("cuda:sm_90", model, (x,), quantize="fp8", calibrate=False)
+    labels = [step["label"] for step in variant["methods"][0]["steps"]]
+    assert labels[1:] == ["linear", "gelu_linear", "linear"]
 
 
 @pytest.mark.parametrize(

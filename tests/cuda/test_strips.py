@@ -105,12 +105,15 @@ def test_a_row_has_the_bits_that_it_has_alone(monkeypatch, dtype, quantize, dept
 
 
 @pytest.mark.parametrize(
-    "shape", [(32, 1), (64, 3), (96, 2), (128, 3), (192, 1), (256, 2)], ids=str
+    "shape",
+    [(32, 1), (64, 3, (2, 1)), (96, 2), (128, 3, (1, 1), False), (192, 1), (256, 2, (1, 2), False)],
+    ids=str,
 )
 def test_each_tiling_of_many_rows(monkeypatch, shape):
     def forced(arch, _units, format, in_fp8, rows):
         usual = strip_tiling.strip_tiling(arch, 2, format, in_fp8, rows)
-        return strip_tiling.StripTiling(*shape, format, 2) if hasattr(usual, "groups") else usual
+        own = strip_tiling.StripTiling(*shape[:2], format, 2, 2, *shape[2:])
+        return own if hasattr(usual, "groups") else usual
 
     monkeypatch.setattr("fuseline.compiler.backends.cuda.strip_gemm.strip_tiling", forced)
     model = net(lambda m, x, y: m.layer(x) + y, layer=nn.Linear(456, 200)).bfloat16()

@@ -46,12 +46,15 @@ void wait_for_groups(Warp& w, const Instruction& i, Mask mask) {
 }
 
 // Each use counts as a read of its bytes, so that it is held against the write that made it.
-Barrier& mbarrier_at(Warp& w, Space space, Operand operand, int lane) {
-  const uint64_t address = w.address(operand, lane);
+Barrier& mbarrier_at(Warp& w, Space space, uint64_t address, int lane) {
   if (std::memcmp(w.reach(space, address, lane, {Access::Read, 8}), &kInitialised, 8) != 0) {
     w.fail(lane, "the mbarrier is not initialised");
   }
   return w.owner(space, address, lane).mbarriers.at(shared_offset(address));
+}
+
+Barrier& mbarrier_at(Warp& w, Space space, Operand operand, int lane) {
+  return mbarrier_at(w, space, w.address(operand, lane), lane);
 }
 
 void advance(Barrier& barrier) {
@@ -80,16 +83,28 @@ const std::byte* bulk_source(Warp& w, Operand address, uint32_t size, int lane) 
   return w.reach(Space::Global, w.address(address, lane), lane, {Access::Read, size, 16});
 }
 
+// Fills a bulk copy's target, and reports to the mbarrier that is operand `last`. With `mode` it is
+// a multicast, and the next operand has a bit for each block.
+void deliver(Warp& w, const Instruction& i, int lane, int last, uint32_t size, uint32_t alignment,
+             const auto& fill) {
+  for (const uint32_t rank : Lanes{i.mode ? Mask(w.get(i.operands[last + 1], lane)) : 1}) {
+    const auto place = [&](int operand) -> uint64_t {
+      const uint64_t address = w.address(i.operands[operand], lane);
+      return i.mode ? rank << kRankShift | shared_offset(address) : address;
+    };
+    Barrier& barrier = mbarrier_at(w, i.space, place(last), lane);
+    const Access write{Access::Bulk, size, alignment, {barrier.agent, barrier.phase + 1}};
+    if (size) fill(w.reach(i.space, place(0), lane, write));
+    barrier.bytes -= size;
+    advance(barrier);
+  }
+}
+
 void copy_bulk(Warp& w, const Instruction& i, Mask mask) {
   for (const int lane : Lanes{mask}) {
     const uint32_t size = w.get(i.operands[2], lane);
     const std::byte* from = bulk_source(w, i.operands[1], size, lane);
-    Barrier& barrier = mbarrier_at(w, i.space, i.operands[3], lane);
-    const Access write{Access::Bulk, size, 16, {barrier.agent, barrier.phase + 1}};
-    if (size)
-      std::memcpy(w.reach(i.space, w.address(i.operands[0], lane), lane, write), from, size);
-    barrier.bytes -= size;
-    advance(barrier);
+    deliver(w, i, lane, 3, size, 16, [&](std::byte* to) { std::memcpy(to, from, size); });
   }
 }
 
@@ -108,21 +123,23 @@ void copy_box(Warp& w, const Instruction& i, Mask mask) {
     const auto coordinate = [&](int axis) {
       return int64_t{int32_t(w.get(i.operands[2 + axis], lane))};
     };
-    Barrier& barrier = mbarrier_at(w, i.space, i.operands[5], lane);
-    const Access write{Access::Bulk, 128 * map.box_rows, 1024, {barrier.agent, barrier.phase + 1}};
-    std::byte* to = w.reach(i.space, w.address(i.operands[0], lane), lane, write);
-    std::memset(to, 0, write.size);
-    for (uint32_t chunk = 0; chunk < 8 * map.box_rows; ++chunk) {
-      const uint64_t x = coordinate(0) + chunk % 8 * 8, y = coordinate(1) + chunk / 8,
-                     z = coordinate(2);
-      if (x >= map.sizes[0] || y >= map.sizes[1] || z >= map.sizes[2]) continue;
-      const uint64_t from = map.address + 2 * x + y * map.strides[0] + z * map.strides[1];
-      std::memcpy(to + 16 * (chunk ^ (chunk / 8 % 8)),
-                  w.reach(Space::Global, from, lane, {Access::Read, 16}), 16);
-    }
-    barrier.bytes -= write.size;
-    advance(barrier);
+    deliver(w, i, lane, 5, 128 * map.box_rows, 1024, [&](std::byte* to) {
+      std::memset(to, 0, 128 * map.box_rows);
+      for (uint32_t chunk = 0; chunk < 8 * map.box_rows; ++chunk) {
+        const uint64_t x = coordinate(0) + chunk % 8 * 8, y = coordinate(1) + chunk / 8,
+                       z = coordinate(2);
+        if (x >= map.sizes[0] || y >= map.sizes[1] || z >= map.sizes[2]) continue;
+        const uint64_t from = map.address + 2 * x + y * map.strides[0] + z * map.strides[1];
+        std::memcpy(to + 16 * (chunk ^ (chunk / 8 % 8)),
+                    w.reach(Space::Global, from, lane, {Access::Read, 16}), 16);
+      }
+    });
   }
+}
+
+void multicast(Decoder& d) {
+  d.instruction.mode = d.has("multicast::cluster");
+  if (d.instruction.mode) d.in(2);
 }
 
 void tensor(Decoder& d) {
@@ -132,6 +149,7 @@ void tensor(Decoder& d) {
   d.address();
   if (d.list(4) != 3) d.refuse();
   d.address();
+  multicast(d);
   d.instruction.run = copy_box;
 }
 
@@ -149,7 +167,7 @@ void bulk(Decoder& d) {
   d.need({"global"});
   d.address();
   d.in(4);
-  if (!prefetches) d.address();
+  if (!prefetches) d.address(), multicast(d);
   if (d.has("L2::cache_hint")) d.in(8);
   i.run = prefetches ? prefetch_bulk : copy_bulk;
 }

@@ -34,6 +34,8 @@ def _lanes(nest: Nest) -> int:
     folds = (x for x in sc.walk(nest.writes) if x.op == "fold")
     if axis is None or any(axis in count.vars for x in folds for count in x.args[1:]):
         return 1  # lanes whose loops differ in length would take turns
+    if not nest.inner and any(x.op in ("sin", "cos") for x in sc.walk(nest.writes)):
+        return 1  # and so would these, which branch
     sizes = [x.attr.dtype.itemsize for x in nest.accesses() if ix.stride(x.indices[0], axis) == 1]
     lanes = min(_ACCESS_BYTES // min(sizes, default=_ACCESS_BYTES), _MOST_LANES)
     while axis.extent % lanes != 0:

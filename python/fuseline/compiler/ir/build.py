@@ -84,8 +84,16 @@ def loop(shape: Sequence[Index], dtype: DType, body: Callable[..., Scalar]) -> V
             source: Value = result.attr
             return source
     (numbered,), inputs = detach([result])
-    layouts = tuple(() if isinstance(x.op, Constant) else x.order for x in inputs)
+    layouts = tuple(x.order if _has_layout(x) else () for x in inputs)
     return Value(Loop(numbered), inputs, shape, dtype, _inherit_order(numbered, axes, layouts))
+
+
+def _has_layout(x: Value) -> bool:
+    """A constant is stored in any order, and an outer product is computed in any."""
+    if not isinstance(x.op, Loop) or x.op.stored or x.op.body.op != "mul":
+        return not isinstance(x.op, Constant)
+    axes = set(ix.only_vars(x.axes))
+    return not all(y.op == "load" and y.vars < axes for y in x.op.body.args)
 
 
 @lru_cache(maxsize=4096)

@@ -94,6 +94,8 @@ def linear(out: Result, x: Value, weight: Value, bias: Value | None = None) -> V
 def matmul(out: Result, a: Value, b: Value) -> Value:
     if b.rank == 1:
         return linear(out, a, b)
+    if a.rank > 1 and a.shape[-1] == 1:
+        return elementwise(out, lambda x, y: x * y, a, b)
     if all(size == 1 for size in b.shape[:-2]):
         return linear(out, a, transpose(reshape(b, b.shape[-2:])))
     batch = out.shape[: -min(a.rank, 2)]

@@ -80,10 +80,13 @@ class StripGemm(SelectedMatmul):
         buffer, strides = hooks.out.arguments.pointers.index(hooks.pointers["a"]), a.strides()
         assert strides
         halves = ix.upper(a.value.shape[2]) * itemsize // 2  # which a tensor map counts in
-        matrix = TensorMap(buffer, halves, rows, itemsize * strides[1], tiles.rows)
+        matrix = TensorMap(
+            buffer, halves, rows, itemsize * strides[1], tiles.rows // tiles.cluster[1]
+        )
         arguments = tiles.arguments(CHUNK // lanes * sum(n for _, n in reads))
         shape = tiles.grid(rows), tiles.threads, tiles.scratch
-        return Forms(Launch("strip_gemm", arguments, *shape, None, 1, (matrix,)), portable)
+        cluster = (2, 1, 1) if 2 in tiles.cluster else None
+        return Forms(Launch("strip_gemm", arguments, *shape, cluster, 1, (matrix,)), portable)
 
 
 def select_in_strips(value: Value, arch: str, units: int, layouts: Layouts) -> Value:

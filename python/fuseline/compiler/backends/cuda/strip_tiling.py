@@ -15,13 +15,17 @@ from fuseline.compiler.backends.cuda.tiling import (
 from fuseline.compiler.ir.index import Index, ceil_div, minimum, upper
 
 HEIGHTS = 32, 64, 96, 128, 192, 256
-# By the warpgroups of a block, which share its registers. FP8 has two sums for each element.
-_TALLEST, _TALLEST_IN_FP8 = {1: 256, 2: 256, 3: 128}, {1: 192, 2: 192, 3: 96}
+CLUSTERS = (1, 1), (2, 1), (1, 2)
+_LEAST_IN_CLUSTERS = 256  # rows
+# By the warpgroups of a block, which share its registers. A pass in FP8 has sums of its own.
+_TALLEST, _TALLEST_IN_ONE_PASS = {1: 256, 2: 256, 3: 128}, {1: 192, 2: 192, 3: 96}
 _MOST_STAGES = 8
 # In cycles of an H100's multiprocessor.
 _BYTES_PER_CYCLE = 45  # from L2
 _UNPACKING = 260  # of a group, by one warpgroup that has nothing to hide it behind
-_EPILOGUE = 12  # for each row
+_FP8_ROW, _FP8_GROUP = 2.5, 80  # of a group in one warpgroup: for each row, and besides
+_EPILOGUE = 8  # for each row of each warpgroup
+_CLUSTER = 500  # to start and to leave
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class StripTiling:
     format: Strips
     blocks: int
     slabs: int = 2  # of the rows, that a group of weights meets: one in FP8
+    cluster: tuple[int, int] = 1, 1  # its blocks down the rows, and across the columns
+    rows_first: bool = True
 
     @property
     def threads(self) -> int:
@@ -48,7 +54,7 @@ class StripTiling:
 
     @property
     def _other_bytes(self) -> int:
-        return 4 * self.groups * 16 * 20 * 4 + 512
+        return self.groups * 2 * 16 * 68 * 4 + 512
 
     @property
     def stages(self) -> tuple[int, int]:
@@ -70,20 +76,27 @@ class StripTiling:
         """Given what the epilogue reads for 8 columns."""
         registers = {1: 0, 2: 232, 3: 160}[self.groups]
         ahead = min(max(32 // max(run_registers, 1), 1), self.rows // 16)
-        return self.rows, self.groups, *self.stages, registers, ahead
+        passes = 2 if self.slabs == 1 and self.rows > _TALLEST_IN_ONE_PASS[self.groups] else 1
+        shape = self.rows, self.groups, *self.cluster, int(self.rows_first)
+        return *shape, *self.stages, registers, passes, ahead
 
     def _tiles(self, rows: Index) -> Index:
-        return ceil_div(rows, self.rows) * ceil_div(self.format.strips, STRIP * self.groups)
+        down, across = self.cluster
+        columns = ceil_div(self.format.strips, STRIP * self.groups * across)
+        return ceil_div(rows, self.rows * down) * columns * down * across
 
     def grid(self, rows: Index) -> Grid:
         return minimum(self._tiles(rows), self.blocks), 1, 1
 
     def cycles(self, rows: int) -> float:
-        products = 2 * self.slabs * self.rows
-        loads = (self._weight_bytes + self.slabs * self._slab_bytes) / _BYTES_PER_CYCLE
+        down, across = self.cluster
+        products = _FP8_ROW * self.rows + _FP8_GROUP if self.slabs == 1 else 4 * self.rows
+        loaded = self._weight_bytes / down + self.slabs * self._slab_bytes / across
+        loads = loaded / _BYTES_PER_CYCLE
         group = max(self.groups * products, products + _UNPACKING, loads) + loads / 8
-        tile = self.format.groups * group + _EPILOGUE * self.rows
-        return ceil_div(upper(self._tiles(rows)), self.blocks) * tile
+        tile = self.format.groups * group + _EPILOGUE * self.rows * self.groups
+        waves = ceil_div(upper(self._tiles(rows)), self.blocks)
+        return waves * tile + (_CLUSTER if down * across > 1 else 0)
 
 
 @cache
@@ -110,9 +123,10 @@ def strip_tiling(
 ) -> StripTiling | GemmTiling:
     if generation(arch) != 90 or not format.dtype.is_narrow_float:
         return warp_tiling(arch, units, format, rows)
-    tallest, slabs = (_TALLEST_IN_FP8, 1) if in_fp8 else (_TALLEST, 2)
-    shapes = ((m, n) for m, n in product(HEIGHTS, tallest) if m <= tallest[n])
-    return min(
-        (StripTiling(*shape, format, units, slabs) for shape in shapes),
-        key=lambda x: x.cycles(rows),
+    clusters = CLUSTERS if rows >= _LEAST_IN_CLUSTERS and units % 2 == 0 else CLUSTERS[:1]
+    candidates = (
+        StripTiling(m, n, format, units, 1 if in_fp8 else 2, cluster, rows <= format.columns)
+        for m, n, cluster in product(HEIGHTS, _TALLEST, clusters)
+        if m <= _TALLEST[n]
     )
+    return min(candidates, key=lambda x: x.cycles(rows))
