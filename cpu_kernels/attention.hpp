@@ -221,7 +221,7 @@ struct Attention {
     const auto visible = [&](int64_t row) {
       return least(op.visible(b, start + least(row, rows - 1)), op.keys());
     };
-    const int64_t begin = op.first(b, start) / lanes * lanes;  // where `score` takes a vector
+    const int64_t begin = op.first(b, start) / Keys * Keys;  // the same blocks for any `start`
     for (int64_t first = begin, end = visible(rows - 1); first < end; first += Keys) {
       const int64_t count = least(Keys, end - first);
       if constexpr (MR > 1) pack_keys(op, b, h, first, count);

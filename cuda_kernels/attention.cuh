@@ -280,7 +280,9 @@ FL_INLINE void attention(const Op& op) {
   wait_for_producer();
 
   const int end = visible(BQ - 1), ends[2] = {visible(row), visible(row + 8)};
-  const int begin = min(op.first(b, first_query), max(end - 1, 0)) + rank * BK;
+  // Steps lie at fixed places, so that a query's bits do not depend on the others of its tile.
+  const int lowest = min(op.first(b, first_query), max(end - 1, 0));
+  const int begin = (lowest / (Split * BK) * Split + rank) * BK;
   const auto request_keys = [&](int key) {
     shared.tiles.k.template fill<threads>({key, end}, {0, Op::head_size},
                                           [&](int j, int d) { return op.k(b, h, j) + d; });

@@ -71,7 +71,7 @@ struct QueryTile {
     b = line / heads, h = line % heads, first_query = (tiles - 1 - within / abreast) * BQ;
     const int last = visible(BQ - 1);
     end = Op::causal ? min(ceil_div(last, causal_block) * causal_block, op.keys()) : last;
-    begin = op.first(b, first_query);
+    begin = op.first(b, first_query) / BK * BK;
     steps = max(ceil_div(end - begin, BK), 1);
   }
 

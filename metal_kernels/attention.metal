@@ -91,7 +91,7 @@ struct Attention {
     Chunk sums[ceil_div(value, 32)];
     FL_UNROLL for (int d = 0; d < value; d += 32) sums[d / 32] = splat<8>(0.0f);
 
-    for (int key = op.first(b, first_query); key < end; key += 32) {
+    for (int key = op.first(b, first_query) / 32 * 32; key < end; key += 32) {
       Matrix scores[4], operand;
       FL_UNROLL for (int n = 0; n < 4; ++n) scores[n] = zero_matrix();
       FL_UNROLL for (int d = 0; d < head; d += 8) {

@@ -7,8 +7,7 @@
 namespace fuseline {
 namespace {
 
-// Other requests wait for a chunk. A prompt's bits depend on its chunks, so it has the same ones
-// when it is alone.
+// Other requests wait for a chunk.
 constexpr int64_t kSharedChunk = 1024;
 
 bool has_blocks(const Sequence& sequence) { return sequence.inputs && sequence.inputs->blocks; }
@@ -134,7 +133,8 @@ bool Caches::prefill(Sequences sequences) {
   const Generation& limits = model_.limits();
   const size_t rows = sequences.size();
   const bool shares = rows == 1 && limits.max_batch > 1 && limits.has_slots();
-  const int64_t most = shares ? std::min(limits.chunk, kSharedChunk) : limits.chunk;
+  const int64_t every = limits.recurrent.value_or(1);
+  const int64_t most = shares ? std::clamp(kSharedChunk, every, limits.chunk) : limits.chunk;
   std::vector<int32_t> start(rows), count(rows), slots(rows);
   std::vector<bool> ends(rows);
   for (size_t row = 0; row < rows; ++row) {
@@ -144,6 +144,7 @@ bool Caches::prefill(Sequences sequences) {
     const auto rest = std::span(sequence.tokens).subspan(start[row]);
     count[row] = static_cast<int32_t>(chunk_of(rest, most, has_blocks(sequence)));
     ends[row] = count[row] == std::ssize(rest);
+    if (!ends[row]) count[row] -= static_cast<int32_t>(count[row] % every);
     prepare(sequence);
   }
   // All end in one chunk, since a step between two would overwrite the logits.
@@ -164,7 +165,7 @@ bool Caches::prefill(Sequences sequences) {
   for (size_t row = 0; row < rows; ++row) {
     Slot& slot = slots_[slots[row]];
     std::copy_n(&sequences[row].tokens[start[row]], count[row], std::back_inserter(slot.tokens));
-    slot.prefilled += count[row];
+    slot.prefilled += count[row] / every * every;
     slot.is_live |= count[row] > 0;
   }
   return is_last;

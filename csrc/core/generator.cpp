@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <future>
 #include <limits>
 #include <numeric>
 #include <thread>
@@ -196,7 +197,12 @@ Generator::Batch Generator::next_batch() const {
 bool Generator::prefill(const JobPtr& job) {
   has_prefilled_ = true;
   next_ = {};
-  on_behalf_of(*job, [&] { job->is_prefilled = feed(*job); });
+  on_behalf_of(*job, [&] {
+    const bool is_last = feed(*job);
+    if (is_last) job->make_mask();
+    model_.session().synchronize();  // Or an index out of range would fail the next step's jobs.
+    job->is_prefilled = is_last;
+  });
   if (!job->is_prefilled) return false;
   next_.batch = {job};
   if (job->queued > 0) force(next_.batch);  // `process` reads the last token.
@@ -256,13 +262,28 @@ bool Generator::decode(const Batch& batch, const Poll& poll) {
     beams_.at(&first).decode(model_);
   } else {
     if (!stays || !next_.proposal.empty()) force(batch);
-    model_.decode(rows_of(batch) + std::ssize(next_.proposal));
+    decode_rows(rows_of(batch) + std::ssize(next_.proposal));
     if (next_.proposal.empty()) decoded_rows_ = rows_of(batch);
   }
   ++turns_;
   for (const JobPtr& job : batch) job->last_turn = turns_;
   is_hopeful_ = has_prefilled_ = false;
   return has_logits_ = true;
+}
+
+// Where a step takes its caller's thread, it gets another, so that masks are made meanwhile.
+void Generator::decode_rows(int64_t rows) {
+  const auto is_constrained = [](const JobPtr& job) { return job->options.constraint.has_value(); };
+  if (model_.asynchronous() || std::ranges::none_of(next_.batch, is_constrained)) {
+    return model_.decode(rows);
+  }
+  auto step = std::async(std::launch::async, [&] { model_.decode(rows); });
+  make_masks();
+  step.get();
+}
+
+void Generator::make_masks() {
+  for (const JobPtr& job : next_.batch) on_behalf_of(*job, [&] { job->make_mask(); });
 }
 
 // Gives the device the last token of each text, and then the guesses.
@@ -315,11 +336,8 @@ bool Generator::choose() {
 
 void Generator::process(int64_t rows) {
   bool on_device = false;
+  make_masks();
   for (const JobPtr& job : next_.batch) {
-    if (job->options.constraint) {
-      job->mask.assign(mask_words(limits().vocabulary), 0);
-      on_behalf_of(*job, [&] { job->options.constraint->fill(job->mask); });
-    }
     if (job->has_ended()) continue;
     if (job->processes_on_host()) {
       std::vector<float> scores = model_.logits(rows);

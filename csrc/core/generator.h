@@ -13,9 +13,9 @@ namespace fuseline {
 // few steps are always queued, and the host only watches the log fill. That queue runs dry when a
 // job joins or leaves, or a chunk of a prompt takes its turn between two steps.
 //
-// A choice is a function of a row's logits, settings and position, and no row's bits depend on the
-// others or on its slot. A prefill's may, so no two jobs share one. Each job therefore gets the
-// tokens that it would get alone.
+// A choice is a function of a row's logits, settings and position. No row's bits depend on the
+// others or on its slot, and no prompt's on where it was cut. Each job therefore gets the tokens
+// that it would get alone.
 //
 // For the same reason, a step can check a drafter's guesses as further rows of a job that is alone.
 // Up to the first wrong guess, the tokens are those that single steps would have given. The texts
@@ -80,6 +80,8 @@ class Generator {
   bool feed(Job& job);
   void configure(Job& job);
   bool decode(const Batch& batch, const Poll& poll);
+  void decode_rows(int64_t rows);
+  void make_masks();
   void force(const Batch& batch);
   bool choose();
   void process(int64_t rows);

@@ -1,6 +1,7 @@
 #include "core/job.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/error.h"
 
@@ -101,9 +102,17 @@ Texts Job::replies() const {
   return found;
 }
 
+void Job::make_mask() {
+  if (!options.constraint || std::exchange(masked, queued) == queued) return;
+  mask.assign(mask_words(limits.vocabulary), 0);
+  options.constraint->fill(mask);
+}
+
 void Job::process_on_host(Prompts replies, std::span<float> scores) const {
-  Texts prompts = texts;
-  for (int64_t row = 0; row < rows(); ++row) prompts[row].resize(prompt_lengths[row]);
+  Texts prompts;
+  for (int64_t row = 0; row < rows(); ++row) {
+    prompts.emplace_back(texts[row].begin(), texts[row].begin() + prompt_lengths[row]);
+  }
   const size_t vocabulary = limits.vocabulary;
   for (size_t n = 0; n < replies.size(); ++n) {
     const size_t row = n / (replies.size() / prompts.size());

@@ -43,6 +43,8 @@ class Job {
   void set_languages(std::span<const float> logits);
   // With the pad token after an end token.
   Texts replies() const;
+  // For the next step, once it is settled, unless it has that mask or no constraint.
+  void make_mask();
   void process_on_host(Prompts replies, std::span<float> scores) const;
   // Takes a token for each row. One that has ended gives the pad token in its place.
   void deliver(std::vector<Token> tokens);
@@ -65,7 +67,8 @@ class Job {
   Texts texts;
   std::vector<int64_t> reply_lengths;
   std::vector<bool> is_live;
-  std::vector<uint32_t> mask;  // Of the latest choice.
+  std::vector<uint32_t> mask;
+  int64_t masked = -1;  // The step that it is for.
 
   std::vector<Token> output;  // A token for each row, step after step, until somebody takes them.
   Finish finish = Finish::None;

@@ -389,6 +389,11 @@ Generation generation(const Json& json) {
   const auto text = [](const Json& item) { return std::string(item.text()); };
   const auto size = [&](const char* name) { return small(1, json[name], name); };
   const Json* draft = json.find("draft");
+  const auto kept_every = [&](const Json& item) {
+    const int64_t every = item.text() == "true" ? 1 : small(1, item, "recurrent");
+    if (every > size("chunk")) fail("'recurrent' is over 'chunk'");
+    return every;
+  };
   const bool looks_up = draft && draft->text() == R"("lookup")";
   return {size("max_length"),
           size("max_batch"),
@@ -402,7 +407,7 @@ Generation generation(const Json& json) {
           optional(looks_up ? nullptr : draft,
                    [](const Json& item) { return small(1, item["vocabulary"], "vocabulary"); }),
           json.find("max_beams") ? size("max_beams") : 1,
-          json.find("recurrent") && json["recurrent"].boolean(),
+          optional(json.find("recurrent"), kept_every),
           optional(json.find("switch"), [](const Json& item) { return small(1, item, "switch"); }),
           optional(json.find("source"), source),
           optional(json.find("pictures"), pictures),

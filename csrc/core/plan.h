@@ -200,7 +200,8 @@ struct Generation {
   bool looks_up = false;                    // Whether it drafts from the text so far.
   std::optional<int64_t> draft_vocabulary;  // Of the smaller model that drafts for it, if any.
   int64_t max_beams = 1;
-  bool recurrent = false;  // Whether a slot has state that cannot be rewound.
+  // If a slot has state that cannot be rewound, a prefill keeps that at a multiple of this.
+  std::optional<int64_t> recurrent;
   // The length past which a text has another rotary embedding, and so another cache.
   std::optional<int64_t> rotary_switch;
 

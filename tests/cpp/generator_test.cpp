@@ -3,6 +3,7 @@
 #include "core/generator.h"
 
 #include <algorithm>
+#include <semaphore>
 
 #include "check.h"
 #include "core/devices.h"
@@ -27,6 +28,7 @@ struct Queue {
 
   std::deque<Entry> entries;
   std::vector<int64_t> decoded_rows;  // Of each step.
+  std::function<void(const Method&, const Storage&)> before_run;
   int64_t waits = 0, copies = 0;
 } queue;
 
@@ -63,6 +65,7 @@ class LateExecutor final : public Executor {
     const auto later = [this, &method = call.method, steps = call.steps, &storage = call.storage,
                         symbols = std::vector(call.symbols.begin(), call.symbols.end()),
                         inputs = std::vector(call.inputs.begin(), call.inputs.end())] {
+      if (queue.before_run) queue.before_run(method, storage);
       cpu_->run({method, steps, storage, symbols, inputs, {}, {}, [] {}});
     };
     queue.entries.push_back({call.method.name, later});
@@ -81,7 +84,7 @@ struct LateExecutable final : Executable {
 
 class LateDevice final : public Device {
  public:
-  LateDevice() { info_.uses_host_memory = false; }
+  explicit LateDevice(bool blocks = false) { info_.uses_host_memory = blocks; }
 
   const Info& info() const override { return info_; }
   Memory allocate(size_t bytes) override { return cpu_->allocate(bytes); }
@@ -155,6 +158,34 @@ void a_mask_is_made_while_its_step_runs(Generator& late) {
   CHECK(job->texts[0] == std::vector<int64_t>{7, 3, 1, 2, 3, 4});
 }
 
+void a_mask_is_made_beside_a_step_that_blocks() {
+  Generator blocking(session_on(std::make_shared<LateDevice>(true)));
+  std::counting_semaphore<> masks(0);
+  queue.before_run = [&](const Method& method, const Storage&) {
+    if (method.name == "decode") CHECK(masks.try_acquire_for(std::chrono::minutes(1)));
+  };
+  const auto fill = [&, made = 0](std::span<uint32_t> mask) mutable {
+    if (made++ > 0) masks.release();
+    mask[0] = 1U << made;
+  };
+  const auto job = add(blocking, 7, {.max_new_tokens = 3, .constraint = {{fill, [](int64_t) {}}}});
+  finish(blocking, *job);
+  CHECK(job->texts[0] == std::vector<int64_t>{7, 3, 1, 2, 3});
+  queue.before_run = nullptr;
+}
+
+void a_fault_in_a_prompt_fails_only_its_job(Generator& late) {
+  const auto other = add(late, 8, {.max_new_tokens = 12, .config = kNoRepeats});
+  while (other->delivered < 2) late.advance(no_poll);
+  queue.before_run = [](const Method& method, const Storage& storage) {
+    if (method.name == "prefill") *reinterpret_cast<int32_t*>(storage.flag) = 1;
+  };
+  const auto faulty = add(late, 9, {.max_new_tokens = 4});
+  finish(late, *other);
+  CHECK(faulty->finish == Finish::Failed && other->delivered == 12);
+  queue.before_run = nullptr;
+}
+
 // Each takes a slot that still has steps of an earlier job queued.
 void jobs_come_and_go(Generator& late) {
   const GenerationOptions kinds[] = {
@@ -184,9 +215,11 @@ void jobs_come_and_go(Generator& late) {
 }  // namespace
 
 int main() {
+  a_mask_is_made_beside_a_step_that_blocks();
   Generator late(session_on(std::make_shared<LateDevice>()));
   no_token_waits_for_the_host(late);
   a_mask_is_made_while_its_step_runs(late);
+  a_fault_in_a_prompt_fails_only_its_job(late);
   jobs_come_and_go(late);
   return check::failed;
 }

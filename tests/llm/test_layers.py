@@ -18,7 +18,7 @@ from tests.llm.families import (
     grouped,
     text,
 )
-from tests.llm.together import assert_as_alone
+from tests.llm.together import assert_as_alone, assert_reuse_changes_no_bit
 
 SWITCH = 24
 FACTORS = {
@@ -107,13 +107,29 @@ def test_requests_that_share_steps(name, device):
     assert_as_alone(lm, requests, logprobs=0)
 
 
+def assert_exact_reuse(name, device, lengths):
+    _, lm = served(name, device)
+    lm.reset()
+    assert_reuse_changes_no_bit(lm, text(lengths[-1] + 9), lengths, 64 if name in RECURRENT else 1)
+
+
+@grouped([x for x in MODELS if x != "longrope"], ("cpu", "cuda"))
+def test_a_prompt_that_is_reused_changes_no_bit(name, device):
+    assert_exact_reuse(name, device, (5, 64, 75, CHUNK + 38))
+
+
+@grouped(["delta rule", "sinks and experts"], ("metal",))
+def test_nor_on_metal(name, device):
+    assert_exact_reuse(name, device, (69,))
+
+
 @grouped(RECURRENT, ("cpu", "cuda"))
 def test_a_next_turn_a_shorter_prompt_and_a_fork(name, device):
     model, lm = served(name, device)
-    first = assert_same_tokens(lm, model, 6, input_ids=text(20))
+    first = assert_same_tokens(lm, model, 6, input_ids=text(70))
     second = torch.cat([first, text(5, 2)], 1)
-    fork = torch.cat([first[:, :23], text(4, 3)], 1)
-    for ids in (second, second, fork, first[:, :20], first[:, :21], first[:, :1]):
+    fork = torch.cat([first[:, :73], text(4, 3)], 1)
+    for ids in (second, second, fork, first[:, :70], first[:, :64], first[:, :65], first[:, :1]):
         assert_same_tokens(lm, model, 6, input_ids=ids)
 
 

@@ -19,7 +19,7 @@ from fuseline import FuselineError
 from fuseline.runtime.scheduler import QueueFull
 from tests.harness import run_python
 from tests.llm.families import CHUNK, compiled, decoder, grouped, text
-from tests.llm.together import Gate, assert_as_alone, held, ids_of
+from tests.llm.together import Gate, assert_as_alone, assert_reuse_changes_no_bit, held, ids_of
 
 SLOTS, LENGTH = 18, 3 * CHUNK + 20  # more than a step's rows
 FILES = Path(__file__).parents[1] / "files"
@@ -152,15 +152,17 @@ def test_a_processor_runs_in_its_callers_modes(small):
     assert len(ids_of(reply)) == calls
 
 
-@on_cpu
+@everywhere
 def test_a_prompt_that_is_reused_changes_no_bit(lm):
-    prompt = text(2 * CHUNK + 7)
-    fresh = [*lm.submit(prompt, 4, logprobs=3)]
-    for length in (1, 5, CHUNK + 3):
-        lm.reset()
-        lm.generate(prompt[:, :length], 1)
-        reply = lm.submit(prompt, 4, logprobs=3)
-        assert [*reply] == fresh and reply.cached_tokens == length
+    assert_reuse_changes_no_bit(lm, text(2 * CHUNK + 7), (1, 5, CHUNK + 3))
+
+
+@pytest.mark.cuda
+def test_nor_on_warpgroups_under_a_window():
+    layers = {"head_dim": 64, "layer_types": ["sliding_attention", "full_attention"]}
+    model = decoder("qwen3", use_sliding_window=True, sliding_window=150, **layers).bfloat16()
+    lm = fuseline.llm.compile(model, 512, device="cuda")
+    assert_reuse_changes_no_bit(lm, text(400), (5, 171, 390))
 
 
 def test_the_queue_is_bounded_and_a_cancelled_request_leaves_at_once(small):

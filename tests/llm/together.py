@@ -58,3 +58,12 @@ def assert_as_alone(lm, requests, logprobs=None):
         lm.reset()
         replies = [lm.submit(**request, logprobs=logprobs) for request in requests]
     assert [[*reply] for reply in replies] == expected
+
+
+def assert_reuse_changes_no_bit(lm, prompt, lengths, kept_every=1):
+    fresh = [*lm.submit(prompt, 2, logprobs=3)]
+    for length in lengths:
+        lm.reset()
+        lm.generate(prompt[:, :length], 1)
+        reply = lm.submit(prompt, 2, logprobs=3)
+        assert [*reply] == fresh and reply.cached_tokens == length // kept_every * kept_every

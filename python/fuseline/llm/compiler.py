@@ -30,6 +30,7 @@ except ImportError as error:
         'compiling a language model needs transformers: pip install ".[llm]".'
     ) from error
 
+from fuseline.compiler.ops.linear_attention import kept_every
 from fuseline.llm.calibration import calibrate
 from fuseline.llm.export import STEP_ROWS, Sizes, most_tokens
 from fuseline.llm.generation_config import default_beams
@@ -158,6 +159,7 @@ class Compilation:
                 **asdict(sizes),
                 "step_rows": STEP_ROWS,
                 **({"draft": drafts} if drafts else {}),
+                **({"recurrent": kept_every(sizes.chunk)} if own.is_recurrent else {}),
                 **own.describe(),
             }
 

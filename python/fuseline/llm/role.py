@@ -75,8 +75,12 @@ class Role:
         """What its methods turn on, beside the exports."""
         return self._reading, self._source and [*self._source.tensors]
 
+    @property
+    def is_recurrent(self) -> bool:
+        return is_recurrent(self.exports[self.role])
+
     def check_speculation(self, options: Options) -> None:
-        if options.draft is not None and is_recurrent(self.exports[self.role]):
+        if options.draft is not None and self.is_recurrent:
             raise FuselineError("its recurrent state cannot take a wrong guess back: use no draft.")
         if options.has_draft_model and self._source:
             raise FuselineError('an encoder-decoder drafts only with draft="lookup".')
@@ -84,6 +88,10 @@ class Role:
             raise FuselineError(f"as a draft, it needs max_length={self._switch} or less.")
 
     def methods(self, importers: Mapping[str, ProgramImporter], chunk: int) -> dict[str, Method]:
+        if self._reading.blocks and self.is_recurrent:
+            raise FuselineError(
+                "it has recurrent layers, and pictures whose tokens see later ones."
+            )
         found = step_methods(
             importers[self.role], self.role, replace(self._sizes, chunk=chunk), self._reading
         )
@@ -108,7 +116,6 @@ class Role:
             "vocabulary": self.vocabulary,
             **describe_config(self.model, self.vocabulary),
         }
-        found |= {"recurrent": True} if is_recurrent(self.exports[self.role]) else {}
         found |= {"switch": self._switch} if self._switch else {}
         found |= {"source": describe_source(self.model)} if self._source else {}
         if isinstance(pictures := self._pictures, Pictures):

@@ -1,7 +1,8 @@
 """The layers of a language model that keep a state of fixed size, in place of a cache.
 
-A slot has its state twice. Decode steps advance the live one. A prefill starts from the other,
-which is how the last prefill left it, and sets both. So a next turn needs no rewinding.
+A slot has its state twice. Decode steps advance the live one. A prefill starts from the kept one,
+and leaves that at the end of its last whole chunk. So a next turn needs no rewinding, and has the
+chunks, and the bits, of a fresh prompt.
 """
 
 from collections.abc import Callable
@@ -31,11 +32,23 @@ _EPSILON = 1e-6  # added to the square of a length
 _F32 = DType.FLOAT32
 
 Put = tuple[Shape, Scalar, Scalar]
+Element = Callable[..., Scalar]
 
 
-def _prefilled(old: Value, rows: Rows, new: Callable[..., Scalar]) -> Value:
+def kept_every(width: int) -> int:
+    """The tokens of a whole chunk, if a prefill takes at most so many."""
+    return min(_CHUNK, width)
+
+
+def _kept_tokens(rows: Rows, b: Index) -> Scalar:
+    every = kept_every(ix.upper(rows.shape[1]))
+    return at(rows.count, b) / every * every
+
+
+def _prefilled(old: Value, rows: Rows, live: Element, kept: Element) -> Value:
     def put(b: Index, which: Index, *i: Index) -> Put:
-        return (rows.slot(b, old.shape[0]), which, *i), new(b, *i), rows.is_real(b, 0)
+        new = where(sc.below(which, _KEPT), live(b, *i), kept(b, *i))
+        return (rows.slot(b, old.shape[0]), which, *i), new, rows.is_real(b, 0)
 
     return scatter(old, (rows.shape[0], *old.shape[1:]), put)
 
@@ -74,7 +87,7 @@ def short_convolution(
         place = rows.slot(b, capacity), _LIVE, in_ring(rows.position(b, 0)), c
         return place, at(x, b, 0, c), sc.TRUE
 
-    before = copy(loop((rows.shape[0], taps, channels), x.dtype, partial(earlier, old, _KEPT)))
+    before = copy(loop((rows.shape[0], taps + 1, channels), x.dtype, partial(earlier, old, _KEPT)))
 
     def given(b: Index, i: Index, c: Index) -> Scalar:
         """`i` may be negative, for a token of an earlier step."""
@@ -82,8 +95,8 @@ def short_convolution(
             return earlier(new, _LIVE, b, -i, c)
         return where(sc.below(i, 0), at(before, b, -i, c), at(x, b, i, c))
 
-    def latest(b: Index, place: Index, c: Index) -> Scalar:
-        last = at(count, b) - 1
+    def latest(tokens: Callable[[Index], Scalar], b: Index, place: Index, c: Index) -> Scalar:
+        last = tokens(b) - 1
         ahead = rows.position(b, 0) + last + taps - sc.of_index(place, last.dtype)
         i = sc.clamped(last - (ahead - ahead / taps * taps) + taps, rows.shape[1] + taps)
         return given(b, i - taps, c)
@@ -94,7 +107,8 @@ def short_convolution(
         )
         return sum(rest, first)
 
-    new = scatter(old, x.shape[::2], put) if rows.decodes else _prefilled(old, rows, latest)
+    rings = (partial(latest, n) for n in (partial(at, count), partial(_kept_tokens, rows)))
+    new = scatter(old, x.shape[::2], put) if rows.decodes else _prefilled(old, rows, *rings)
     return [reshape(loop(x.shape, out.dtype, body), out.shape), new]
 
 
@@ -236,8 +250,8 @@ def _in_chunks(
         erased = [_times(inverse, scaled(taken, so_far))]
 
     def turn(c: Index, carried: Values, captured: Values) -> list[Value]:
-        own = (narrow(x, 0, c * lines, lines) for x in captured)
-        (matrix,), (queries, weights, new, leaving, total, *erased) = carried, own
+        own = (narrow(x, 0, c * lines, lines) for x in captured[1:])
+        (matrix, saved), (queries, weights, new, leaving, total, *erased) = carried, own
         for x in erased:
             new = _sum(new, batched_matmul(x, matrix), -1)
         added = _times(transpose(new), leaving)
@@ -246,8 +260,12 @@ def _in_chunks(
             factor = apply("exp", at(total, g, _CHUNK - 1, 0))
             return at(matrix, g, n, d) * factor + at(added, g, n, d)
 
+        def if_whole(g: Index, *i: Index) -> Scalar:
+            is_whole = sc.of_index(c * _CHUNK, DType.INT32) < at(captured[0], g // heads)
+            return where(is_whole, advanced(g, *i), at(saved, g, *i))
+
         mixed = _sum(batched_matmul(queries, matrix), _times(weights, new), 1)
-        return [loop(matrix.shape, _F32, advanced), mixed]
+        return [*(loop(matrix.shape, _F32, x) for x in (advanced, if_whole)), mixed]
 
     def kept(b: Index, *i: Index) -> Scalar:
         return where(rows.position(b, 0) > 0, at(old, rows.slot(b, slots), _KEPT, *i), 0)
@@ -258,8 +276,9 @@ def _in_chunks(
     first = reshape(loop((count, heads, values, keys), _F32, kept), (lines, values, keys))
     captured = [scaled(q, so_far), causal(batched_matmul(q, k)), v, scaled(k, to_come), total]
     stack = Result((chunks, lines, _CHUNK, values), _F32)
-    last, mixed = scan(chunks, [first], [stack], captured + erased, turn)
-    new = _prefilled(old, rows, lambda b, h, n, d: at(last, b * heads + h, n, d))
+    whole = loop((count,), DType.INT32, partial(_kept_tokens, rows))
+    *ends, mixed = scan(chunks, [first, first], [stack], [whole, *captured, *erased], turn)
+    new = _prefilled(old, rows, *(partial(at, reshape(x, (count, *old.shape[2:]))) for x in ends))
     return loop((count, width, heads, values), _F32, result), new
 
 

@@ -60,6 +60,11 @@ class AttentionTiling:
         return self.query_warps, self.key_warps, self.warp_keys, self.split
 
     @property
+    def order(self) -> tuple[int, ...]:
+        """Tilings with the same give the same bits."""
+        return self.arguments[1:]
+
+    @property
     def threads(self) -> int:
         return 32 * self.query_warps * self.key_warps
 
@@ -142,6 +147,10 @@ class WarpgroupAttentionTiling:
     value_size: int
     mapped: bool
     blocks: int = 0  # the most in its grid, or 0 if each has one tile
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return (self.keys,)
 
     @property
     def width(self) -> int:

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from fuseline.compiler.backends.cuda.attention import FlashAttention, suit_copy_engine
-from fuseline.compiler.backends.cuda.attention_tiling import ranked_attention_tilings
+from fuseline.compiler.backends.cuda.attention_tiling import Tiling, ranked_attention_tilings
 from fuseline.compiler.backends.cuda.few_rows import FewRowsGemm
 from fuseline.compiler.backends.cuda.few_rows_tiling import RANGES
 from fuseline.compiler.backends.cuda.strip_gemm import StripGemm
@@ -20,7 +20,6 @@ from fuseline.compiler.fusion.group import Group
 from fuseline.compiler.ir import index as ix
 from fuseline.compiler.ir.graph import Op
 from fuseline.compiler.ir.index import Index
-from fuseline.compiler.ops.attention import Attention
 
 _ENDS = (16, 64, 128, 256, 512, 1024, 4096)  # of ranges of rows
 
@@ -41,7 +40,13 @@ def _of_product(group: Group, op: TiledGemm, arch: str, units: int) -> Choose:
     return choose
 
 
-def _of_attention(group: Group, op: Attention, arch: str, units: int) -> Choose:
+def _alike(a: Tiling, b: Tiling) -> bool:
+    return a.order == b.order and a.portable().order == b.portable().order
+
+
+def _of_attention(group: Group, own: FlashAttention, arch: str, units: int) -> Choose:
+    """Over a cache, a token has the same bits however a prompt is cut up."""
+    op = own.attention
     q, k, v = (group.operand(name).value for name in "qkv")
     _, heads, longest, head, value = bounds(*q.shape, v.shape[3])
     mapped = suit_copy_engine(group.operands)
@@ -51,7 +56,8 @@ def _of_attention(group: Group, op: Attention, arch: str, units: int) -> Choose:
         keys = queries if op.cached or k.shape[2] == q.shape[2] else ix.upper(k.shape[2])
         sizes = rows // queries, heads, queries, keys
         kind = q.dtype.itemsize, head, value
-        return ranked_attention_tilings(arch, units, *kind, *sizes, op=op, mapped=mapped)[0]
+        ranked = ranked_attention_tilings(arch, units, *kind, *sizes, op=op, mapped=mapped)
+        return next((x for x in ranked if not op.cached or _alike(x, own.tiles)), own.tiles)
 
     return choose
 
@@ -72,7 +78,7 @@ def by_size(group: Group, arch: str, units: int) -> list[tuple[Index, Group]]:
     elif isinstance(op, FlashAttention):
         rows, choose = (
             root.shape[0] * root.shape[1],
-            _of_attention(group, op.attention, arch, units),
+            _of_attention(group, op, arch, units),
         )
     else:
         return [(1, group)]
