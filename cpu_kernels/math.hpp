@@ -248,6 +248,11 @@ FL_INLINE float erf(float x) {
   return copysign(a < 0.875f ? multiply_add(near, a, a) : 1 - complement, x);
 }
 
+template <class A, class B>
+FL_INLINE auto quick_div(A a, B b) {
+  return a / b;
+}
+
 template <class T>
 FL_INLINE T normal_cdf(T x) {
   return T(0.5) * (1 + erf(x * T(0.7071067811865476)));

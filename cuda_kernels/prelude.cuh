@@ -55,6 +55,13 @@ FL_INLINE float quick_exp2(float x) {
   return x;
 }
 
+// Within 2 ulp, and with no branch.
+FL_INLINE float quick_div(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+FL_INLINE double quick_div(double a, double b) { return a / b; }
+
 // Within 2e-7, in a third of erf's instructions. The polynomial is a minimax fit to the logarithm
 // of the tail, and falls for good beyond it.
 FL_INLINE float normal_cdf(float x) {

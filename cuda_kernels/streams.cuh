@@ -45,7 +45,7 @@ struct Stream {
   }
 
  private:
-  static FL_INLINE bool leads() { return is_elected(); }
+  static FL_INLINE bool leads() { return threadIdx.x % 32 == 0; }
 #else
   FL_INLINE void open() {}
 

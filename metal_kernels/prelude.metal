@@ -185,6 +185,7 @@ inline float erf(float x) {
   return metal::copysign(size, x);
 }
 
+inline float quick_div(float a, float b) { return a / b; }
 inline float normal_cdf(float x) { return 0.5f * (1.0f + erf(x * 0.70710678f)); }
 
 // erfc by its continued fraction, for x >= 1.

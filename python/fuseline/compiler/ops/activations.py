@@ -25,12 +25,12 @@ pointwise("clamp_max")(partial(apply, "minimum"))
 
 @pointwise("sigmoid")
 def sigmoid(x: Scalar) -> Scalar:
-    return 1 / (1 + apply("exp", -x))
+    return apply("quick_div", 1, 1 + apply("exp", -x))
 
 
 @pointwise("silu")
 def silu(x: Scalar) -> Scalar:
-    return x / (1 + apply("exp", -x))
+    return apply("quick_div", x, 1 + apply("exp", -x))
 
 
 def gelu_erf(x: Scalar) -> Scalar:
