@@ -22,7 +22,7 @@ _TALLEST, _TALLEST_IN_ONE_PASS = {1: 256, 2: 256, 3: 128}, {1: 192, 2: 192, 3: 9
 _MOST_STAGES = 8
 # In cycles of an H100's multiprocessor.
 _BYTES_PER_CYCLE = 45  # from L2
-_UNPACKING = 260  # of a group, by one warpgroup that has nothing to hide it behind
+_UNPACKING = 330  # of a group, by one warpgroup. Only the others' products hide it.
 _FP8_ROW, _FP8_GROUP = 2.5, 80  # of a group in one warpgroup: for each row, and besides
 _EPILOGUE = 8  # for each row of each warpgroup
 _CLUSTER = 500  # to start and to leave
@@ -93,7 +93,8 @@ class StripTiling:
         products = _FP8_ROW * self.rows + _FP8_GROUP if self.slabs == 1 else 4 * self.rows
         loaded = self._weight_bytes / down + self.slabs * self._slab_bytes / across
         loads = loaded / _BYTES_PER_CYCLE
-        group = max(self.groups * products, products + _UNPACKING, loads) + loads / 8
+        unpacking = _UNPACKING * (1 if self.slabs == 1 else self.groups)
+        group = max(self.groups * products, products + unpacking, loads) + loads / 8
         tile = self.format.groups * group + _EPILOGUE * self.rows * self.groups
         waves = ceil_div(upper(self._tiles(rows)), self.blocks)
         return waves * tile + (_CLUSTER if down * across > 1 else 0)
