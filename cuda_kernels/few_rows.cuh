@@ -144,6 +144,7 @@ FL_INLINE void few_rows(const Op& op) {
   constexpr int width = group_columns * (Resident ? Op::groups : Groups);
   constexpr int pitch = width + 16 / sizeof(T);
   constexpr bool has_prologue = requires { Op::team; };
+  constexpr bool mends = !same<T, float> && requires { requires Op::Codes::needs_sum; };
   static_assert(Warps % Parts == 0 && Batch % abreast == 0 && Blocks <= grains);
 
   // backends/cuda/few_rows_tiling.py adds up the same sizes.
@@ -239,6 +240,7 @@ FL_INLINE void few_rows(const Op& op) {
   uint32_t turn = 0;
 #pragma unroll 1
   for (int batch = first_tile;;) {
+    float total = 0;
 #pragma unroll 1
     while (tile_of(turn) < min(batch + Batch, end_tile)) {
       auto& partial = shared.partials.sums[tile_of(turn) - batch][part];
@@ -262,20 +264,24 @@ FL_INLINE void few_rows(const Op& op) {
         stream.template commit<!Resident>(turn + Stages);
       }
       sums.put(partial, rows);
-      if constexpr (!same<T, float> && requires { requires Op::Codes::needs_sum; }) {
-        if (sums.are_finite()) continue;
-        __syncwarp();
-        const int tile = tile_of(turn - 1);
-        const Span own{int(part) * share, min(int(part + 1) * share, Op::groups)};
+      if constexpr (mends) total += sums.total();
+    }
+    if constexpr (!mends) {
+      __syncthreads();
+    } else if (__syncthreads_or(!is_finite(Lanes<float, 1>{total}))) {
+      const Span own{int(part) * share, min(int(part + 1) * share, Op::groups)};
+#pragma unroll 1
+      for (int n = warp / Parts; n < min(Batch, end_tile - batch); n += abreast) {
 #pragma unroll 1
         for (int row = 0; row < rows; ++row) {
           const T* x = shared.x[0][row];
           if constexpr (!Resident) x = op.x(first_row<Op>() + row);
-          mend_sums(partial[row], strips, strip_of(tile, 0), strip_of(tile, 1), own, x);
+          mend_sums(shared.partials.sums[n][part][row], strips, strip_of(batch + n, 0),
+                    strip_of(batch + n, 1), own, x);
         }
       }
+      __syncthreads();
     }
-    __syncthreads();
     epilogue.run(op, rows, shared.partials, shared.epilogue);
     if (ceil_div(grains, Blocks) * Epilogue::grain <= Batch || (batch += Batch) >= end_tile) return;
     epilogue = Epilogue(op, rows, {batch, min(batch + Batch, end_tile)});

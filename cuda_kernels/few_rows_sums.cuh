@@ -77,12 +77,12 @@ struct FewRowsSums {
     }
   }
 
-  // In the whole warp, if they were scaled.
-  FL_INLINE bool are_finite() const {
-    float total = 0;
+  // Of this lane's, if they were scaled.
+  FL_INLINE float total() const {
+    float all = 0;
 #pragma unroll
-    for (int i = 0; i < 4 * octets; ++i) total += c[i / 4][0][i % 4];
-    return __all_sync(0xffffffff, is_finite(Lanes<float, 1>{total}));
+    for (int i = 0; i < 4 * octets; ++i) all += c[i / 4][0][i % 4];
+    return all;
   }
 
   FL_INLINE void put(float (&to)[Rows][16], int rows) const {
