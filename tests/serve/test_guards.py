@@ -135,6 +135,15 @@ def test_a_full_queue_answers_429(server, tiny, monkeypatch):
         assert [x.text for x in accepted.result().choices] == [tiny.text("a", 16)] * 2
 
 
+def test_choices_that_could_never_fit_answer_400(server, monkeypatch):
+    monkeypatch.setattr(server.service.lm, "max_waiting", 2)
+    for prompt, n, param in [("a", SLOTS + 3, "n"), (["a"] * (SLOTS + 3), 1, "prompt")]:
+        with pytest.raises(openai.BadRequestError, match=r"7 choices.* 4 replies.* 2 in") as caught:
+            server.complete(prompt, n=n)
+        assert caught.value.param == param
+    assert len(server.complete("a", n=SLOTS + 2).choices) == SLOTS + 2
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_cancels_its_reply(server, stream):
     lm, left = server.service.lm, lambda: server.metric("fuseline_requests_total", status="499")

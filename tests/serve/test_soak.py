@@ -5,6 +5,7 @@ import random
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import openai
 import psutil
@@ -69,8 +70,10 @@ def test_soak(tiny):
                 assert server.http.post(CHAT, content=rng.choice(RUBBISH)).status_code == 400
                 return [kind]
             if kind == "flood":
-                with pytest.raises(openai.RateLimitError):
+                with pytest.raises(openai.BadRequestError):
                     server.complete(**LONG, n=128)
+                with suppress(openai.RateLimitError):
+                    server.complete(**LONG, n=SLOTS + WAITING)
                 return [kind]
             n, outcomes = rng.randrange(len(requests)), [kind]
             while True:
@@ -99,5 +102,6 @@ def test_soak(tiny):
         print(f"{dict(counts)}; MiB: {[round(x / 2**20, 1) for x in memory]}; files: {files}")
         assert memory[-1] - memory[0] < MOST_GROWTH and files[-1] <= files[0] + CLIENTS
         assert server.metric("fuseline_requests_total", status="500") == 0
+        assert server.metric("fuseline_requests_total", status="429") > 0
         assert len(server.complete(**LONG, n=SLOTS + WAITING).choices) == SLOTS + WAITING
     assert "Traceback" not in server.log

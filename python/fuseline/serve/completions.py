@@ -41,6 +41,12 @@ def submit(lm: LanguageModel, request: GenerationRequest, plan: Plan, metrics: M
     codec, settings = lm._codec, _sampling(request, lm._generation) | (plan.inputs or {})
     if request.stop and request.has_pattern:
         raise ApiError("A stop string could cut a reply short of its schema or regex.", "stop")
+    if (count := len(plan.prompts) * request.n) > lm.load.slots + lm.max_waiting:
+        raise ApiError(
+            f"The request has {count} choices, and this server holds {lm.load.slots} replies at a "
+            f"time and {lm.max_waiting} in its queue. Ask for fewer in each request.",
+            "prompt" if len(plan.prompts) > 1 else "n",
+        )
     lengths = [_reply_length(codec, len(x), plan) for x in plan.prompts]
     matcher = codec.grammars.matcher(plan.grammar) if plan.grammar else None
     strips_space = codec.strips_space(is_chat=plan.is_chat)
