@@ -128,6 +128,29 @@ def test_log_probabilities(server, tiny):
     assert (held.logprobs.tokens, held.logprobs.text_offset) == ([*held.text], [0, 1, 2])
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_log_probabilities_end_with_the_text(server, tiny, stream):
+    table = tiny.lm._codec.tokenizer.bytes
+    tokens = [table[x] for x in tiny.tokens(HI, 30)]
+    decoded = [b"".join(tokens[:n]).decode(errors="replace") for n in range(31)]
+    whole = decoded[-1]
+    plain = [n for n in range(3, 28) if all(x.isascii() and x for x in tokens[n : n + 2])]
+    stops = {n: b"".join(tokens[n : n + 2]).decode() for n in plain}
+    cases = [(n, x) for n, x in stops.items() if whole.index(x) == len(decoded[n])]
+    within = [(n + 1, x[1:]) for n, x in cases if len(tokens[n]) > 1 and whole.count(x[1:]) == 1]
+    assert cases and within
+    for count, stop in [*cases, *within, (30, cases[0][1] + "never")]:
+        given = {"max_tokens": 30, "stop": stop, "stream": stream}
+        found = server.chat(HI, logprobs=True, **given)
+        parts = [x.choices[0].logprobs for x in (found if stream else [found])]
+        assert [bytes(y.bytes) for x in parts if x for y in x.content] == tokens[:count]
+        found = server.complete(tiny.ids(HI), logprobs=0, **given)
+        parts = [x.choices[0].logprobs for x in (found if stream else [found])]
+        offsets = [y for x in parts for y in x.text_offset]
+        assert len(offsets) == count
+        assert all(offsets[n] == len(decoded[n]) for n in plain if n < count)
+
+
 def test_response_formats(server):
     format = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
     for choice in server.chat(

@@ -165,12 +165,13 @@ class _ChatCompletion(GenerationResponse):
             yield _choice(choice, "delta", {}, None, reason)
 
     def _take(self, choice: Choice) -> tuple[str, Json | None]:
-        text, tokens = choice.take()
+        text = choice.take()
         if reader := self._readers.get(choice):
             text = reader.add(text, is_last=choice.finish_reason is not None)
         if not self._has_logprobs:
             return text, None
-        return text, {"content": [*map(self._logprob, self.shown(tokens))], "refusal": None}
+        content = [self._logprob(x) for _, x in self.tokens_of(choice, text)]
+        return text, {"content": content, "refusal": None}
 
     def _logprob(self, token: Token) -> Json:
         top = [self.scored(*x) for x in token.top]

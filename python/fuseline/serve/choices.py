@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from bisect import bisect_left
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -11,20 +12,23 @@ from fuseline.runtime.scheduler import Reply, Token
 from fuseline.runtime.text.detokenizer import Detokenizer
 from fuseline.serve.metrics import Metrics
 
+Scored = list[tuple[int, Token]]  # each with its offset in the text
+
 
 class Choice:
     def __init__(self, index: int, reply: Reply, detokenizer: Detokenizer) -> None:
         self.index, self.reply, self._detokenizer = index, reply, detokenizer
-        self._text, self._scored = "", list[Token]()
+        self._text, self._shown = "", 0
+        self._scored: Scored = []
         self.tokens = 0
         self.finish_reason: str | None = None
 
     def read(self) -> None:
         for token in self.reply.read():
             self.tokens += 1
-            self._text += self._detokenizer.add(token.id)
             if token.logprob is not None:
-                self._scored.append(token)
+                self._scored.append((self._detokenizer.offset(token.id), token))
+            self._text += self._detokenizer.add(token.id)
             if self._detokenizer.stopped:
                 self.reply.cancel()
                 self.finish_reason = "stop"
@@ -35,9 +39,18 @@ class Choice:
             self._text += self._detokenizer.finish()
             self.finish_reason = reason
 
-    def take(self) -> tuple[str, list[Token]]:
-        """The text since the last call, and the tokens that have log-probabilities."""
-        taken, self._text, self._scored = (self._text, self._scored), "", []
+    def take(self) -> str:
+        """The text since the last call."""
+        taken, self._text = self._text, ""
+        return taken
+
+    def scored(self, shown: str) -> Scored:
+        """The tokens that begin in the next text that the client gets."""
+        self._shown += len(shown)
+        count = bisect_left(self._scored, self._shown, key=lambda x: x[0])
+        if self.finish_reason and self._shown == self._detokenizer.length:  # Nothing was cut.
+            count = len(self._scored)
+        taken, self._scored = self._scored[:count], self._scored[count:]
         return taken
 
 

@@ -7,7 +7,6 @@ from fastapi import Response
 
 from fuseline.format.flat import Json
 from fuseline.runtime.language_model import LanguageModel
-from fuseline.runtime.scheduler import Token
 from fuseline.runtime.text.codec import Codec
 from fuseline.runtime.text.detokenizer import Detokenizer
 from fuseline.runtime.text.grammar import regex_rule
@@ -122,31 +121,28 @@ class _Completion(GenerationResponse):
     def __init__(self, request: CompletionRequest, choices: Choices, codec: Codec) -> None:
         super().__init__(request, choices, codec)
         self._has_logprobs = request.logprobs is not None
-        self._offsets = [0] * len(choices.all)
 
     def whole(self, choice: Choice) -> Json:
-        text, tokens = choice.take()
+        text = choice.take()
         return {
             "index": choice.index,
             "text": text,
-            "logprobs": self._logprobs(choice.index, tokens) if self._has_logprobs else None,
+            "logprobs": self._logprobs(choice, text) if self._has_logprobs else None,
             "finish_reason": choice.finish_reason,
         }
 
     def deltas(self, choice: Choice) -> Iterator[Json]:
         delta = self.whole(choice)
-        if delta["text"] or delta["finish_reason"] or self._has_logprobs:
+        if delta["text"] or delta["finish_reason"]:
             yield delta
 
-    def _logprobs(self, index: int, tokens: list[Token]) -> Json:
+    def _logprobs(self, choice: Choice, text: str) -> Json:
         found: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token in self.shown(tokens):
+        for offset, token in self.tokens_of(choice, text):
             own = self.scored(token.id, token.logprob)
             likeliest = [*(self.scored(*x) for x in token.top), own]
             found["tokens"].append(own["token"])
             found["token_logprobs"].append(own["logprob"])
             found["top_logprobs"].append({x["token"]: x["logprob"] for x in likeliest})
-            found["text_offset"].append(self._offsets[index])
-            # Each character has one byte that is no continuation.
-            self._offsets[index] += sum(x >> 6 != 2 for x in self._codec.tokenizer.bytes[token.id])
+            found["text_offset"].append(offset)
         return found

@@ -10,9 +10,8 @@ from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
 from fuseline.format.flat import Json
-from fuseline.runtime.scheduler import Token
 from fuseline.runtime.text.codec import Codec
-from fuseline.serve.choices import Choice, Choices
+from fuseline.serve.choices import Choice, Choices, Scored
 from fuseline.serve.errors import failure, json_response
 from fuseline.serve.protocol import GenerationRequest
 
@@ -73,8 +72,9 @@ class GenerationResponse(Response, ABC):
             {"type": "http.response.body", "body": b"".join(b"data: %b\n\n" % x for x in last)}
         )
 
-    def shown(self, tokens: list[Token]) -> list[Token]:
-        return [x for x in tokens if x.id not in self._codec.generation["end_tokens"]]
+    def tokens_of(self, choice: Choice, text: str) -> Scored:
+        ends = self._codec.generation["end_tokens"]
+        return [(offset, x) for offset, x in choice.scored(text) if x.id not in ends]
 
     def scored(self, token: int, logprob: float | None) -> Json:
         assert logprob is not None

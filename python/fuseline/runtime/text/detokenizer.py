@@ -47,14 +47,22 @@ class Detokenizer:
         if not (isinstance(stops, Sequence) and all(isinstance(x, str) and x for x in stops)):
             raise FuselineError("stop must be a string or a list of them, and none may be empty.")
         self._bytes, self._strips_space = token_bytes, strips_space
-        self._decode = _Decoder("replace").decode
+        self._decoder = _Decoder("replace")
         self._scanner = Scanner(stops) if stops else None
         self.stopped = False
+        self.length = 0  # in characters, with those that are held back or cut
+
+    def offset(self, token: int) -> int:
+        """The character at which it would begin. One that it leaves unfinished is replaced."""
+        unfinished, _ = self._decoder.getstate()
+        interrupts = any(x >> 6 != 2 for x in self._bytes[token][:1])
+        return self.length + bool(unfinished and interrupts)
 
     def add(self, token: int) -> str:
-        piece = self._decode(self._bytes[token])
+        piece = self._decoder.decode(self._bytes[token])
         if self._strips_space and piece:
             piece, self._strips_space = piece.removeprefix(" "), False
+        self.length += len(piece)
         if self._scanner:
             piece, self.stopped = self._scanner.add(piece), self._scanner.found
         return piece
