@@ -48,6 +48,15 @@ def test_a_cut_end_is_forgiven_and_damage_is_not(tmp_path):
             read_sound(tmp_path / "a.flac")
 
 
+@pytest.mark.parametrize(("start", "cause"), [(20, "codec is unknown"), (26, "samples a second")])
+def test_a_header_that_makes_no_sense(tmp_path, start, cause):
+    soundfile.write(path := tmp_path / "a.wav", tone(16_000), 16_000)
+    data = path.read_bytes()
+    path.write_bytes(data[:start] + b"\x34\x12" + data[start + 2 :])
+    with pytest.raises(FuselineError, match=cause):
+        read_sound(path)
+
+
 def test_a_playlist_opens_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     soundfile.write("tone.wav", tone(16_000), 16_000)

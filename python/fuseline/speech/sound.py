@@ -24,6 +24,7 @@ _CONTAINERS = {
     "format_whitelist": "aac,aiff,au,caf,flac,matroska,mov,mp3,ogg,w64,wav",
     "protocol_whitelist": "none",
 }
+_MOST_RATE = 768_000  # Resampling from far more takes seconds.
 
 
 class Sound(NamedTuple):
@@ -65,8 +66,12 @@ def _blocks(file: BinaryIO, name: str, most_seconds: float, most_samples: float)
     with av.open(file, "r", container_options=_CONTAINERS, metadata_errors="ignore") as container:
         if not container.streams.audio:
             raise FuselineError(f"'{name}' has no sound.")
+        if container.streams.audio[0].codec_context is None:
+            raise ValueError("Its codec is unknown")
         count, seconds, to_floats = 0, 0.0, av.AudioResampler("fltp")
         for frame in (y for x in _frames(container) for y in to_floats.resample(x)):
+            if frame.rate > _MOST_RATE:
+                raise ValueError(f"It claims {frame.rate:,} samples a second")
             block = frame.to_ndarray()
             count, seconds = count + frame.samples, seconds + frame.samples / frame.rate
             if seconds > (most := min(most_seconds, most_samples / len(block) / frame.rate)):
