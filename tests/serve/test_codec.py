@@ -209,6 +209,22 @@ def test_masks_allow_only_what_matches(make):
     assert found == {f"the/{x}" for x in ("<|end|>", *range(10))}
 
 
+@pytest.mark.parametrize(
+    ("bounds", "inside", "outside"),
+    [
+        ({"type": "integer", "exclusiveMaximum": 2**62}, 2**62 - 2048, 2**62),
+        ({"type": "number", "maximum": 2**62}, 2**62 - 2048, 2**62 + 90),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, -(2**59), 2**63),
+        ({"type": "number", "minimum": 0, "exclusiveMinimum": True}, 1, 0),
+    ],
+)
+def test_bounds_hold(bounds, inside, outside):
+    codec = codec_of(tiny.byte_level())
+    matcher = codec.grammars.matcher(f"start: {json_rule({'items': bounds})}")
+    texts = (codec.tokenizer.encode(f"[{x}]") for x in (inside, outside))
+    assert [matcher.copy().is_complete_after(x) for x in texts] == [True, False]
+
+
 def test_a_long_chain_of_references():
     links = {f"{n}": {"allOf": [{"$ref": f"#/$defs/{n + 1}"}]} for n in range(5000)}
     schema = {"$defs": links | {"5000": {"const": 7}}, "$ref": "#/$defs/0"}
@@ -225,6 +241,10 @@ def test_a_long_chain_of_references():
         ({"type": "thing"}, "thing"),
         ({"$ref": "other.json"}, "other.json"),
         ({"type": "integer", "minimum": 3, "maximum": 2}, "nsatisfiable"),
+        ({"const": {"minimum": 2**62 + 1}}, "too large"),
+        ({"properties": {"default": {"const": 2**70}}}, "too large"),
+        ({"pattern": "[0-9]{20}" + ".?" * 400}, "401 groups and repetitions"),
+        ({"default": {"patternProperties": {"(a|)" * 401: {}}}}, "401 groups and repetitions"),
         ({"const": float("nan")}, "not JSON"),
         ({"description": "a" * (256 << 10)}, "over 256 KiB"),
         ("{}", "must be a dict"),

@@ -15,7 +15,7 @@ from fuseline.serve import limits
 from fuseline.serve.app import make_app
 from fuseline.serve.guard import is_loopback
 from tests.serve.servers import NAME, PATIENCE, Server, as_command, in_thread, wait_until
-from tests.serve.test_protocol import CHAT, COMPLETIONS, HI
+from tests.serve.test_protocol import CHAT, COMPLETIONS, HI, schema
 from tests.serve.test_text import command
 from tests.serve.tiny import END, SLOTS
 
@@ -142,6 +142,19 @@ def test_choices_that_could_never_fit_answer_400(server, monkeypatch):
             server.complete(prompt, n=n)
         assert caught.value.param == param
     assert len(server.complete("a", n=SLOTS + 2).choices) == SLOTS + 2
+
+
+def test_a_slow_grammar_is_stopped(server, monkeypatch):
+    late = {"regex": "[0-9]{20}(" + ".?" * 8000 + ")*"}  # whose 21st mask would take a minute
+    with pytest.raises(openai.BadRequestError, match="8,003 groups and repetitions"):
+        server.complete("a", extra_body=late)
+    slow = schema({"patternProperties": {f"^{n}x.*a.{{9}}$": {} for n in range(1000)}})
+    with monkeypatch.context() as patch:
+        patch.setattr(limits, "GRAMMAR_SECONDS", 0.05)
+        for _ in range(5):  # more than there are threads for grammars
+            with pytest.raises(openai.BadRequestError, match=r"over 0\.05 s to compile"):
+                server.chat(HI, **slow)
+    assert server.chat(HI, **schema({"const": 7})).choices[0].message.content == "7"
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -17,10 +17,12 @@ from fuseline.serve.errors import ApiError
 from fuseline.serve.metrics import Metrics
 from fuseline.serve.protocol import CompletionRequest, GenerationRequest
 from fuseline.serve.responses import GenerationResponse
+from fuseline.serve.trial import Trial
 
 _APART = 0x9E3779B97F4A7C15  # sets the seeds of a request's choices apart from those of others
 _DEFAULT_TOKENS = 16  # the protocol's
 _DEFAULT_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
+_trial = Trial()
 
 
 class Plan(NamedTuple):
@@ -47,6 +49,8 @@ def submit(lm: LanguageModel, request: GenerationRequest, plan: Plan, metrics: M
             "prompt" if len(plan.prompts) > 1 else "n",
         )
     lengths = [_reply_length(codec, len(x), plan) for x in plan.prompts]
+    if plan.grammar:
+        _trial.check(plan.grammar)
     matcher = codec.grammars.matcher(plan.grammar) if plan.grammar else None
     strips_space = codec.strips_space(is_chat=plan.is_chat)
     choices = list[Choice]()

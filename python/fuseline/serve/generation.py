@@ -19,7 +19,7 @@ R = TypeVar("R", bound=GenerationRequest)
 class GenerationService(Service):
     def __init__(self, name: str, lm: LanguageModel, max_waiting: int) -> None:
         super().__init__(name, _THREADS, lm.load.slots + max_waiting)
-        # A grammar may take seconds to compile, and cannot be stopped.
+        # A grammar may take a second to compile, which no request without one waits for.
         self._grammars = ThreadPoolExecutor(_THREADS, "fuseline-grammars")
         self.lm, lm.max_waiting = lm, max_waiting
         self.metrics.gauge("slots", "The most replies at a time.", lambda: lm.load.slots)

@@ -7,6 +7,7 @@ HEADER_BYTES = 64 << 10
 MESSAGES = 4096
 CHOICES = 128  # `n` times the prompts
 STOP_STRINGS, STOP_LENGTH = 32, 1024
+GRAMMAR_SECONDS = 1.0  # of processor time, to compile one
 PICTURES = 16
 PIXELS = 64_000_000  # of one picture
 ALL_PIXELS = 256_000_000

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,15 +21,17 @@ except ImportError:
         'A schema or a regular expression needs llguidance: pip install ".[text]".'
     ) from None
 
-SCHEMA_BYTES, REGEX_LENGTH = 256 << 10, 16 << 10
+SCHEMA_BYTES, REGEX_LENGTH, REGEX_OPERATORS = 256 << 10, 16 << 10, 400
 # llguidance follows `$ref` by recursion, and a chain of a thousand overflows the usual stack.
-_STACK_BYTES, _STACK_LOCK = 512 << 20, threading.Lock()
+STACK_BYTES, _STACK_LOCK = 512 << 20, threading.Lock()
 # One line, as `json.dumps` writes it. A model that may choose its white space can go on forever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # The model chooses among all tokens that match. Looking ahead for forced text has no bound in time.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _BOUNDS = dict.fromkeys(("minimum", "exclusiveMinimum"), math.inf)
 _BOUNDS |= dict.fromkeys(("maximum", "exclusiveMaximum"), -math.inf)
+_LEAST = -(1 << 62)  # llguidance refuses the minimum of an int64.
+_BY_NAME = "properties", "patternProperties", "$defs", "definitions"
 
 
 def json_rule(schema: Mapping[str, Any], *, strict: bool = True) -> str:
@@ -47,28 +50,54 @@ def json_rule(schema: Mapping[str, Any], *, strict: bool = True) -> str:
         raise FuselineError(f"The schema is not JSON: {error}.") from None
     if len(text) > SCHEMA_BYTES:
         raise FuselineError(f"The schema is over {SCHEMA_BYTES >> 10} KiB.")
-    exact = json.loads(text, object_hook=_in_doubles)
+    _round_to_doubles(exact := json.loads(text, object_hook=_with_patterns_checked))
     return f"%json {json.dumps(exact, ensure_ascii=False, separators=(',', ':'))}"
 
 
-def _in_doubles(part: dict[str, Any]) -> dict[str, Any]:
+def _round_to_doubles(schema: Any) -> None:
     """llguidance rounds a schema's numbers to doubles. A bound moves inwards instead."""
+    if isinstance(schema, list):
+        for x in schema:
+            _round_to_doubles(x)
+    for key, x in schema.items() if isinstance(schema, dict) else ():
+        if key in ("enum", "const", "multipleOf"):
+            json.loads(json.dumps(x), parse_int=_refuse_rounded)
+        elif key in _BOUNDS and isinstance(x, int | float) and abs(x) >= 1 << 53:
+            near = max(x, _LEAST) if _BOUNDS[key] > 0 else x
+            schema[key] = math.nextafter(float(str(near)), _BOUNDS[key])
+        elif key in _BY_NAME and isinstance(x, dict):
+            _round_to_doubles([*x.values()])
+        elif key not in ("default", "examples"):
+            _round_to_doubles(x)
 
-    def refuse_rounded(digits: str) -> None:
-        if float(digits) != int(digits):
-            raise FuselineError(f"The schema's integer {digits[:40]} is too large to be enforced.")
 
-    values = (part.get(x) for x in ("enum", "const", "multipleOf"))
-    json.loads(json.dumps([x for x in values if not isinstance(x, dict)]), parse_int=refuse_rounded)
-    for key, inwards in _BOUNDS.items():
-        if isinstance(x := part.get(key), int) and (near := float(str(x))) != x:
-            part[key] = near if (near > x) == (inwards > 0) else math.nextafter(near, inwards)
+def _refuse_rounded(digits: str) -> None:
+    if float(digits) != int(digits) or abs(int(digits)) >= 1 << 63:
+        raise FuselineError(f"The schema's integer {digits[:40]} is too large to be enforced.")
+
+
+def _with_patterns_checked(part: dict[str, Any]) -> dict[str, Any]:
+    """Wherever they stand, since a `$ref` may point anywhere."""
+    keyed = part.get("patternProperties")
+    for pattern in [part.get("pattern"), *(keyed if isinstance(keyed, dict) else ())]:
+        if isinstance(pattern, str):
+            _check_operators(pattern)
     return part
+
+
+def _check_operators(pattern: str) -> None:
+    """One mask takes the square of their number, in a step that llguidance's fuel cannot end."""
+    plain = re.sub(r"\\.", "x", pattern).replace("(?", "(")
+    if (count := sum(map(plain.count, "(?*+{"))) > REGEX_OPERATORS:
+        raise FuselineError(
+            f"A pattern has {count:,} groups and repetitions, and may have {REGEX_OPERATORS}."
+        )
 
 
 def regex_rule(pattern: str) -> str:
     if not (isinstance(pattern, str) and 0 < len(pattern) <= REGEX_LENGTH):
         raise FuselineError(f"regex must be a string of 1 to {REGEX_LENGTH:,} characters.")
+    _check_operators(pattern)
     return f"/{llguidance.regex_to_lark(pattern, 'd')}/"
 
 
@@ -102,7 +131,7 @@ class Matcher:
 
 def _cause(matcher: llguidance.LLMatcher) -> str:
     """Without the lines of the grammar that it quotes, which the caller did not write."""
-    lines = matcher.get_error().partition("<backtrace>")[0].splitlines()
+    lines = matcher.get_error().partition("<backtrace>")[0].replace("<non-verbose/>", "").splitlines()
     return " ".join(x.strip() for x in lines if not x.partition(" | ")[0].strip().isdigit())[:500]
 
 
@@ -135,7 +164,7 @@ class Grammars:
     def matcher(self, lark: str) -> Matcher:
         with ThreadPoolExecutor(1) as pool:
             with _STACK_LOCK:
-                usual = threading.stack_size(_STACK_BYTES)
+                usual = threading.stack_size(STACK_BYTES)
                 try:
                     job = pool.submit(self._compile, lark)
                 finally:
