@@ -186,10 +186,21 @@ def test_tool_calls(server, tiny):
         {"role": "assistant", "content": "", "tool_calls": [{"function": function}]},
         result,
     ]
-    reply = server.chat([*HI, choice.message, result], tools=TOOLS, tool_choice="none").choices[0]
-    assert reply.message.content == tiny.text(tiny.ids(meant, tools=TOOLS), 12)
+    history = [*HI, choice.message, result]
+    assert server.chat(history).choices[0].message.content == tiny.text(meant, 12)
+    for tool_choice, shown in [("auto", TOOLS), ("none", None)]:
+        usage = server.chat(history, tools=TOOLS, tool_choice=tool_choice).usage
+        assert usage.prompt_tokens == len(tiny.ids(meant, tools=shown))
     spoken = server.chat(HI, tools=TOOLS).choices[0].message
     assert spoken.content and spoken.tool_calls is None
+
+
+def test_no_call_is_written_as_text(server, tiny, monkeypatch):
+    monkeypatch.setattr("fuseline.serve.tools.CallFormat.marker", property(lambda _: "QQQ"))
+    given = {"logit_bias": {tiny.ids("Q")[0]: 100}}
+    assert server.chat(HI, **given).choices[0].message.content == "Q" * 12
+    held = server.chat(HI, tools=TOOLS, tool_choice="none", **given).choices[0].message.content
+    assert held.startswith("QQ") and "QQQ" not in held
 
 
 def test_models_health_and_metrics(server):

@@ -2,11 +2,14 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 
-from fuseline.serve.protocol import Function
-from fuseline.serve.tools import CallFormat, CallReader
+from fuseline import FuselineError
+from fuseline.serve.chat import Chat
+from fuseline.serve.protocol import ChatRequest, Function
+from fuseline.serve.tools import CallFormat
 from tests.serve import tiny
 from tests.serve.test_codec import wander
 from tests.serve.tiny import codec_of, template, user
@@ -18,6 +21,17 @@ TEMPLATES = {
         '{{ (c.function | tojson)[:-1] }}, "id": "{{ c.id }}"}', "[CALLS] [", ", ", "]"
     ),
     "named": template("[CALLS]{{ c.function.name }}[ARGS]" + ARGUMENTS),
+    "parameters": template(
+        "<call>\n<function={{ c.function.name }}>\n"
+        "{% for k, x in c.function.arguments.items() %}<parameter={{ k }}>\n"
+        "{{ x | tojson if x is mapping or x is sequence and x is not string else x }}"
+        "\n</parameter>\n{% endfor %}</function>\n</call>",
+        between="\n",
+    ),
+    "pairs": template(
+        "<call>{{ c.function.name }}{% for k, x in c.function.arguments.items() %}"
+        "<key>{{ k }}</key><value>{{ x if x is string else x | tojson }}</value>{% endfor %}</call>"
+    ),
     "bare": template(
         "{{ raise_exception('Only one.') if loop.index > 1 }}"
         '{"name": "{{ c.function.name }}", "parameters": ' + ARGUMENTS + "}"
@@ -38,8 +52,8 @@ def codec(request):
     return codec_of(tiny.byte_level(), TEMPLATES[request.param])
 
 
-def read(format, text):
-    reader = CallReader(format)
+def read(format, text, functions=FUNCTIONS):
+    (reader,) = format.readers(functions, 1)
     words = "".join(reader.add(x, is_last=False) for x in text) + reader.add("", is_last=True)
     return words, *reader.calls()
 
@@ -77,10 +91,86 @@ def test_a_reply_may_speak_or_call(codec):
         text = written(codec, spoken, called)
         assert allows(codec, grammar, text)
         assert read(format, text) == (spoken, called, bool(called))
+        assert allows(codec, format.grammar_without_calls(), text) == (not called)
     for wrong in ({"name": "put", "arguments": "{}"}, {**CALLS[1], "arguments": '{"days": 9}'}):
         assert not allows(codec, grammar, written(codec, words, [wrong]))
     cut = written(codec, "", CALLS[1:2]).partition("ays")[0]
-    assert read(format, cut) == ("", [{"name": "get_weather", "arguments": '{"d'}], False)
+    begun = "{" if format.tags else '{"d'
+    assert read(format, cut) == ("", [{"name": "get_weather", "arguments": begun}], False)
+
+
+NOTE = {
+    "$defs": {"unit": {"enum": ["C", "1"]}, "point": {"type": "object", "required": ["x"]}},
+    "properties": {
+        "text": {"type": "string"},
+        "unit": {"$ref": "#/$defs/unit"},
+        "place": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "size": {"type": ["number", "boolean"], "maximum": 9},
+        "points": {"type": "array", "items": {"$ref": "#/$defs/point"}},
+    },
+    "required": ["text"],
+}
+
+
+@pytest.mark.parametrize("form", ["parameters", "pairs"])
+def test_values_in_tags_keep_their_types(form):
+    codec, functions = codec_of(tiny.byte_level(), TEMPLATES[form]), [note(NOTE)]
+    format = CallFormat.of(codec)
+    grammar = format.grammar(functions, None, required=False, parallel=True)
+
+    def called(arguments):
+        calls = [{"name": "note", "arguments": json.dumps(arguments, ensure_ascii=False)}] * 2
+        return calls, written(codec, "", calls)
+
+    for right in (
+        {"text": '"é"\n<b>\n', "unit": "1", "place": "12", "size": 1.5},
+        {"text": "true", "place": None, "size": True, "points": [{"x": "</value>"}]},
+        {"text": "", "size": 3},
+    ):
+        calls, text = called(right)
+        assert allows(codec, grammar, text) and read(format, text, functions) == ("", calls, True)
+    for wrong in ({"unit": "F"}, {"size": 10}, {"size": "big"}, {"points": [{}]}, {"other": 1}):
+        assert not allows(codec, grammar, called({"text": "a"} | wrong)[1])
+    assert not allows(codec, grammar, called({"unit": "C"})[1])
+
+
+def note(parameters):
+    return Function(name="note", parameters=parameters, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "cause"),
+    [
+        ({"properties": {"a": {"type": "string", "maxLength": 3}}}, "'maxLength' cannot be"),
+        ({"anyOf": [DAYS]}, "without 'anyOf'"),
+        ({"properties": {"a": {"$ref": "#/properties/a"}}}, "too large"),
+        ({"properties": {"a": {"$ref": "other.json"}}}, "no valid schema"),
+        ({"properties": {"a": {"enum": []}}}, "no value"),
+        ({"properties": 3}, "no valid schema"),
+        ({"required": [3]}, "no valid schema"),
+    ],
+)
+def test_parameters_that_tags_cannot_hold(parameters, cause):
+    format = CallFormat.of(codec_of(tiny.byte_level(), TEMPLATES["parameters"]))
+    with pytest.raises(FuselineError, match=cause):
+        format.grammar([note(parameters)], None, required=True, parallel=False)
+
+
+def test_a_template_that_asks_for_calls_and_does_not_write_them():
+    asked = '<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>'
+    codec = codec_of(tiny.byte_level(), asked + template(""))
+    chat = Chat(SimpleNamespace(_codec=codec), None)
+    calls = [{"id": "a", "type": "function", "function": x} for x in CALLS[:2]]
+    messages = [*user("Hi"), {"role": "assistant", "content": "Wait.", "tool_calls": calls}]
+    ids, _ = chat._prompt(ChatRequest.of({"model": "a", "messages": messages}))
+    due = "Wait." + "".join(
+        f'\n<tool_call>\n{{"name": "{x["name"]}", "arguments": {x["arguments"]}}}\n</tool_call>'
+        for x in CALLS[:2]
+    )
+    assert f"assistant\n{due}\nassistant" in "".join(codec.decode(ids))
+    format = CallFormat.of(codec)
+    assert allows(codec, format.grammar(FUNCTIONS, None, required=False, parallel=True), due)
+    assert read(format, due) == ("Wait.\n", CALLS[:2], True)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +178,10 @@ def test_a_reply_may_speak_or_call(codec):
     [
         "{% for m in messages %}{{ m.content }}{% endfor %}",
         template("<{{ c.function.name }}>{% for k in c.function.arguments %}<{{ k }}>{% endfor %}"),
+        template(""),
+        TEMPLATES["pairs"].replace("x | tojson", "x"),
+        TEMPLATES["pairs"].replace("<value>", "<value {{ x is string }}>"),
     ],
 )
-def test_a_template_with_no_calls_in_json(source):
+def test_a_template_whose_calls_cannot_be_served(source):
     assert CallFormat.of(codec_of(tiny.byte_level(), source)) is None

@@ -18,9 +18,12 @@ from fuseline.serve.metrics import Metrics
 from fuseline.serve.pictures import Pictures
 from fuseline.serve.protocol import ChatRequest, Function, ImagePart, Message, NamedTool, ToolCall
 from fuseline.serve.responses import GenerationResponse
-from fuseline.serve.tools import CallFormat, CallReader
+from fuseline.serve.tools import CallFormat
 
-_NO_TOOLS = "The model's chat template has no tool calls with arguments in JSON."
+_NO_TOOLS = (
+    "The model's chat template has no tool calls that can be served: a name, and then its "
+    "arguments in JSON or a tag for each."
+)
 
 
 class Chat:
@@ -51,9 +54,12 @@ class Chat:
         if not self._calls and any(x.tool_calls or x.role == "tool" for x in request.messages):
             raise ApiError(_NO_TOOLS, "messages")
         messages = [_for_template(x, f"messages[{n}]") for n, x in enumerate(request.messages)]
+        if self._calls and self._calls.is_in_content:
+            messages = [_with_calls_in_content(x, self._calls) for x in messages]
         parts = (y for x in request.messages if isinstance(x.content, list) for y in x.content)
         pictures = self._pictures.read([x.image_url.url for x in parts if isinstance(x, ImagePart)])
-        tools = [x.model_dump(exclude_unset=True) for x in request.tools] or None
+        shown = [] if request.tool_choice == "none" else request.tools
+        tools = [x.model_dump(exclude_unset=True) for x in shown] or None
         rendered = self._template.render(messages, {**request.chat_template_kwargs, "tools": tools})
         if pictures:
             return self._pictures.encode(rendered, pictures)
@@ -64,6 +70,8 @@ class Chat:
         answer, functions = _answer_rule(request), _callable(request)
         if request.tools and not self._calls:
             raise ApiError(_NO_TOOLS, "tools")
+        if self._calls and request.tools and not (functions or answer):
+            return self._calls.grammar_without_calls(), None
         if not (functions and self._calls):
             return answer and f"start: {answer}", None
         is_named = isinstance(request.tool_choice, NamedTool)
@@ -123,6 +131,14 @@ def _for_template(message: Message, param: str) -> Json:
     return found
 
 
+def _with_calls_in_content(message: Json, format: CallFormat) -> Json:
+    if not (calls := message.pop("tool_calls", None)):
+        return message
+    content, written = message["content"] or [], format.written([x["function"] for x in calls])
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return message | {"content": [*parts, {"type": "text", "text": written}]}
+
+
 def _past_call(call: ToolCall, param: str) -> Json:
     try:
         arguments = from_json(call.function.arguments or "{}", allow_inf_nan=False)
@@ -140,7 +156,7 @@ class _ChatCompletion(GenerationResponse):
     ) -> None:
         super().__init__(request, choices, codec)
         self._has_logprobs = request.logprobs
-        self._readers = {x: CallReader(calls) for x in choices.all} if calls else {}
+        self._readers = calls.readers(_callable(request), request.n) if calls else []
         self._begun: set[Choice] = set()
 
     def whole(self, choice: Choice) -> Json:
@@ -166,8 +182,8 @@ class _ChatCompletion(GenerationResponse):
 
     def _take(self, choice: Choice) -> tuple[str, Json | None]:
         text = choice.take()
-        if reader := self._readers.get(choice):
-            text = reader.add(text, is_last=choice.finish_reason is not None)
+        if self._readers:
+            text = self._readers[choice.index].add(text, is_last=choice.finish_reason is not None)
         if not self._has_logprobs:
             return text, None
         content = [self._logprob(x) for _, x in self.tokens_of(choice, text)]
@@ -178,7 +194,7 @@ class _ChatCompletion(GenerationResponse):
         return self.scored(token.id, token.logprob) | {"top_logprobs": top}
 
     def _ending(self, choice: Choice) -> tuple[list[Json], str | None]:
-        found, is_whole = self._readers[choice].calls() if self._readers else ([], False)
+        found, is_whole = self._readers[choice.index].calls() if self._readers else ([], False)
         # Some templates take only an id of nine letters and digits back.
         calls = [{"id": secrets.token_hex(5)[:9], "type": "function", "function": x} for x in found]
         is_called = is_whole and choice.finish_reason == "stop"

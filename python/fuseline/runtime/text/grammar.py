@@ -94,6 +94,10 @@ def _check_operators(pattern: str) -> None:
         )
 
 
+def literal_rule(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
 def regex_rule(pattern: str) -> str:
     if not (isinstance(pattern, str) and 0 < len(pattern) <= REGEX_LENGTH):
         raise FuselineError(f"regex must be a string of 1 to {REGEX_LENGTH:,} characters.")
@@ -131,7 +135,9 @@ class Matcher:
 
 def _cause(matcher: llguidance.LLMatcher) -> str:
     """Without the lines of the grammar that it quotes, which the caller did not write."""
-    lines = matcher.get_error().partition("<backtrace>")[0].replace("<non-verbose/>", "").splitlines()
+    lines = (
+        matcher.get_error().partition("<backtrace>")[0].replace("<non-verbose/>", "").splitlines()
+    )
     return " ".join(x.strip() for x in lines if not x.partition(" | ")[0].strip().isdigit())[:500]
 
 
