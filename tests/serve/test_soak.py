@@ -66,23 +66,30 @@ def test_soak(tiny):
                 with server.send(COMPLETIONS, data[: rng.choice([9, None, None])], len(data)):
                     time.sleep(rng.random() / 20)
                 return [kind]
+            outcomes = [kind]
+            while not is_answered(kind, random.Random(f"{seed}")):
+                outcomes.append("retried")
+                time.sleep(rng.random() / 5)
+            return outcomes
+
+        def is_answered(kind, rng):
+            """A full server reads no body, so even a bad one may get 429."""
             if kind == "rubbish":
-                assert server.http.post(CHAT, content=rng.choice(RUBBISH)).status_code == 400
-                return [kind]
-            if kind == "flood":
-                with pytest.raises(openai.BadRequestError):
-                    server.complete(**LONG, n=128)
-                with suppress(openai.RateLimitError):
-                    server.complete(**LONG, n=SLOTS + WAITING)
-                return [kind]
-            n, outcomes = rng.randrange(len(requests)), [kind]
-            while True:
-                try:
+                status = server.http.post(CHAT, content=rng.choice(RUBBISH)).status_code
+                assert status in (400, 429)
+                return status == 400
+            try:
+                if kind == "flood":
+                    with pytest.raises(openai.BadRequestError):
+                        server.complete(**LONG, n=128)
+                    with suppress(openai.RateLimitError):
+                        server.complete(**LONG, n=SLOTS + WAITING)
+                else:
+                    n = rng.randrange(len(requests))
                     assert reply_to(server, requests[n], kind == "streamed") == alone[n]
-                    return outcomes
-                except openai.RateLimitError:
-                    outcomes.append("retried")
-                    time.sleep(rng.random() / 5)
+            except openai.RateLimitError:
+                return False
+            return True
 
         process, counts, memory, files = psutil.Process(server.process.pid), Counter(), [], []
         with ThreadPoolExecutor(CLIENTS) as pool:
