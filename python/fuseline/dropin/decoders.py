@@ -20,8 +20,10 @@ class NoCache:
 
 
 def mark_missing_cache(result: Any, config: Any, kwargs: Mapping[str, Any]) -> None:
-    if not (isinstance(result, Mapping) and getattr(result, "past_key_values", 0) is None):
+    fields = getattr(result, "__dict__", {})
+    name = "cache" if "cache" in fields else "past_key_values"  # as older transformers calls it
+    if not (isinstance(result, Mapping) and fields.get(name, 0) is None):
         return
     decodes = getattr(config, "is_decoder", True) or getattr(config, "is_encoder_decoder", False)
     if decodes and getattr(config, "use_cache", False) and kwargs.get("use_cache") is None:
-        vars(result)["past_key_values"] = NoCache()
+        fields[name] = NoCache()

@@ -86,6 +86,8 @@ def _delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    if (group := value.shape[2] // key.shape[2]) > 1:  # Older transformers repeats them itself.
+        query, key = (x.repeat_interleave(group, dim=2) for x in (query, key))
     wide = (x.float() for x in (query, key, value, g, beta))
     mixed = step.recur(*wide, unit=use_qk_l2norm_in_kernel) * query.shape[3] ** -0.5
     return mixed.to(query.dtype), None

@@ -35,7 +35,8 @@ _LAYER_TYPES = {
 }
 # Arguments of an attention function that do not bear on its result.
 _BYSTANDERS = {
-    *("position_ids", "cache_position", "use_cache", "past_key_values", "encoder_hidden_states"),
+    *("position_ids", "cache_position", "use_cache", "past_key_values", "cache"),
+    "encoder_hidden_states",
     *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
 }
 
