@@ -135,9 +135,7 @@ class Matcher:
 
 def _cause(matcher: llguidance.LLMatcher) -> str:
     """Without the lines of the grammar that it quotes, which the caller did not write."""
-    lines = (
-        matcher.get_error().partition("<backtrace>")[0].replace("<non-verbose/>", "").splitlines()
-    )
+    lines = re.split("<backtrace>|<non-verbose/>", matcher.get_error())[0].splitlines()
     return " ".join(x.strip() for x in lines if not x.partition(" | ")[0].strip().isdigit())[:500]
 
 
