@@ -15,6 +15,7 @@ struct TransposedSums {
   FL_INLINE void store(const Op& op, const Accumulator (&c)[Height / 8], int first_row,
                        int first_column) {
     constexpr int lanes = Op::store_lanes, rounds = Height / 16;
+    static_assert(rounds % 2 == 0, "or the next tile would write the band that is being read");
     const uint32_t own = threadIdx.x % 128, lane = own % 32;
     const int row = first_row + own / 8, column = first_column + own % 8 * 8;
     typename Op::Fetched fetched[Ahead][8 / lanes];

@@ -203,6 +203,20 @@ def test_matrices_that_are_shared_or_computed(function, is_measured):
     assert own.report.relative_error == (pytest.approx(found, rel=0.1) if is_measured else None)
 
 
+def test_an_outer_product_is_exact():
+    model = Function(lambda m, x: x[:, :1] @ m.column.T).eval()
+    program = int4(model, related(256))
+    assert not program.report.calibrated and not program.report.relative_error
+
+
+def test_repeated_rows_are_no_further_evidence():
+    from fuseline.compiler.calibration.feedback import Activations
+
+    rows = related(16)
+    once, often = (Activations.of([x]) for x in (rows, rows.repeat(8, 1)))
+    assert often.rows.equal(once.rows) and often.held.equal(once.held)
+
+
 def test_an_exported_program_brings_its_examples():
     exported = torch.export.export(nn.Linear(WIDTH, 40).eval(), (related(256),))
     assert fuseline.compile(exported, device="cpu", quantize="int4").report.calibrated == 1

@@ -25,16 +25,23 @@ _MOST_BYTES = 48 << 20  # of the 64 MiB that a header may have
 _SAMPLE = "The 2 naïve cats don't sleep , do they?\n  日本語 🙂"
 
 
-def load_tokenizer(name: str | os.PathLike[str], gguf_file: str | None = None) -> Any:
-    options: dict[str, Any] = {"gguf_file": gguf_file} if gguf_file else {}
+def _loaded(name: object, load: Callable[[], Any]) -> Any:
     try:
-        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
+        return load()
     except Exception as error:  # The libraries under it have no types of their own for one.
-        raise FuselineError(f"Cannot load the tokenizer of '{name}': {error}") from error
+        reason = f"{error} is missing." if isinstance(error, KeyError) else error
+        raise FuselineError(f"Cannot load the tokenizer of '{name}': {reason}") from error
+
+
+def load_tokenizer(name: str | os.PathLike[str]) -> Any:
+    load = transformers.AutoTokenizer.from_pretrained
+    return _loaded(name, lambda: load(name, trust_remote_code=False))
 
 
 def own_tokenizer(model: Any) -> Any:
-    return load_tokenizer(model.name_or_path, getattr(model, "gguf_file", None))
+    if hasattr(model, "gguf_tokenizer"):
+        return _loaded(model.gguf_file, model.gguf_tokenizer)
+    return load_tokenizer(model.name_or_path)
 
 
 def own_text(model: Any, generation: Json) -> Json | None:
@@ -152,4 +159,4 @@ def _strips_space(backend: tokenizers.Tokenizer, pieces: Sequence[bytes]) -> boo
     ours, due = b"".join(pieces[x] for x in ids).decode(errors="replace"), backend.decode(ids)
     if due.rstrip() not in (ours.rstrip(), ours.removeprefix(" ").rstrip()):
         raise FuselineError("The tokenizer's tokens have no fixed bytes, so it cannot stream.")
-    return ours.startswith(" ") and not due.startswith(" ")
+    return ours.startswith(" ") and due.rstrip() != ours.rstrip()

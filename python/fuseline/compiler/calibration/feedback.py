@@ -23,6 +23,15 @@ _DAMPING = 0.01  # of the mean variance
 _PRIOR = 0.125  # Columns count as unrelated in so many imaginary rows for each.
 
 
+def _distinct(rows: Tensor) -> Tensor:
+    """The first of each, told apart by a hash. A repeated row is no further evidence."""
+    bits = rows.contiguous().view(torch.int32)
+    factors = torch.arange(1, 2 * rows.shape[1], 2, dtype=torch.int32, device=rows.device)
+    hashes, order = (bits * factors).sum(1).sort(stable=True)
+    is_first = hashes.diff(prepend=hashes[:1] - 1) != 0
+    return rows[order[is_first].sort().values]
+
+
 @dataclass
 class Activations:
     """What the matrices have been multiplied by."""
@@ -38,7 +47,7 @@ class Activations:
         Rows count alike, whatever their length: an attention sink's would drown all others.
         """
         units = (x.float() / x.float().norm(dim=1, keepdim=True) for x in batches)
-        finite = [x[x.isfinite().all(1)] for x in units]
+        finite = [_distinct(x[x.isfinite().all(1)]) for x in units]
         ends = [len(x) - min(-(-len(x) // _HELD_OUT), _MOST_HELD) for x in finite]
         used, held = zip(*((x[:n], x[n:]) for x, n in zip(finite, ends, strict=True)), strict=True)
         moments = torch.stack([x.mT @ x for x in used])

@@ -16,7 +16,7 @@ from fuseline.errors import FuselineError
 from fuseline.llm.checkpoints import fp8, gptq
 from fuseline.llm.checkpoints.extras import needing
 from fuseline.llm.checkpoints.layer import FLOATS, Layer, Scheme
-from fuseline.llm.checkpoints.loader import Loader, Read, some_of
+from fuseline.llm.checkpoints.loader import Loader, Read, listing, some_of
 
 # These serve to quantise activations and the KV cache, which we do not do.
 _UNUSED = {
@@ -51,10 +51,8 @@ def _files(name: str) -> list[Any]:
     if index := find("model.safetensors.index.json"):
         shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
         return [cached_file(name, x) for x in sorted(shards)]
-    if (
-        len(others := list(Path(name).glob("*.safetensors"))) == 1
-    ):  # AutoGPTQ names it for its bits.
-        return others
+    if len(others := [x for x in listing(name) if x.endswith(".safetensors")]) == 1:
+        return [cached_file(name, *others)]  # AutoGPTQ names it for its bits.
     raise FuselineError("it has neither model.safetensors nor model.safetensors.index.json.")
 
 

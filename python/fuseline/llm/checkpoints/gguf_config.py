@@ -153,19 +153,16 @@ ARCHITECTURES = {
 }
 
 
-def _special_tokens(metadata: Mapping[str, Any], vocabulary: int) -> Options:
-    def given(name: str) -> int | None:
-        token = metadata.get(f"tokenizer.ggml.{name}_token_id")
-        return token if token is not None and 0 <= token < vocabulary else None
+def token_of(metadata: Mapping[str, Any], role: str, vocabulary: int) -> int | None:
+    token = metadata.get(f"tokenizer.ggml.{role}_token_id")
+    return token if token is not None and 0 <= token < vocabulary else None
 
+
+def end_tokens(metadata: Mapping[str, Any], vocabulary: int) -> list[int]:
     texts = metadata.get("tokenizer.ggml.tokens", ())
-    ends = [given(x) for x in ("eos", "eot", "eom")]
+    ends = [token_of(metadata, x, vocabulary) for x in ("eos", "eot", "eom")]
     ends += [token for token, text in enumerate(texts) if text in _END_TEXTS]
-    return {
-        "bos_token_id": given("bos"),
-        "pad_token_id": given("padding"),
-        "eos_token_id": [x for x in dict.fromkeys(ends) if x is not None] or None,
-    }
+    return [x for x in dict.fromkeys(ends) if x is not None]
 
 
 def read_config(
@@ -180,7 +177,10 @@ def read_config(
     head = keys.take("attention.key_length", width // heads)
     texts = metadata.get("tokenizer.ggml.tokens")
     vocabulary = keys.take("vocab_size", len(texts) if texts else _REQUIRED)
-    options: Options = _special_tokens(metadata, vocabulary) | {
+    options: Options = {
+        "bos_token_id": token_of(metadata, "bos", vocabulary),
+        "pad_token_id": token_of(metadata, "padding", vocabulary),
+        "eos_token_id": end_tokens(metadata, vocabulary) or None,
         "model_type": architecture.model_type,
         "vocab_size": vocabulary,
         "hidden_size": width,

@@ -15,6 +15,7 @@ from fuseline.errors import FuselineError
 from fuseline.llm.checkpoints.gguf_blocks import BLOCK_TYPES
 from fuseline.llm.checkpoints.gguf_config import ARCHITECTURES, read_config
 from fuseline.llm.checkpoints.gguf_location import Location
+from fuseline.llm.checkpoints.gguf_tokenizer import read_tokenizer
 from fuseline.llm.checkpoints.loader import Loader, Read, some_of
 from fuseline.llm.checkpoints.matrices import Matrix, combine
 
@@ -34,8 +35,7 @@ def _open(paths: list[Path]) -> tuple[dict[str, Any], dict[str, Any]]:
     for path in paths:
         try:
             reader = _Reader(path, "c")
-            used = (x for x in reader.fields.values() if x.name != "tokenizer.ggml.merges")
-            metadata = {x.name: x.contents() for x in used} | metadata
+            metadata = {x.name: x.contents() for x in reader.fields.values()} | metadata
         except (ValueError, LookupError, OverflowError) as error:
             what = "is cut short or damaged, or of a kind that the gguf library cannot read"
             raise FuselineError(f"{path.name} {what} ({error}).") from error
@@ -147,4 +147,5 @@ def load_gguf(location: Location, dtype: torch.dtype | None) -> Any:
         _slow_rotations(model.model.rotary_emb, _rope_factors(frequencies))
     model.name_or_path = model.config.name_or_path = location.home
     model.gguf_file = location.file
+    model.gguf_tokenizer = partial(read_tokenizer, metadata)
     return model

@@ -7,6 +7,7 @@ from pathlib import Path
 import huggingface_hub as hub
 
 from fuseline.errors import FuselineError
+from fuseline.llm.checkpoints.loader import listing
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
@@ -48,18 +49,9 @@ def named_gguf(name: str) -> Location | None:
     return Location(on_hub[1], _parts(on_hub[2])[0])
 
 
-def _listing(name: str) -> list[str]:
-    if (folder := Path(name)).is_dir():
-        return [x.name for x in folder.iterdir()]
-    try:
-        return hub.list_repo_files(name)
-    except Exception:  # The caller has a better account of a repo that cannot be reached.
-        return []
-
-
 def only_gguf(name: str) -> Location | None:
     """In a folder or repo that has no other weights. A vision model's `mmproj` does not count."""
-    files = _listing(name)
+    files = listing(name)
     if any(re.fullmatch(r".*\.safetensors|pytorch_model.*\.bin", x) for x in files):
         return None
     models = [x for x in files if _is_gguf(x) and "mmproj" not in x.lower()]

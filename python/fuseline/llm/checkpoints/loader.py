@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
 import torch
 from torch import Tensor, nn
 from transformers import core_model_loading as conversion
@@ -23,6 +25,15 @@ _STACKS = (
     [(conversion.MergeModulelist, 0)],
     [(conversion.MergeModulelist, 0), (conversion.Concatenate, 1)],
 )
+
+
+def listing(name: str) -> list[str]:
+    if (folder := Path(name)).is_dir():
+        return [x.name for x in folder.iterdir()]
+    try:
+        return hub.list_repo_files(name)
+    except Exception:  # The caller has a better account of a repo that cannot be reached.
+        return []
 
 
 def some_of(names: Collection[str]) -> str:

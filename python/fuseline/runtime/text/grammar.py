@@ -28,6 +28,11 @@ STACK_BYTES, _STACK_LOCK = 512 << 20, threading.Lock()
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # The model chooses among all tokens that match. Looking ahead for forced text has no bound in time.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
+# Tokens whose bits are set at once where all fit. Near a string's `maxLength`, only short ones do.
+_SLICES = [
+    *llguidance.LLTokenizer.json_slices(),
+    *(rf'[^"\\\x00-\x1F\x7F]{{1,{n}}}' for n in range(1, 10)),
+]
 _BOUNDS = dict.fromkeys(("minimum", "exclusiveMinimum"), math.inf)
 _BOUNDS |= dict.fromkeys(("maximum", "exclusiveMaximum"), -math.inf)
 _LEAST = -(1 << 62)  # llguidance refuses the minimum of an int64.
@@ -162,7 +167,7 @@ class Grammars:
         if not (ends := [x for x in end_tokens if not tokenizer.bytes[x]]):
             raise FuselineError("The model has no special end token to finish a grammar with.")
         wrapper = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, end_tokens, ends[0]))
-        self._tokenizer = llguidance.LLTokenizer(wrapper, eos_token=ends)
+        self._tokenizer = llguidance.LLTokenizer(wrapper, eos_token=ends, slices=_SLICES)
         self._limits = llguidance.LLParserLimits(verbose_errors=False)
 
     def matcher(self, lark: str) -> Matcher:

@@ -11,7 +11,14 @@ from types import CellType, MemberDescriptorType
 from typing import Any, TypeVar
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "nothing"})()
-LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "sympy", "fuseline", "cython_runtime"}
+LIBRARIES = sys.stdlib_module_names | {
+    "torch",
+    "numpy",
+    "sympy",
+    "fuseline",
+    "cython_runtime",
+    "_pytest",
+}
 REGISTRIES = ("_modules", "_buffers", "_parameters")  # whose items read as a module's attributes
 _T = TypeVar("_T")
 
