@@ -88,7 +88,7 @@ def same(make, *args, **given):
     [
         ({}, []),
         ({"max_length": 12, "forced_eos_token_id": 9, "forced_bos_token_id": 8}, []),
-        ({"min_new_tokens": 15, "repetition_penalty": 1.5, "renormalize_logits": True}, []),
+        ({"min_new_tokens": 15, "renormalize_logits": True}, []),
         ({"min_length": 19, "suppress_tokens": [*range(120, 300)], "eos_token_id": 110}, []),
         ({"begin_suppress_tokens": [*range(200)], "eos_token_id": None}, []),
         ({"do_sample": True, "top_k": 1, "temperature": 3.0, "num_return_sequences": 2}, []),
@@ -106,6 +106,14 @@ def test_settings(on_host, settings, waiting):
     given = {name: x[1:] if "num_return_sequences" in settings else x for name, x in PADDED.items()}
     same(llama, **given, **settings, bad_words_ids=None)
     assert on_host == waiting
+
+
+def test_a_penalty_runs_on_the_device_unless_it_counts_padding(on_host):
+    """Whether it does depends on the version of transformers."""
+    same(llama, **PROMPTS, repetition_penalty=1.5, bad_words_ids=None)
+    assert not on_host
+    for beams in (1, 2):
+        same(llama, **PADDED, repetition_penalty=1.5, num_beams=beams, bad_words_ids=None)
 
 
 def test_ngrams_across_a_gap_wait_for_the_host(on_host):

@@ -131,17 +131,15 @@ std::optional<Processing> plan_processing(const Generation& model, const Generat
         if (is_token(id, model.vocabulary)) processing.marks[row * model.vocabulary + id] |= bit;
       }
     };
-    std::span<const int64_t> padding;
-    if (row < options.padding.size()) padding = options.padding[row];
+    const int64_t padding = row < options.padding.size() ? std::ssize(options.padding[row]) : 0;
     mark(prompts[row], Processing::kSeen);
-    mark(padding, Processing::kSeen);
     mark(config.suppress_tokens, Processing::kSuppressed);
     mark(config.begin_suppress_tokens, Processing::kSuppressedAtBegin);
     mark(config.end_tokens, Processing::kEnd);
     mark(config.forced_bos_tokens, Processing::kForcedFirst);
     mark(config.forced_eos_tokens, Processing::kForcedLast);
     processing.schedules.push_back(
-        schedule_of(config, prompts[row], std::ssize(padding), options.max_new_tokens));
+        schedule_of(config, prompts[row], padding, options.max_new_tokens));
   }
   return processing;
 }

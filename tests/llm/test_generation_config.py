@@ -97,9 +97,9 @@ def test_padding_counts_as_in_transformers(served, lm):
     prompts = [tokens(1, length)[0] for length in (1, 9, 4)]
     ids, mask = padded(prompts, "left")
     first = [int(served.greedy(prompt[None], 1)[0, -1]) for prompt in prompts]
-    ids[0, 0] = first[0]  # masked out, and penalised all the same
+    ids[0, 0] = first[0]  # masked out, and a part of n-grams all the same
     for settings in (
-        {"repetition_penalty": 2.0, "forced_bos_token_id": 777, "eos_token_id": 2},
+        {"forced_bos_token_id": 777, "eos_token_id": 2},
         {"no_repeat_ngram_size": 1, "eos_token_id": 2},
         {"min_length": 9, "eos_token_id": first[::2], "pad_token_id": 7},
         {"min_length": 10, "eos_token_id": first, "forced_eos_token_id": 2},
@@ -108,6 +108,18 @@ def test_padding_counts_as_in_transformers(served, lm):
         assert lm.generate(ids, 4, attention_mask=mask, **settings).tolist() == expected
     with pytest.raises(FuselineError, match="must be on the left"):
         lm.generate(ids, 4, attention_mask=mask.flip(1), no_repeat_ngram_size=2)
+
+
+@on([MAIN])
+def test_padding_is_not_penalised(served, lm):
+    prompts, settings = [tokens(1, n)[0] for n in (3, 9)], {"repetition_penalty": 9.0}
+    ids, mask = padded(prompts, "left")
+    alone = [
+        from_transformers(served.oracle.exact, x[None], max_new_tokens=2, **settings)[0][-2:]
+        for x in prompts
+    ]
+    ids[0, :2] = torch.tensor(alone[0])
+    assert lm.generate(ids, 2, attention_mask=mask, **settings)[:, -2:].tolist() == alone
 
 
 @on([MAIN], metal=[MAIN])

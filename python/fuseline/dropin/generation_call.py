@@ -78,6 +78,9 @@ class GenerationCall:
         if mask is not None and self.has_encoder and not mask.all():
             raise UnsupportedCallError("decoder_input_ids has padding, which a program would skip")
         self._has_gaps = mask is not None and bool((mask.long().diff() < 0).any())
+        self._padding = [0] * len(self.ids)
+        if mask is not None and self.ids.shape[1]:
+            self._padding = (mask == 0).sum(-1).tolist()
         if mask is not None and not mask[..., -1:].all():
             raise UnsupportedCallError(
                 "a prompt is padded on the right, which a program would skip"
@@ -107,7 +110,8 @@ class GenerationCall:
             )
         vocabulary = generation["vocabulary"]
         ends = token_ids(self._ends, vocabulary)
-        frame = Frame(self.ids.shape[1], self._max_length, self._has_gaps, ends, vocabulary)
+        prompts = self.ids.shape[1], self._max_length, self._padding, self._has_gaps
+        frame = Frame(*prompts, ends, vocabulary)
         settings = dict.fromkeys(generation["config"])
         settings |= settings_for(self.processors, self.config, frame)
         pad, own_ends = self.config._pad_token_tensor, self.config._eos_token_tensor

@@ -1,6 +1,7 @@
 """From transformers' logits processors to the settings that the device's token loop has."""
 
 import math
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ class Frame(NamedTuple):
 
     width: int  # of the prompts' ids, which is 0 for embeddings
     max_length: int
+    padding: list[int]  # how many of those are masked out in each row
     has_gaps: bool  # of padding between tokens
     end_tokens: list[int]
     vocabulary: int
@@ -48,8 +50,10 @@ def _setting(x: Any, frame: Frame, earlier: dict[str, Any]) -> tuple[str, Any] |
 
     kind, width = type(x), frame.width
     if kind is hf.RepetitionPenaltyLogitsProcessor:
-        ignored = x.prompt_ignore_length  # a number, or one for each row
-        if ignored is None or not torch.as_tensor(ignored).any():
+        ignored = x.prompt_ignore_length  # None, a number, or one for each row or beam
+        counts = torch.as_tensor(0 if ignored is None else ignored).flatten().tolist()
+        rows = counts[:: max(len(counts) // len(frame.padding), 1)]
+        if not frame.has_gaps and all(a == b for a, b in zip(cycle(rows), frame.padding)):
             return "repetition_penalty", x.penalty
     if kind is hf.NoRepeatNGramLogitsProcessor and not frame.has_gaps:
         return "no_repeat_ngram_size", x.ngram_size
