@@ -215,6 +215,7 @@ def test_repeated_rows_are_no_further_evidence():
     rows = related(16)
     once, often = (Activations.of([x]) for x in (rows, rows.repeat(8, 1)))
     assert often.rows.equal(once.rows) and often.held.equal(once.held)
+    assert Activations.of([torch.eye(512)]).rows.item() == 512 - 64
 
 
 def test_an_exported_program_brings_its_examples():

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import fuseline
+from fuseline.compiler.backends.cuda import few_rows
 from fuseline.compiler.frontend.quantized_weights import QuantizedWeight, attach
 from fuseline.compiler.ops.codes import CODES
 from tests.cases.case import FLOATS, net
@@ -154,6 +155,22 @@ def test_infinities_among_a_few_rows(device, kind):
     args = convert((x[:1].clone(), x), device)
     program = fuseline.compile(convert_model(model, device), args, device=device)
     assert Oracle(plain, device).check(program, *args)["returned"][0].isinf().any()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("columns", "depth", "rows"), [(1000, 256, 10), (72, 2432, 16)])
+@torch.no_grad()
+def test_infinities_in_a_block_of_many_tiles(monkeypatch, columns, depth, rows):
+    usual = few_rows.few_rows_tiling
+    monkeypatch.setattr(few_rows, "few_rows_tiling", lambda arch, _, *rest: usual(arch, 1, *rest))
+    monkeypatch.setattr("fuseline.compiler.cache.key_of", lambda *_: None)
+    model = net(lambda m, x: m.layer(x), layer=nn.Linear(depth, columns))
+    plain, model = both(model, {"layer.weight": KINDS["awq"][0](columns, depth)}, torch.bfloat16)
+    x = whole(rows, depth).bfloat16()
+    x[0, 3], x[-1, -1] = torch.inf, -torch.inf
+    args = convert((x,), "cuda")
+    program = fuseline.compile(convert_model(model, "cuda"), args, device="cuda")
+    assert Oracle(plain, "cuda").check(program, *args)["returned"][0].isinf().any()
 
 
 @pytest.mark.parametrize("kind", KINDS)

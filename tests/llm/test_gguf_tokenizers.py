@@ -25,7 +25,7 @@ def read(architecture="llama", **keys):
 
 
 def byte_level(pre, **keys):
-    plain = [*ByteLevel.alphabet(), *(x.replace(" ", "") for x in MERGES), "cd"]
+    plain = [*sorted(ByteLevel.alphabet()), *(x.replace(" ", "") for x in MERGES), "cd"]
     tokens = ["<s>", "</s>", "<think>", *plain]
     types = [CONTROL, CONTROL, USER_DEFINED, *[NORMAL] * len(plain)]
     given = {"tokens": tokens, "token_type": types, "bos_token_id": 0, "eos_token_id": 1}
@@ -40,8 +40,6 @@ def sentencepiece(size=0):
         "tokens": tokens,
         "token_type": [UNKNOWN, CONTROL, CONTROL, USER_DEFINED, BYTE, BYTE, *[NORMAL] * len(plain)],
         "scores": [-float(n) for n in range(len(tokens))],
-        "bos_token_id": 1,
-        "eos_token_id": 2,
     }
 
 
@@ -69,6 +67,11 @@ def test_the_file_says_what_frames_a_text():
     own = byte_level("llama-bpe", add_bos_token=False, add_eos_token=True)
     assert (pieces(own, "ab"), own.eos_token) == ("ab </s>", "</s>")
     assert own.decode(own.encode("<s><think>ab"), skip_special_tokens=True) == "<think>ab"
+
+
+def test_an_ordinary_token_that_pads_stays_ordinary():
+    own = byte_level("gpt-2", padding_token_id=3 + sorted(ByteLevel.alphabet()).index("a"))
+    assert own.decode(own.encode("ab a"), skip_special_tokens=True) == "ab a"
 
 
 @pytest.mark.parametrize(
@@ -99,6 +102,7 @@ def test_a_chat_from_a_file(tmp_path):
     [
         ({"model": "gpt2", "pre": "other"}, "pre-tokenizer 'other' is not supported"),
         ({"model": "rwkv"}, "kind 'rwkv' is not supported"),
+        ({"scores": [-1000.0] * 32}, "have no scores"),
         ({"scores": None}, "'scores' is missing"),
     ],
 )

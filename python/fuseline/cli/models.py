@@ -116,7 +116,9 @@ def _pretrained(name: str, given: Given, flags: SizeFlags) -> Source:
         if getattr(config, "quantization_config", None):
             model = load_as(own, name, config, torch.float32).eval()
         else:
-            model = own.from_pretrained(name, dtype=torch.float32, trust_remote_code=False).eval()
+            model = own.from_pretrained(
+                name, dtype=torch.float32, trust_remote_code=False, use_kernels=False
+            ).eval()
     except (OSError, ValueError, ImportError, FuselineError) as error:
         raise FuselineError(f"cannot load the model '{name}': {error}") from None
     each = inspect.signature(model.forward).parameters.values()

@@ -33,7 +33,9 @@ def compile_for(
     model = load_pretrained(name, _type(dtype))
     found = load_tokenizer(tokenizer) if tokenizer else own_tokenizer(model)
     tokens = new_tokens + len(found.encode(prompt, split_special_tokens=True))
-    if found.chat_template:
+    if (templates := found.chat_template) and (
+        isinstance(templates, str) or "default" in templates
+    ):
         chat = [{"role": "user", "content": "."}]
         tokens += len(
             found.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
+import tokenizers
 import torch
 import transformers
 from torch import Tensor
@@ -42,13 +43,17 @@ def _sampled(model: Any, count: int, length: int, **inputs: Any) -> Tensor:
     return text
 
 
+def _encoded(model: Any, stored: Json | None, text: str) -> Any:
+    """By the tokenizer that the program carries, or else the model's own."""
+    if stored:
+        return tokenizers.Tokenizer.from_str(stored["tokenizer"]).encode(text).ids
+    try:
+        return own_tokenizer(model)(text).input_ids
+    except FuselineError as error:
+        raise FuselineError("its tokenizer is not found: give calibrate token ids.") from error
+
+
 def _tokens(model: Any, text: Any) -> Tensor:
-    if isinstance(text, str):
-        try:
-            tokenizer = own_tokenizer(model)
-        except FuselineError as error:
-            raise FuselineError("its tokenizer is not found: give calibrate token ids.") from error
-        text = tokenizer(text).input_ids
     try:
         ids = torch.as_tensor(text).flatten()
     except (TypeError, ValueError, RuntimeError) as error:
@@ -62,10 +67,11 @@ def _tokens(model: Any, text: Any) -> Tensor:
     return ids.long().cpu()
 
 
-def _batch(model: Any, texts: Sequence[Any], max_length: int) -> Tensor:
+def _batch(model: Any, texts: Sequence[Any], max_length: int, stored: Json | None) -> Tensor:
     """The texts end to end, in pieces of one length. If there are too many, an even choice."""
     joined = ["\n\n".join(texts)] if all(isinstance(x, str) for x in texts) else texts
-    ids = torch.cat([_tokens(model, x) for x in joined])
+    encoded = (_encoded(model, stored, x) if isinstance(x, str) else x for x in joined)
+    ids = torch.cat([_tokens(model, x) for x in encoded])
     if not len(ids):
         raise FuselineError("calibrate has no tokens.")
     count = -(-len(ids) // min(_LONGEST, max_length))
@@ -94,7 +100,7 @@ def _divergence(original: Tensor, rounded: Tensor) -> Json:
     return {"kl_divergence": max(float(terms.where(terms.isfinite(), 0).sum(-1).mean()), 0)}
 
 
-def _samples(model: Any, given: Any, max_length: int) -> Samples:
+def _samples(model: Any, given: Any, max_length: int, stored: Json | None) -> Samples:
     length = min(_LENGTH if given is True else _SHORT, max_length)
     if isinstance(given, bool):
         texts = _sampled(model, _TRIALS + _TEXTS * given, length)
@@ -107,7 +113,7 @@ def _samples(model: Any, given: Any, max_length: int) -> Samples:
                 raise FuselineError(
                     "calibrate takes its sources, as a tokenizer or a processor gives them."
                 )
-            calls.append({"input_ids": _batch(model, plain, max_length)})
+            calls.append({"input_ids": _batch(model, plain, max_length, stored)})
         has_source = model.config.is_encoder_decoder
         trial = calls[-1] if has_source else {"input_ids": _sampled(model, _TRIALS, length)}
         calls = [x for x in calls if x is not trial] or calls
@@ -123,6 +129,7 @@ def calibrate(
     given: Any,
     max_length: int,
     gpu: str | None,
+    stored: Json | None,
 ) -> Calibration | None:
     """An encoder-decoder cannot make up its sources, so it needs the user's."""
     if model.config.is_encoder_decoder and isinstance(given, bool):
@@ -130,7 +137,7 @@ def calibrate(
     items = [given] if isinstance(given, Mapping | bool) else given
     described = [{**x} if isinstance(x, Mapping) else x for x in items]
     recipe = described, min(max_length, _LONGEST), model.config.to_json_string(), model.dtype
-    sample = partial(_samples, model, given, max_length)
+    sample = partial(_samples, model, given, max_length, stored)
     try:
         found = calibrated(parameters, format, gpu, sample, recipe if given else None)
     except FuselineError:

@@ -147,7 +147,7 @@ class Compilation:
                 recipe = sizes, options.lossless, own.fault, [x.recipe for x in roles]
                 calibration = None
                 if (format := FORMATS.get(settings.quantize or "")) and not own.fault:
-                    how = format, settings.calibrate, sizes.max_length, targets[0].gpu
+                    how = format, settings.calibrate, sizes.max_length, targets[0].gpu, text
                     calibration = calibrate(own.model, exported.parameters, *how)
                 self.compiled = compile_model(
                     exported, targets, settings, module, recipe, calibration

@@ -23,7 +23,12 @@ class EmbeddingService(Service):
     def __init__(self, options: Options) -> None:
         super().__init__(options.served_name, 1, 1 + options.max_waiting)
         try:
-            model: Any = SentenceTransformer(options.model, device="cpu", trust_remote_code=False)
+            model: Any = SentenceTransformer(
+                options.model,
+                device="cpu",
+                trust_remote_code=False,
+                model_kwargs={"use_kernels": False},
+            )
         except (OSError, ValueError, ImportError) as error:
             raise FuselineError(f"Cannot load '{options.model}' for embeddings: {error}") from error
         self._batch, own = options.max_batch or _BATCH, model.max_seq_length

@@ -25,9 +25,12 @@ _PRIOR = 0.125  # Columns count as unrelated in so many imaginary rows for each.
 
 def _distinct(rows: Tensor) -> Tensor:
     """The first of each, told apart by a hash. A repeated row is no further evidence."""
-    bits = rows.contiguous().view(torch.int32)
-    factors = torch.arange(1, 2 * rows.shape[1], 2, dtype=torch.int32, device=rows.device)
-    hashes, order = (bits * factors).sum(1).sort(stable=True)
+    own = torch.Generator().manual_seed(0)
+    factors = (
+        torch.randint(1 << 62, rows.shape[1:], generator=own, device="cpu").to(rows.device) | 1
+    )
+    pieces = rows.contiguous().view(torch.int32).split(_BLOCK)
+    hashes, order = torch.cat([(x * factors).sum(1) for x in pieces]).sort(stable=True)
     is_first = hashes.diff(prepend=hashes[:1] - 1) != 0
     return rows[order[is_first].sort().values]
 

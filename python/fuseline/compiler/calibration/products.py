@@ -88,8 +88,8 @@ class Replacing(TorchFunctionMode):
         is_gathered = name == "gathered_linear"
         if not isinstance(weight, Tensor) or weight.ndim != 2 + is_gathered or 0 in weight.shape:
             return None
-        if name in ("matmul", "mm") and weight.shape[0] == 1:  # an outer product, which is a loop
-            return None
+        if name in ("matmul", "mm") and len(weight) == 1 and x.ndim > 1:
+            return None  # An outer product is a loop.
         both = (y.mT if is_transposed else y for y in (self._casts.get(weight, weight), weight))
         own, weight = (y if is_gathered else y[None] for y in both)
         place = self._parameters.place_of(own)

@@ -1,8 +1,9 @@
-"""A tokenizer from a GGUF file's metadata, which splits a text as llama.cpp does.
+"""A tokenizer from a GGUF file's metadata.
 
 transformers' own goes by the architecture, and passes over the keys that say how.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -43,12 +44,16 @@ _SPLITTINGS = {  # by the key `pre`
         "llama-bpe llama3 llama-v3": _Splitting(_pattern(_WORD, 3), True, True),
         "dbrx": _Splitting(_pattern(_WORD, 3)),
         "qwen2 deepseek-r1-qwen": _Splitting(_pattern(_WORD, 1), composes=True),
-        "tekken": _Splitting(_pattern(_CASED_WORD, 1, "/"), True, True),
+        "tekken pixtral": _Splitting(_pattern(_CASED_WORD, 1, "/"), True, True),
         "gpt-4o": _Splitting(_pattern(f"{_CASED_WORD}(?i:{_ENDING})?", 3, "/")),
     }.items()
     for name in names.split()
 }
 _SPACE = "▁"
+_SENTENCEPIECE_DEFAULTS = {
+    f"tokenizer.ggml.{x}_token_id": n for n, x in enumerate(("unknown", "bos", "eos"))
+}
+_SPECIAL = TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 
@@ -74,9 +79,11 @@ def _sentencepiece(keys: Keys, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
     """Neighbours merge in the order of the scores of what they make."""
     pieces = (x for x, n in ids.items() if keys["token_type"][n] == TokenType.NORMAL)
     ranked = sorted(pieces, key=lambda x: -keys["scores"][ids[x]])
+    if len(ranked) > 1 and len({keys["scores"][ids[x]] for x in ranked}) == 1:
+        raise FuselineError("its tokens have no scores, which say how a text is split.")
     halves = ((x[:n], x[n:]) for x in ranked for n in range(1, len(x)))
     merges = [(a, b) for a, b in halves if a in ids and b in ids]
-    unknown = keys["tokens"][keys.get("unknown_token_id", 0)]
+    unknown = keys["tokens"][n if (n := keys["unknown_token_id"]) < len(ids) else 0]
     backend = Tokenizer(BPE(ids, merges, unk_token=unknown, byte_fallback=True))
     prefix = [normalizers.Prepend(_SPACE)] if keys.get("add_space_prefix", True) else []
     backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
@@ -89,6 +96,8 @@ _MODELS = {"gpt2": _byte_level, "llama": _sentencepiece}
 
 
 def read_tokenizer(metadata: Keys) -> Any:
+    if metadata.get("tokenizer.ggml.model") == "llama":
+        metadata = {**_SENTENCEPIECE_DEFAULTS, **metadata}
     keys = {k.removeprefix("tokenizer.ggml."): x for k, x in metadata.items()}
     if (kind := keys.get("model")) not in _MODELS:
         raise FuselineError(f"its kind {kind!r} is not supported, only {' and '.join(_MODELS)}.")
@@ -96,11 +105,11 @@ def read_tokenizer(metadata: Keys) -> Any:
     backend, adds_start = _MODELS[kind](keys, {x: n for n, x in enumerate(texts)})
 
     roles = {k: token_of(metadata, x, len(texts)) for k, x in _ROLES.items()}
-    named = {f"{k}_token": texts[n] for k, n in roles.items() if n is not None}
-    special = {n for n, x in enumerate(types) if x in (TokenType.CONTROL, TokenType.UNKNOWN)}
+    special = {n for n, x in enumerate(types) if x in _SPECIAL}
     special |= {*end_tokens(metadata, len(texts))}
     # Phi-3's tokens of a chat take the white space after them, which its files do not say.
-    strips = kind == "llama" and metadata["general.architecture"] == "phi3"
+    names = f"{metadata['general.architecture']} {metadata.get('general.name')}"
+    strips = kind == "llama" and bool(re.search("phi[- ]?3", names, re.IGNORECASE))
 
     def added(n: int) -> AddedToken:
         rstrip = strips and texts[n] not in ("<unk>", "<s>", "<|endoftext|>")
@@ -109,10 +118,10 @@ def read_tokenizer(metadata: Keys) -> Any:
     given = special | {n for n, x in enumerate(types) if x == TokenType.USER_DEFINED}
     backend.add_tokens([*map(added, sorted(given))])
     start, end = (
-        [x] if keys.get(f"add_{x}_token", default) and f"{x}_token" in named else []
+        [x] if keys.get(f"add_{x}_token", default) and roles[x] is not None else []
         for x, default in (("bos", adds_start), ("eos", False))
     )
-    frame = [{"id": x, "ids": [roles[x]], "tokens": [named[f"{x}_token"]]} for x in start + end]
+    frame = [{"id": x, "ids": [roles[x]], "tokens": [texts[roles[x] or 0]]} for x in start + end]
     backend.post_processor = TemplateProcessing([*start, "$A", *end], special_tokens=frame)
 
     prefix = "tokenizer.chat_template"
@@ -121,6 +130,8 @@ def read_tokenizer(metadata: Keys) -> Any:
         for k, x in metadata.items()
         if k.startswith(prefix) and isinstance(x, str)
     }
+    # It would make an ordinary token special, and the padding may be "!".
+    named = {f"{k}_token": texts[n] for k, n in roles.items() if n is not None and n in special}
     return transformers.PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
         tokenizer_object=backend, chat_template=templates or None, **named
     )

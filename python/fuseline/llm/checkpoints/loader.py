@@ -42,9 +42,12 @@ def some_of(names: Collection[str]) -> str:
 
 
 def load_complete(kind: Any, name: Any, **options: Any) -> tuple[Any, set[str]]:
-    """`from_pretrained`, which alone would make up what is missing. Also gives unused keys."""
+    """`from_pretrained`, which alone would make up what is missing. Also gives unused keys.
+
+    It would also fetch kernels from the hub, which cannot be compiled.
+    """
     model, report = kind.from_pretrained(
-        name, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        name, output_loading_info=True, ignore_mismatched_sizes=True, use_kernels=False, **options
     )
     if mismatched := report["mismatched_keys"]:
         key, found, expected = min(mismatched)
