@@ -24,6 +24,7 @@ constexpr float kUnreported = 0.5;
 // A sleep overshoots by some 60 µs, which matters only in a wait that is shorter than this.
 constexpr auto kSpinTime = 10ms;
 constexpr auto kSleepTime = 50us;
+constexpr auto kQuickMask = 300us;
 
 int64_t rows_of(std::span<const Generator::JobPtr> batch) {
   int64_t rows = 0;
@@ -271,10 +272,10 @@ bool Generator::decode(const Batch& batch, const Poll& poll) {
   return has_logits_ = true;
 }
 
-// Where a step takes its caller's thread, it gets another, so that masks are made meanwhile.
+// Where a step takes its caller's thread, it gets another if masks take longer than that costs.
 void Generator::decode_rows(int64_t rows) {
-  const auto is_constrained = [](const JobPtr& job) { return job->options.constraint.has_value(); };
-  if (model_.asynchronous() || std::ranges::none_of(next_.batch, is_constrained)) {
+  const auto is_slow = [](const JobPtr& job) { return job->slowest_mask > kQuickMask; };
+  if (model_.asynchronous() || std::ranges::none_of(next_.batch, is_slow)) {
     return model_.decode(rows);
   }
   auto step = std::async(std::launch::async, [&] { model_.decode(rows); });

@@ -105,7 +105,9 @@ Texts Job::replies() const {
 void Job::make_mask() {
   if (!options.constraint || std::exchange(masked, queued) == queued) return;
   mask.assign(mask_words(limits.vocabulary), 0);
+  const auto start = std::chrono::steady_clock::now();
   options.constraint->fill(mask);
+  slowest_mask = std::max(slowest_mask, std::chrono::steady_clock::now() - start);
 }
 
 void Job::process_on_host(Prompts replies, std::span<float> scores) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <exception>
 
 #include "core/extra_inputs.h"
@@ -69,6 +70,7 @@ class Job {
   std::vector<bool> is_live;
   std::vector<uint32_t> mask;
   int64_t masked = -1;  // The step that it is for.
+  std::chrono::steady_clock::duration slowest_mask{};
 
   std::vector<Token> output;  // A token for each row, step after step, until somebody takes them.
   Finish finish = Finish::None;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <semaphore>
+#include <thread>
 
 #include "check.h"
 #include "core/devices.h"
@@ -158,7 +159,7 @@ void a_mask_is_made_while_its_step_runs(Generator& late) {
   CHECK(job->texts[0] == std::vector<int64_t>{7, 3, 1, 2, 3, 4});
 }
 
-void a_mask_is_made_beside_a_step_that_blocks() {
+void a_slow_mask_is_made_beside_a_step_that_blocks() {
   Generator blocking(session_on(std::make_shared<LateDevice>(true)));
   std::counting_semaphore<> masks(0);
   queue.before_run = [&](const Method& method, const Storage&) {
@@ -166,6 +167,7 @@ void a_mask_is_made_beside_a_step_that_blocks() {
   };
   const auto fill = [&, made = 0](std::span<uint32_t> mask) mutable {
     if (made++ > 0) masks.release();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
     mask[0] = 1U << made;
   };
   const auto job = add(blocking, 7, {.max_new_tokens = 3, .constraint = {{fill, [](int64_t) {}}}});
@@ -215,7 +217,7 @@ void jobs_come_and_go(Generator& late) {
 }  // namespace
 
 int main() {
-  a_mask_is_made_beside_a_step_that_blocks();
+  a_slow_mask_is_made_beside_a_step_that_blocks();
   Generator late(session_on(std::make_shared<LateDevice>()));
   no_token_waits_for_the_host(late);
   a_mask_is_made_while_its_step_runs(late);

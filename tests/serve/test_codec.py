@@ -216,6 +216,7 @@ def test_masks_allow_only_what_matches(make):
         ({"type": "number", "maximum": 2**62}, 2**62 - 2048, 2**62 + 90),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, -(2**59), 2**63),
         ({"type": "number", "minimum": 0, "exclusiveMinimum": True}, 1, 0),
+        ({"type": "number", "maximum": 3.4e38}, 1.5, 10**39),
     ],
 )
 def test_bounds_hold(bounds, inside, outside):

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from fuseline import FuselineError
+from fuseline.runtime.text.detokenizer import Detokenizer
+from fuseline.runtime.text.grammar import regex_rule
 from fuseline.serve.chat import Chat
 from fuseline.serve.protocol import ChatRequest, Function
 from fuseline.serve.tools import CallFormat
@@ -99,6 +101,23 @@ def test_a_reply_may_speak_or_call(codec):
     assert read(format, cut) == ("", [{"name": "get_weather", "arguments": begun}], False)
 
 
+@pytest.mark.parametrize("codec", [x for x in TEMPLATES if x != "bare"], indirect=True)
+def test_an_answer_may_spell_the_marker(codec):
+    format = CallFormat.of(codec)
+    text = f'"use {format.before}zz{format.middle}"'
+    (reader,) = format.readers(FUNCTIONS, 1, has_words=False)
+    assert (reader.add(text, is_last=True), reader.calls()) == (text, ([], False))
+    grammar = format.grammar(FUNCTIONS, regex_rule("(?s).+"), required=False, parallel=False)
+    assert allows(codec, grammar, "a") and allows(codec, grammar, written(codec, "", CALLS[:1]))
+    assert not allows(codec, grammar, format.marker + "a")
+
+
+@pytest.mark.parametrize(("text", "due"), [("a<call>b c", "a<call>b c"), ("a b<call>", "a")])
+def test_a_stop_string_does_not_cut_a_call(text, due):
+    table = [bytes([n]) for n in range(256)]
+    assert "".join(Detokenizer(table, " ", unless_after="<call>").stream(text.encode())) == due
+
+
 NOTE = {
     "$defs": {"unit": {"enum": ["C", "1"]}, "point": {"type": "object", "required": ["x"]}},
     "properties": {
@@ -134,6 +153,21 @@ def test_values_in_tags_keep_their_types(form):
     assert not allows(codec, grammar, called({"unit": "C"})[1])
 
 
+def test_references_in_tags_lead_into_the_whole_schema():
+    codec = codec_of(tiny.byte_level(), TEMPLATES["pairs"])
+    properties = {
+        "a": {"type": "array", "items": {"$ref": "#"}},
+        "b": {"anyOf": [{"type": "number"}]},
+        "c": {"$ref": "#/properties/b/anyOf/0"},
+    }
+    functions = [note({"type": "object", "properties": properties, "required": ["a"]})]
+    format = CallFormat.of(codec)
+    grammar = format.grammar(functions, None, required=True, parallel=False)
+    call = "<call>note<key>a</key><value>{}</value><key>c</key><value>1e999</value></call>".format
+    assert allows(codec, grammar, call('[{"a": []}]')) and not allows(codec, grammar, call("[[]]"))
+    assert read(format, call("[]"), functions)[1][0]["arguments"] == '{"a": [], "c": 1e999}'
+
+
 def note(parameters):
     return Function(name="note", parameters=parameters, strict=True)
 
@@ -142,6 +176,7 @@ def note(parameters):
     ("parameters", "cause"),
     [
         ({"properties": {"a": {"type": "string", "maxLength": 3}}}, "'maxLength' cannot be"),
+        ({"properties": {"a": {"anyOf": [{}, {"type": "integer", "maximum": 5}]}}}, "'maximum'"),
         ({"anyOf": [DAYS]}, "without 'anyOf'"),
         ({"properties": {"a": {"$ref": "#/properties/a"}}}, "too large"),
         ({"properties": {"a": {"$ref": "other.json"}}}, "no valid schema"),

@@ -46,6 +46,7 @@ class Chat:
             calls.token_bytes if calls else self._codec.tokenizer.bytes,
             is_chat=True,
             inputs=inputs,
+            call_opening=calls.opening if calls else None,
         )
         choices = submit(self._lm, request, plan, self._metrics)
         return _ChatCompletion(request, choices, self._codec, calls)
@@ -156,7 +157,8 @@ class _ChatCompletion(GenerationResponse):
     ) -> None:
         super().__init__(request, choices, codec)
         self._has_logprobs = request.logprobs
-        self._readers = calls.readers(_callable(request), request.n) if calls else []
+        given = _callable(request), request.n
+        self._readers = calls.readers(*given, has_words=not request.has_pattern) if calls else []
         self._begun: set[Choice] = set()
 
     def whole(self, choice: Choice) -> Json:

@@ -36,6 +36,7 @@ class Plan(NamedTuple):
     token_bytes: Sequence[bytes]
     is_chat: bool = False
     inputs: Json | None = None  # such as pictures
+    call_opening: str | None = None  # from which on no stop string counts
 
 
 def submit(lm: LanguageModel, request: GenerationRequest, plan: Plan, metrics: Metrics) -> Choices:
@@ -67,7 +68,10 @@ def submit(lm: LanguageModel, request: GenerationRequest, plan: Plan, metrics: M
                     **settings,
                 )
                 text = Detokenizer(
-                    plan.token_bytes, request.stop, strips_space=strips_space and not request.regex
+                    plan.token_bytes,
+                    request.stop,
+                    strips_space=strips_space and not request.regex,
+                    unless_after=plan.call_opening,
                 )
                 choices.append(Choice(len(choices), reply, text))
     except BaseException:

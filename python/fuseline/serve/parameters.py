@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from fuseline.format.flat import Json
 from fuseline.serve.errors import ApiError
@@ -33,10 +33,13 @@ class Parameters:
             listed = schema.get("properties", {})
             listed = listed | {x: {} for x in required if x not in listed}
             self.kinds = {key: [*self._kinds(x)] for key, x in listed.items()}
-        except (AttributeError, LookupError, TypeError, ValidationError):
+        except (AttributeError, LookupError, TypeError, ValueError):
             raise self._refusal("they are no valid schema") from None
         if not all(x and all(y.get("enum", True) for y in x) for x in self.kinds.values()):
             raise self._refusal("one of them can have no value")
+        for kinds in self.kinds.values():  # Beside a bare string, any text passes for the others.
+            if any("enum" not in x and x.get("type", "string") == "string" for x in kinds):
+                self._pass_over({key for x in kinds for key in x} - _NOTES - {"enum"})
 
     def _kinds(self, schema: Any) -> Iterator[Json]:
         pending = [{} if schema is True else schema]
@@ -54,7 +57,7 @@ class Parameters:
                 self._pass_over(kind.keys() - _NOTES)
                 yield kind
             elif '"$ref"' in json.dumps(kind):
-                yield self._counted(kind | {k: self._schema.get(k, {}) for k in _DEFINITIONS})
+                yield self._counted(self._with_root(kind))
             else:
                 yield kind
 
@@ -66,10 +69,22 @@ class Parameters:
             self._pass_over((rest.keys() & branch.keys()) - _NOTES)
             yield rest | branch
 
+    def _with_root(self, kind: Json) -> Json:
+        """As a schema of its own, whose references lead into the function's."""
+
+        def moved(part: Json) -> Json:
+            is_local = isinstance(target := part.get("$ref"), str) and target.startswith("#")
+            return part | {"$ref": f"#/$defs/root{part['$ref'][1:]}"} if is_local else part
+
+        root = {k: x for k, x in self._schema.items() if k not in ("$id", "$schema")}
+        found: Json = json.loads(json.dumps(kind | {"$defs": {"root": root}}), object_hook=moved)
+        return found
+
     def _referred(self, reference: str) -> Any:
         found: Any = {"#": self._schema}
         for key in reference.split("/"):
-            found = found[key.replace("~1", "/").replace("~0", "~")]
+            name = key.replace("~1", "/").replace("~0", "~")
+            found = found[int(name) if isinstance(found, list) else name]
         return found
 
     def _counted(self, kind: Json) -> Json:

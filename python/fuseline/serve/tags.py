@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fuseline.format.flat import Json
@@ -10,6 +11,7 @@ from fuseline.runtime.text.grammar import json_rule, literal_rule
 from fuseline.serve.parameters import Parameters
 
 _IN_PYTHON = {"True": True, "False": False, "None": None}  # as some templates write them
+_json = partial(json.dumps, ensure_ascii=False)
 _TYPES = {int: ("integer", "number"), float: ("number",), list: ("array",), dict: ("object",)}
 
 
@@ -35,7 +37,7 @@ class Tags:
 
     def _value_rule(self, kind: Json, *, strict: bool) -> str:
         if values := kind.get("enum"):
-            texts = [x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in values]
+            texts = [x if isinstance(x, str) else _json(x) for x in values]
             texts += [x for x, y in _IN_PYTHON.items() if any(y is z for z in values)]
             return " | ".join(literal_rule(x + self.closing) for x in texts)
         if kind.get("type", "string") == "string":
@@ -44,25 +46,26 @@ class Tags:
 
     def read(self, parameters: Parameters, text: str) -> tuple[str, str]:
         """The finished arguments at the start of the text, in JSON, and the rest of it."""
-        found = {}
+        found = []
         for key, kinds in parameters.kinds.items():
             if text.startswith(start := self.opening + key + self.middle):
-                if not (value := self._value(kinds, text.removeprefix(start))):
+                if not (read := self._value(kinds, text.removeprefix(start))):
                     break
-                found[key], text = value
-        return json.dumps(found, ensure_ascii=False), text
+                value, text = read
+                found.append(f"{_json(key)}: {value}")
+        return f"{{{', '.join(found)}}}", text
 
-    def _value(self, kinds: list[Json], text: str) -> tuple[Any, str] | None:
-        """It is a string only if it can be nothing else that is allowed."""
+    def _value(self, kinds: list[Json], text: str) -> tuple[str, str] | None:
+        """In JSON. It is a string only if it can be nothing else that is allowed."""
         bare, is_closed, rest = text.partition(self.closing)
         with suppress(ValueError, RecursionError):
             value, end = _IN_PYTHON.get(bare), len(bare)
             if bare not in _IN_PYTHON:
-                value, end = json.JSONDecoder().raw_decode(text)
-                json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # or it raises
+                value, end = json.JSONDecoder(parse_constant=int).raw_decode(text)  # NaN raises.
             if text.startswith(self.closing, end) and any(_allows(x, value) for x in kinds):
-                return value, text[end + len(self.closing) :]
-        return (bare, rest) if is_closed else None
+                written = _json(value) if bare in _IN_PYTHON else text[:end]
+                return written, text[end + len(self.closing) :]
+        return (_json(bare), rest) if is_closed else None
 
 
 def _allows(kind: Json, value: Any) -> bool:

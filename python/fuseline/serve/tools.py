@@ -110,6 +110,10 @@ class CallFormat:
         tag = self.tokenizer.special_pattern.match(self.before) or re.match(r"<\w+>", self.before)
         return tag[0] if tag else self.before.partition("{")[0].rstrip("[ \n")
 
+    @property
+    def opening(self) -> str:
+        return self.marker or self.before
+
     @cached_property
     def token_bytes(self) -> list[bytes]:
         """In these, the special tokens of a call show."""
@@ -137,9 +141,12 @@ class CallFormat:
         start = ".*" + re.escape(self.marker) if self.marker else re.escape(self.before)
         return f"start: TEXT\nTEXT: {_text_unlike(start)}"
 
-    def readers(self, functions: Sequence[Function], count: int) -> list["CallReader"]:
+    def readers(
+        self, functions: Sequence[Function], count: int, *, has_words: bool = True
+    ) -> list["CallReader"]:
+        """Without words before the calls, a marker within a reply is a part of its answer."""
         parameters = {x.name: Parameters(x) for x in functions} if self.tags else {}
-        return [CallReader(self, parameters) for _ in range(count)]
+        return [CallReader(self, parameters, has_words=has_words) for _ in range(count)]
 
     def _arguments_rule(self, function: Function) -> str:
         if self.tags:
@@ -151,6 +158,9 @@ class CallFormat:
         marker = self._literal(self.marker)
         if required:
             return [f"start: {marker} calls"]
+        if answer and answer.startswith("/") and self.marker:  # which must not begin as calls do
+            unlike = _text_unlike(re.escape(self.marker))
+            return [f"start: ANSWER | {marker} calls", f"ANSWER: {answer} & {unlike}"]
         if answer and self.marker:
             return [f"start: answer | {marker} calls", f"answer: {answer}"]
         if answer:
@@ -175,11 +185,13 @@ def _text_unlike(start: str) -> str:
 class CallReader:
     """Parts one reply into its words, which stream, and its calls."""
 
-    def __init__(self, format: CallFormat, parameters: Mapping[str, Parameters]) -> None:
+    def __init__(
+        self, format: CallFormat, parameters: Mapping[str, Parameters], *, has_words: bool
+    ) -> None:
         self._format, self._parameters = format, parameters
-        # Without a marker only the start counts, for which a character stands that no text has.
-        self._start = "" if format.marker else "\ud800"
-        self._scanner = Scanner([format.marker or self._start + format.before])
+        # Where only the start counts, a character that no text has stands for it.
+        self._start = "" if format.marker and has_words else "\ud800"
+        self._scanner = Scanner([self._start + format.opening])
         self._scanner.held = self._start
 
     def add(self, text: str, *, is_last: bool) -> str:

@@ -41,14 +41,19 @@ class Detokenizer:
         stop: str | Sequence[str] | None = None,
         *,
         strips_space: bool = False,
+        unless_after: str | None = None,
     ) -> None:
-        """`strips_space` drops the space that some tokenizers put before a text's first word."""
+        """`strips_space` drops the space that some tokenizers put before a text's first word.
+
+        Once the text has `unless_after`, no stop string counts.
+        """
         stops = [stop] if isinstance(stop, str) else stop or []
         if not (isinstance(stops, Sequence) and all(isinstance(x, str) and x for x in stops)):
             raise FuselineError("stop must be a string or a list of them, and none may be empty.")
         self._bytes, self._strips_space = token_bytes, strips_space
         self._decoder = _Decoder("replace")
-        self._scanner = Scanner(stops) if stops else None
+        self._scanner = Scanner([*filter(None, [unless_after]), *stops]) if stops else None
+        self._unless_after = unless_after
         self.stopped = False
         self.length = 0  # in characters, with those that are held back or cut
 
@@ -65,6 +70,8 @@ class Detokenizer:
         self.length += len(piece)
         if self._scanner:
             piece, self.stopped = self._scanner.add(piece), self._scanner.found
+            if self._unless_after and self._scanner.held.startswith(self._unless_after):
+                piece, self.stopped, self._scanner = piece + self._scanner.held, False, None
         return piece
 
     def finish(self) -> str:

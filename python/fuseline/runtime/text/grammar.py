@@ -35,7 +35,7 @@ _SLICES = [
 ]
 _BOUNDS = dict.fromkeys(("minimum", "exclusiveMinimum"), math.inf)
 _BOUNDS |= dict.fromkeys(("maximum", "exclusiveMaximum"), -math.inf)
-_LEAST = -(1 << 62)  # llguidance refuses the minimum of an int64.
+_FARTHEST = 1 << 62  # llguidance refuses a bound much beyond it.
 _BY_NAME = "properties", "patternProperties", "$defs", "definitions"
 
 
@@ -67,8 +67,8 @@ def _round_to_doubles(schema: Any) -> None:
     for key, x in schema.items() if isinstance(schema, dict) else ():
         if key in ("enum", "const", "multipleOf"):
             json.loads(json.dumps(x), parse_int=_refuse_rounded)
-        elif key in _BOUNDS and isinstance(x, int | float) and abs(x) >= 1 << 53:
-            near = max(x, _LEAST) if _BOUNDS[key] > 0 else x
+        elif key in _BOUNDS and isinstance(x, int | float) and abs(x) > 1 << 53:
+            near = max(x, -_FARTHEST) if _BOUNDS[key] > 0 else min(x, _FARTHEST)
             schema[key] = math.nextafter(float(str(near)), _BOUNDS[key])
         elif key in _BY_NAME and isinstance(x, dict):
             _round_to_doubles([*x.values()])
@@ -92,7 +92,10 @@ def _with_patterns_checked(part: dict[str, Any]) -> dict[str, Any]:
 
 def _check_operators(pattern: str) -> None:
     """One mask takes the square of their number, in a step that llguidance's fuel cannot end."""
-    plain = re.sub(r"\\.", "x", pattern).replace("(?", "(")
+    unescaped = re.sub(r"(?s)\\[pP]\{\w+\}|\\.", "x", pattern)
+    if unescaped.endswith("\\"):
+        raise FuselineError("A pattern ends with a backslash that escapes nothing.")
+    plain = re.sub(r"\[[^][]+\]", "x", unescaped).replace("(?", "(")
     if (count := sum(map(plain.count, "(?*+{"))) > REGEX_OPERATORS:
         raise FuselineError(
             f"A pattern has {count:,} groups and repetitions, and may have {REGEX_OPERATORS}."
@@ -140,6 +143,8 @@ class Matcher:
 
 def _cause(matcher: llguidance.LLMatcher) -> str:
     """Without the lines of the grammar that it quotes, which the caller did not write."""
+    if "NoExtensionBias" in matcher.get_error():
+        return "no text matches it."
     lines = re.split("<backtrace>|<non-verbose/>", matcher.get_error())[0].splitlines()
     return " ".join(x.strip() for x in lines if not x.partition(" | ")[0].strip().isdigit())[:500]
 
