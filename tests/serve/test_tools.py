@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from fuseline import FuselineError
-from fuseline.runtime.text.detokenizer import Detokenizer
+from fuseline.runtime.text.detokenizer import Detokenizer, Scanner
 from fuseline.runtime.text.grammar import regex_rule
 from fuseline.serve.chat import Chat
 from fuseline.serve.protocol import ChatRequest, Function
@@ -112,10 +112,32 @@ def test_an_answer_may_spell_the_marker(codec):
     assert not allows(codec, grammar, format.marker + "a")
 
 
-@pytest.mark.parametrize(("text", "due"), [("a<call>b c", "a<call>b c"), ("a b<call>", "a")])
-def test_a_stop_string_does_not_cut_a_call(text, due):
-    table = [bytes([n]) for n in range(256)]
-    assert "".join(Detokenizer(table, " ", unless_after="<call>").stream(text.encode())) == due
+@pytest.mark.parametrize(
+    ("text", "only_at_start", "due"),
+    [
+        ("a<a call>b c", False, "a<a call>b c"),
+        ("a b<a call>", False, "a"),
+        ("a<a", False, "a<a"),
+        ("<a call>b c", True, "<a call>b c"),
+        ("a<a call>", True, "a<a"),
+    ],
+)
+def test_a_stop_string_does_not_cut_a_call(text, only_at_start, due):
+    table, calls = (
+        [bytes([n]) for n in range(256)],
+        Scanner(["<a call>"], only_at_start=only_at_start),
+    )
+    assert "".join(Detokenizer(table, " ", exempt=calls).stream(text.encode())) == due
+
+
+def test_many_references_and_a_text_that_looks_like_a_number():
+    format = CallFormat.of(codec_of(tiny.byte_level(), TEMPLATES["pairs"]))
+    properties = {f"p{n}": NOTE["properties"]["points"] for n in range(60)}
+    functions = [note(NOTE | {"properties": properties | {"text": {"type": ["string", "number"]}}})]
+    _, (call,), _ = read(
+        format, "<call>note<key>text</key><value>12e4567</value></call>", functions
+    )
+    assert call["arguments"] == '{"text": "12e4567"}'
 
 
 NOTE = {

@@ -136,7 +136,14 @@ def calibrate(
         return None
     items = [given] if isinstance(given, Mapping | bool) else given
     described = [{**x} if isinstance(x, Mapping) else x for x in items]
-    recipe = described, min(max_length, _LONGEST), model.config.to_json_string(), model.dtype
+    splitting = stored["tokenizer"] if stored and any(isinstance(x, str) for x in items) else None
+    recipe = (
+        described,
+        min(max_length, _LONGEST),
+        model.config.to_json_string(),
+        model.dtype,
+        splitting,
+    )
     sample = partial(_samples, model, given, max_length, stored)
     try:
         found = calibrated(parameters, format, gpu, sample, recipe if given else None)

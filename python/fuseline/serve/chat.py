@@ -46,7 +46,7 @@ class Chat:
             calls.token_bytes if calls else self._codec.tokenizer.bytes,
             is_chat=True,
             inputs=inputs,
-            call_opening=calls.opening if calls else None,
+            calls=calls,
         )
         choices = submit(self._lm, request, plan, self._metrics)
         return _ChatCompletion(request, choices, self._codec, calls)

@@ -17,6 +17,7 @@ from fuseline.serve.errors import ApiError
 from fuseline.serve.metrics import Metrics
 from fuseline.serve.protocol import CompletionRequest, GenerationRequest
 from fuseline.serve.responses import GenerationResponse
+from fuseline.serve.tools import CallFormat
 from fuseline.serve.trial import Trial
 
 _APART = 0x9E3779B97F4A7C15  # sets the seeds of a request's choices apart from those of others
@@ -36,7 +37,7 @@ class Plan(NamedTuple):
     token_bytes: Sequence[bytes]
     is_chat: bool = False
     inputs: Json | None = None  # such as pictures
-    call_opening: str | None = None  # from which on no stop string counts
+    calls: CallFormat | None = None  # which no stop string cuts
 
 
 def submit(lm: LanguageModel, request: GenerationRequest, plan: Plan, metrics: Metrics) -> Choices:
@@ -71,7 +72,7 @@ def submit(lm: LanguageModel, request: GenerationRequest, plan: Plan, metrics: M
                     plan.token_bytes,
                     request.stop,
                     strips_space=strips_space and not request.regex,
-                    unless_after=plan.call_opening,
+                    exempt=plan.calls.scanner() if plan.calls else None,
                 )
                 choices.append(Choice(len(choices), reply, text))
     except BaseException:

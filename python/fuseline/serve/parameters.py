@@ -1,6 +1,7 @@
 """A function's schema, taken apart for a model that writes each argument by itself."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,8 +15,13 @@ _DEFINITIONS = {"$defs", "definitions"}
 _NOTES = {"type", "title", "description", "default", "examples", "$schema", "$comment"}
 _OF_OBJECT = _NOTES | _DEFINITIONS | {"properties", "required", "additionalProperties"}
 _BRANCHES = {"$ref", "anyOf", "oneOf", "allOf"}
+_OUTSIDE_DEFINITIONS = re.compile(r'"\$ref": "#("|/(?!(\$defs|definitions)/))')
 _GROWTH = 32  # of a schema, as its references and alternatives are written out
 _names, _values = (TypeAdapter(x).validate_python for x in (list[str], list[Any]))
+
+
+def is_bare_string(kind: Json) -> bool:
+    return "enum" not in kind and kind.get("type", "string") == "string"
 
 
 class Parameters:
@@ -24,7 +30,8 @@ class Parameters:
     def __init__(self, function: Function) -> None:
         self._name, self.strict = function.name, function.strict
         self._schema = schema = function.parameters or {}
-        self._room = _GROWTH * len(json.dumps(schema))
+        self._room = _GROWTH * len(text := json.dumps(schema))
+        self._needs_root = bool(_OUTSIDE_DEFINITIONS.search(text))
         if branches := schema.keys() & _BRANCHES:
             raise self._refusal(f"they must be listed as properties, without '{min(branches)}'")
         self._pass_over(schema.keys() - _OF_OBJECT)
@@ -38,8 +45,10 @@ class Parameters:
         if not all(x and all(y.get("enum", True) for y in x) for x in self.kinds.values()):
             raise self._refusal("one of them can have no value")
         for kinds in self.kinds.values():  # Beside a bare string, any text passes for the others.
-            if any("enum" not in x and x.get("type", "string") == "string" for x in kinds):
-                self._pass_over({key for x in kinds for key in x} - _NOTES - {"enum"})
+            if any(map(is_bare_string, kinds)):
+                self._pass_over(
+                    {key for x in kinds for key in x} - _NOTES - _DEFINITIONS - {"enum"}
+                )
 
     def _kinds(self, schema: Any) -> Iterator[Json]:
         pending = [{} if schema is True else schema]
@@ -71,9 +80,11 @@ class Parameters:
 
     def _with_root(self, kind: Json) -> Json:
         """As a schema of its own, whose references lead into the function's."""
+        if not self._needs_root:
+            return kind | {k: self._schema.get(k, {}) for k in _DEFINITIONS}
 
         def moved(part: Json) -> Json:
-            is_local = isinstance(target := part.get("$ref"), str) and target.startswith("#")
+            is_local = isinstance(target := part.get("$ref"), str) and target[:2] in ("#", "#/")
             return part | {"$ref": f"#/$defs/root{part['$ref'][1:]}"} if is_local else part
 
         root = {k: x for k, x in self._schema.items() if k not in ("$id", "$schema")}

@@ -8,7 +8,7 @@ from typing import Any
 
 from fuseline.format.flat import Json
 from fuseline.runtime.text.grammar import json_rule, literal_rule
-from fuseline.serve.parameters import Parameters
+from fuseline.serve.parameters import Parameters, is_bare_string
 
 _IN_PYTHON = {"True": True, "False": False, "None": None}  # as some templates write them
 _json = partial(json.dumps, ensure_ascii=False)
@@ -40,7 +40,7 @@ class Tags:
             texts = [x if isinstance(x, str) else _json(x) for x in values]
             texts += [x for x, y in _IN_PYTHON.items() if any(y is z for z in values)]
             return " | ".join(literal_rule(x + self.closing) for x in texts)
-        if kind.get("type", "string") == "string":
+        if is_bare_string(kind):
             return "text"
         return f"{json_rule(kind, strict=strict)} {literal_rule(self.closing)}"
 
@@ -62,6 +62,8 @@ class Tags:
             value, end = _IN_PYTHON.get(bare), len(bare)
             if bare not in _IN_PYTHON:
                 value, end = json.JSONDecoder(parse_constant=int).raw_decode(text)  # NaN raises.
+            if any(map(is_bare_string, kinds)):  # An infinity or half a surrogate pair raises.
+                _json(value, allow_nan=False).encode()
             if text.startswith(self.closing, end) and any(_allows(x, value) for x in kinds):
                 written = _json(value) if bare in _IN_PYTHON else text[:end]
                 return written, text[end + len(self.closing) :]

@@ -110,9 +110,9 @@ class CallFormat:
         tag = self.tokenizer.special_pattern.match(self.before) or re.match(r"<\w+>", self.before)
         return tag[0] if tag else self.before.partition("{")[0].rstrip("[ \n")
 
-    @property
-    def opening(self) -> str:
-        return self.marker or self.before
+    def scanner(self, *, has_words: bool = True) -> Scanner:
+        """Of where the calls begin."""
+        return Scanner([self.marker or self.before], only_at_start=not (self.marker and has_words))
 
     @cached_property
     def token_bytes(self) -> list[bytes]:
@@ -189,10 +189,7 @@ class CallReader:
         self, format: CallFormat, parameters: Mapping[str, Parameters], *, has_words: bool
     ) -> None:
         self._format, self._parameters = format, parameters
-        # Where only the start counts, a character that no text has stands for it.
-        self._start = "" if format.marker and has_words else "\ud800"
-        self._scanner = Scanner([self._start + format.opening])
-        self._scanner.held = self._start
+        self._scanner = format.scanner(has_words=has_words)
 
     def add(self, text: str, *, is_last: bool) -> str:
         if self._scanner.found:
@@ -201,12 +198,12 @@ class CallReader:
         words = self._scanner.add(text)
         if is_last and not self._scanner.found:
             words += self._scanner.held
-        return words.removeprefix(self._start)
+        return words
 
     def calls(self) -> tuple[list[Json], bool]:
         """Those that have a name so far, and whether the last of them is complete."""
         format, calls = self._format, list[Json]()
-        rest = self._scanner.held.removeprefix(self._start) if self._scanner.found else ""
+        rest = self._scanner.held if self._scanner.found else ""
         lead: str | None = format.before
         name, is_whole = r"([\w-]+)(?=[^\w-])" + re.escape(format.middle), False
         while lead and (found := re.match(re.escape(lead) + name, rest)):

@@ -131,7 +131,11 @@ def read_tokenizer(metadata: Keys) -> Any:
         if k.startswith(prefix) and isinstance(x, str)
     }
     # It would make an ordinary token special, and the padding may be "!".
-    named = {f"{k}_token": texts[n] for k, n in roles.items() if n is not None and n in special}
+    named = {
+        f"{k}_token": texts[n]
+        for k, n in roles.items()
+        if n is not None and (n in special or k == "bos")
+    }
     return transformers.PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
         tokenizer_object=backend, chat_template=templates or None, **named
     )

@@ -12,8 +12,8 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 class Scanner:
     """Passes a text on up to the first of some words. It holds back what may begin one."""
 
-    def __init__(self, words: Sequence[str]) -> None:
-        self._words = words
+    def __init__(self, words: Sequence[str], *, only_at_start: bool = False) -> None:
+        self._words, self._only_at_start, self._has_passed = words, only_at_start, False
         self._pattern = re.compile("|".join(map(re.escape, words)))
         self._openers = re.compile("|".join({re.escape(x[0]) for x in words}))
         self._reach = max(map(len, words)) - 1
@@ -22,7 +22,11 @@ class Scanner:
 
     def add(self, piece: str) -> str:
         text = self.held + piece
-        if match := self._pattern.search(text):
+        if self._only_at_start:
+            self._has_passed |= not any(x[: len(text)] == text[: len(x)] for x in self._words)
+        if self._has_passed:
+            end = len(text)
+        elif match := self._pattern.search(text):
             self.found, end = True, match.start()
         else:
             starts = (x.start() for x in self._openers.finditer(text, len(text) - self._reach))
@@ -41,19 +45,19 @@ class Detokenizer:
         stop: str | Sequence[str] | None = None,
         *,
         strips_space: bool = False,
-        unless_after: str | None = None,
+        exempt: Scanner | None = None,
     ) -> None:
         """`strips_space` drops the space that some tokenizers put before a text's first word.
 
-        Once the text has `unless_after`, no stop string counts.
+        No stop string counts from where `exempt` finds its word.
         """
         stops = [stop] if isinstance(stop, str) else stop or []
         if not (isinstance(stops, Sequence) and all(isinstance(x, str) and x for x in stops)):
             raise FuselineError("stop must be a string or a list of them, and none may be empty.")
         self._bytes, self._strips_space = token_bytes, strips_space
         self._decoder = _Decoder("replace")
-        self._scanner = Scanner([*filter(None, [unless_after]), *stops]) if stops else None
-        self._unless_after = unless_after
+        self._scanner = Scanner(stops) if stops else None
+        self._exempt = exempt
         self.stopped = False
         self.length = 0  # in characters, with those that are held back or cut
 
@@ -68,15 +72,19 @@ class Detokenizer:
         if self._strips_space and piece:
             piece, self._strips_space = piece.removeprefix(" "), False
         self.length += len(piece)
-        if self._scanner:
-            piece, self.stopped = self._scanner.add(piece), self._scanner.found
-            if self._unless_after and self._scanner.held.startswith(self._unless_after):
-                piece, self.stopped, self._scanner = piece + self._scanner.held, False, None
+        if not self._scanner:
+            return piece
+        piece = self._scanner.add(self._exempt.add(piece) if self._exempt else piece)
+        self.stopped = self._scanner.found
+        if self._exempt and self._exempt.found:
+            piece, self._scanner = piece + self.finish(), None
         return piece
 
     def finish(self) -> str:
         """What was held back. A character that the last token leaves unfinished is dropped."""
-        return self._scanner.held if self._scanner and not self.stopped else ""
+        if not self._scanner or self.stopped:
+            return ""
+        return self._scanner.held + (self._exempt.held if self._exempt else "")
 
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
         for token in tokens:

@@ -95,7 +95,9 @@ def _check_operators(pattern: str) -> None:
     unescaped = re.sub(r"(?s)\\[pP]\{\w+\}|\\.", "x", pattern)
     if unescaped.endswith("\\"):
         raise FuselineError("A pattern ends with a backslash that escapes nothing.")
-    plain = re.sub(r"\[[^][]+\]", "x", unescaped).replace("(?", "(")
+    if not re.search(r"\(\?\w*x", unescaped):  # or a bracket may be in a comment
+        unescaped = re.sub(r"\[[^][]+\]", "x", unescaped)
+    plain = unescaped.replace("(?", "(")
     if (count := sum(map(plain.count, "(?*+{"))) > REGEX_OPERATORS:
         raise FuselineError(
             f"A pattern has {count:,} groups and repetitions, and may have {REGEX_OPERATORS}."
