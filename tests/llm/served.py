@@ -35,6 +35,13 @@ def teacher_forced(lm, ids, start):
     return torch.stack([torch.as_tensor(lm._logits(ids[:, :end])).cpu() for end in ends], dim=1)
 
 
+def in_short_chunks(model, device, **options):
+    """So that short prompts have several. The chunk also settles the order of a prefill's sums."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CudaTarget, "prefill_chunk", Target.prefill_chunk)
+        return fuseline.llm.compile(model, device=device, **options)
+
+
 class Served:
     def __init__(self, setup, device):
         model = setup.model().to(home(device))
@@ -42,9 +49,7 @@ class Served:
         self.oracle = Oracle(model, device, quantize=setup.quantize)
         options = setup.options() | ({"dtype": setup.dtype} if setup.narrowed else {})
         model = model.float() if setup.narrowed else model
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(CudaTarget, "prefill_chunk", Target.prefill_chunk)  # for short prompts
-            self.lm = fuseline.llm.compile(model, device=device, **options)
+        self.lm = in_short_chunks(model, device, **options)
 
     @torch.no_grad()
     def check(self, logits, texts):

@@ -20,7 +20,7 @@ from tests.llm.models import (
     padded,
     tokens,
 )
-from tests.llm.served import on
+from tests.llm.served import in_short_chunks, on
 
 NEVER = {"eos_token_id": []}
 SAMPLED = {"temperature": 0.3, "top_k": 20, "seed": 3}
@@ -40,7 +40,7 @@ def similar(model):
 def drafting(setup, device, kind):
     model = setup.model().to(home(device))
     draft = similar(setup.model()).to(home(device)) if kind == "model" else kind
-    return fuseline.llm.compile(model, device=device, draft=draft, **setup.options())
+    return in_short_chunks(model, device, draft=draft, **setup.options())
 
 
 @pytest.fixture(params=["lookup", "model"])
