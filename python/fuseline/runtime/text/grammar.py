@@ -35,7 +35,7 @@ _SLICES = [
 ]
 _BOUNDS = dict.fromkeys(("minimum", "exclusiveMinimum"), math.inf)
 _BOUNDS |= dict.fromkeys(("maximum", "exclusiveMaximum"), -math.inf)
-_FARTHEST = 1 << 62  # llguidance refuses a bound much beyond it.
+_FARTHEST = 9 * 10**18  # llguidance refuses a bound much beyond it.
 _BY_NAME = "properties", "patternProperties", "$defs", "definitions"
 
 
