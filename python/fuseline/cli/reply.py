@@ -27,15 +27,14 @@ def compile_for(
     **options: Any,
 ) -> LanguageModel:
     """With a cache that is just long enough."""
-    from fuseline.llm.tokenizer import load_tokenizer, own_tokenizer  # isort: skip (It may refuse.)
+    # It comes first, as it may refuse.
+    from fuseline.llm.tokenizer import chat_templates, load_tokenizer, own_tokenizer  # isort: skip
     from fuseline.llm.pretrained import load_pretrained
 
     model = load_pretrained(name, _type(dtype))
     found = load_tokenizer(tokenizer) if tokenizer else own_tokenizer(model)
     tokens = new_tokens + len(found.encode(prompt, split_special_tokens=True))
-    if (templates := found.chat_template) and (
-        isinstance(templates, str) or "default" in templates
-    ):
+    if "default" in chat_templates(found):
         chat = [{"role": "user", "content": "."}]
         tokens += len(
             found.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)

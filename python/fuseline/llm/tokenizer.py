@@ -88,11 +88,14 @@ def _of_processor(processor: Any) -> Json:
     return {"processor": describe_processor(processor)} | _templates(processor)
 
 
+def chat_templates(owner: Any) -> dict[str, str]:
+    """Of a tokenizer or a processor, by name."""
+    found = getattr(owner, "chat_template", None) or {}
+    return {"default": found} if isinstance(found, str) else found
+
+
 def _templates(owner: Any) -> Json:
-    found = getattr(owner, "chat_template", None)
-    return (
-        {"chat_templates": {"default": found} if isinstance(found, str) else found} if found else {}
-    )
+    return {"chat_templates": found} if (found := chat_templates(owner)) else {}
 
 
 def _described(tokenizer: Any, vocabulary: int) -> Json:

@@ -18,7 +18,7 @@ from fuseline.serve.metrics import Metrics
 from fuseline.serve.pictures import Pictures
 from fuseline.serve.protocol import ChatRequest, Function, ImagePart, Message, NamedTool, ToolCall
 from fuseline.serve.responses import GenerationResponse
-from fuseline.serve.tools import CallFormat
+from fuseline.serve.tools import CallFormat, CallReader
 
 _NO_TOOLS = (
     "The model's chat template has no tool calls that can be served: a name, and then its "
@@ -35,7 +35,8 @@ class Chat:
     def answer(self, request: ChatRequest) -> Response:
         if request.top_logprobs and not request.logprobs:
             raise ApiError("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
-        grammar, calls = self._grammar(request)
+        grammar, readers = self._grammar(request)
+        calls = self._calls if readers else None
         ids, inputs = self._prompt(request)
         plan = Plan(
             [ids],
@@ -49,7 +50,7 @@ class Chat:
             calls=calls,
         )
         choices = submit(self._lm, request, plan, self._metrics)
-        return _ChatCompletion(request, choices, self._codec, calls)
+        return _ChatCompletion(request, choices, self._codec, readers)
 
     def _prompt(self, request: ChatRequest) -> tuple[list[int], Json]:
         if not self._calls and any(x.tool_calls or x.role == "tool" for x in request.messages):
@@ -66,15 +67,15 @@ class Chat:
             return self._pictures.encode(rendered, pictures)
         return self._codec.tokenizer.encode_chat(rendered), {}
 
-    def _grammar(self, request: ChatRequest) -> tuple[str | None, CallFormat | None]:
-        """That of the reply, and the format of its tool calls if it may have any."""
+    def _grammar(self, request: ChatRequest) -> tuple[str | None, list[CallReader]]:
+        """That of the reply, and a reader for each choice if it may call a tool."""
         answer, functions = _answer_rule(request), _callable(request)
         if request.tools and not self._calls:
             raise ApiError(_NO_TOOLS, "tools")
         if self._calls and request.tools and not (functions or answer):
-            return self._calls.grammar_without_calls(), None
+            return self._calls.grammar_without_calls(), []
         if not (functions and self._calls):
-            return answer and f"start: {answer}", None
+            return answer and f"start: {answer}", []
         is_named = isinstance(request.tool_choice, NamedTool)
         grammar = self._calls.grammar(
             functions,
@@ -82,7 +83,7 @@ class Chat:
             required=request.tool_choice != "auto",
             parallel=request.parallel_tool_calls and not is_named,
         )
-        return grammar, self._calls
+        return grammar, self._calls.readers(functions, request.n, has_words=not request.has_pattern)
 
 
 def _answer_rule(request: ChatRequest) -> str | None:
@@ -153,12 +154,10 @@ class _ChatCompletion(GenerationResponse):
     id_prefix, kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(
-        self, request: ChatRequest, choices: Choices, codec: Codec, calls: CallFormat | None
+        self, request: ChatRequest, choices: Choices, codec: Codec, readers: list[CallReader]
     ) -> None:
         super().__init__(request, choices, codec)
-        self._has_logprobs = request.logprobs
-        given = _callable(request), request.n
-        self._readers = calls.readers(*given, has_words=not request.has_pattern) if calls else []
+        self._has_logprobs, self._readers = request.logprobs, readers
         self._begun: set[Choice] = set()
 
     def whole(self, choice: Choice) -> Json:
