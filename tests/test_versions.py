@@ -59,3 +59,14 @@ def test_a_policy_with_its_own_noise(folder):
     actions = np.stack([policy(goal) for _ in range(200)])
     np.testing.assert_allclose(actions.mean(0), np.tanh(goal), atol=0.15)
     assert 0.02 < actions.std(0).min() < 0.3
+
+
+def test_a_recurrent_model_that_keeps_the_state_of_a_whole_prompt():
+    """Its header has `"recurrent": true`."""
+    lm = fuseline.llm.load(VERSIONS[2] / "recurrent.fuse", "cpu")
+    with np.load(VERSIONS[2] / "recurrent.npz") as saved:
+        for length, cached in ((70, 0), (75, 70)):
+            (text,) = saved[f"turn{length}"]
+            reply = lm.submit(text[:length], 8)
+            assert [x.id for x in reply] == text[length:].tolist()
+            assert reply.cached_tokens == cached

@@ -101,6 +101,19 @@ def language_model(folder):
     np.savez(folder / "batch.npz", prompts=ids, replies=replies)
 
 
+def recurrent(folder):
+    from transformers import Lfm2Config, Lfm2ForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 24, "initializer_range": 0.5}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
+    layers = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
+    config = Lfm2Config(eos_token_id=None, block_multiple_of=16, **sizes, **heads, **layers)
+    model, ids = Lfm2ForCausalLM(config).eval(), torch.randint(1, 24, (1, 75))
+    fuseline.llm.build(model, targets=["cpu"], max_length=96).save(folder / "recurrent.fuse")
+    turns = {f"turn{n}": model.generate(ids[:, :n], max_new_tokens=8) for n in (70, 75)}
+    np.savez(folder / "recurrent.npz", **turns)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     with torch.no_grad():
@@ -109,3 +122,4 @@ if __name__ == "__main__":
         language_model(Path(sys.argv[1]))
         native_results(Path(sys.argv[1]))
         policy(Path(sys.argv[1]))
+        recurrent(Path(sys.argv[1]))
